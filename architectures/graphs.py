@@ -1,0 +1,33 @@
+"""Turns a plan into one MAX module, so that all of a model's graphs compile together."""
+
+from pathlib import Path
+
+from max.dtype import DType
+from max.graph import BufferType, DeviceRef, Graph, KernelLibrary, Module, TensorType
+
+from architectures.layers.stock import StockNet
+from architectures.layers.tuned import TunedNet
+from architectures.plan import GraphPlan, Input
+
+KERNELS = Path(__file__).parent / "kernels"
+
+
+def build_module(plan: GraphPlan) -> Graph:
+    """Returns one of the graphs: compiling it compiles its whole module, with the kernels that it has loaded."""
+    tuned = plan.strategy == "continuous"
+    device = DeviceRef.GPU() if plan.device == "gpu" else DeviceRef.CPU()
+    module, kernels = Module(), KernelLibrary()
+    if tuned:
+        kernels.load_paths([KERNELS])
+    for name in plan.graphs:
+        inputs = plan.inputs(name)
+        types = [input_type(each, device) for each in inputs.values()]
+        with Graph(name, input_types=types, module=module, kernel_library=kernels) as graph:
+            net = (TunedNet if tuned else StockNet)(plan, dict(zip(inputs, graph.inputs, strict=True)), device)
+            results = net.head() if name == "head" else [getattr(plan.architecture, name)(net, plan.config)]
+            graph.output(*net.outputs(results))
+    return graph
+
+
+def input_type(spec: Input, device: DeviceRef) -> TensorType | BufferType:
+    return (BufferType if spec.mutable else TensorType)(getattr(DType, spec.dtype), spec.shape, device)

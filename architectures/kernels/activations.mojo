@@ -1,0 +1,29 @@
+"""The non-linearities that follow a matrix product."""
+
+from std.math import erf
+
+from .common import Floats, decay
+
+comptime IDENTITY = 0
+comptime RELU = 1
+comptime SILU = 2
+comptime GELU = 3
+comptime GELU_TANH = 4
+
+
+@always_inline
+def _sigmoid(x: Floats) -> Floats:
+    var small = decay(-abs(x))
+    return x.lt(0).select(small, Floats(1)) / (1 + small)
+
+
+@always_inline
+def activate(x: Floats, kind: Int) -> Floats:
+    if kind == IDENTITY:
+        return x
+    if kind == RELU:
+        return max(x, 0)
+    if kind == GELU:
+        return 0.5 * x * (1 + erf(x * 0.7071067811865476))
+    # (1 + tanh(u)) / 2 is sigmoid(2u).
+    return x * _sigmoid(x if kind == SILU else 1.5957691216057308 * (x + 0.044715 * x * x * x))

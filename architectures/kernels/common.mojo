@@ -1,0 +1,85 @@
+"""Vector types, raw pointers and small helpers."""
+
+from std.math import fma
+from std.memory import bitcast
+from std.sys import CompilationTarget, simd_width_of
+from std.sys.intrinsics import PrefetchOptions, prefetch
+
+comptime W = min(simd_width_of[DType.float32](), 16)
+comptime Floats = SIMD[DType.float32, W]
+comptime Ints = SIMD[DType.int32, W]
+comptime Words = SIMD[DType.uint32, W]
+
+comptime Raw[dtype: DType] = Pointer[Scalar[dtype], MutUntrackedOrigin]
+comptime FloatPtr = Raw[DType.float32]
+comptime IntPtr = Raw[DType.int32]
+comptime BytePtr = Raw[DType.uint8]
+
+comptime FEW_REGISTERS = CompilationTarget.is_x86() and W < 16
+comptime TILE_ROWS = 6 if FEW_REGISTERS else 8
+"""Rows in a full tile: two accumulators each, with registers left for the operands."""
+
+comptime LOWEST = Float32(-3.0e38)
+
+
+@always_inline
+def raw[dtype: DType](pointer: Pointer[...]) -> Raw[dtype]:
+    return Raw[dtype](unsafe_from_address=Int(pointer))
+
+
+@always_inline
+def fetch_soon(address: Int):
+    prefetch[PrefetchOptions().for_read().high_locality()](BytePtr(unsafe_from_address=address))
+
+
+@always_inline
+def tile_height[tallest: Int](rows: Int) -> Int:
+    """The shortest tile that holds `rows`. Only four heights are compiled."""
+    return rows if rows <= 2 else (4 if rows <= 4 else tallest)
+
+
+@always_inline
+def load_up_to(source: FloatPtr, count: Int) -> Floats:
+    """Loads a vector of which only `count` lanes may exist; the others are zero."""
+    if count >= W:
+        return source.unsafe_load[width=W]()
+    var value = Floats(0)
+    for lane in range(count):
+        value[lane] = source[unsafe_offset=lane]
+    return value
+
+
+@always_inline
+def store_up_to(target: FloatPtr, value: Floats, count: Int):
+    if count >= W:
+        target.unsafe_store(value)
+    else:
+        for lane in range(count):
+            target[unsafe_offset=lane] = value[lane]
+
+
+@always_inline
+def decay(x: Floats) -> Floats:
+    """`exp(x)` for x <= 0: exactly 1 at 0, and exactly 0 where it would soon be subnormal."""
+    comptime ROUNDER = Float32(12582912)  # Adding 1.5 * 2**23 leaves an integer in the low bits.
+    var shifted = fma(x, Floats(1.442695041), Floats(ROUNDER))
+    var power = shifted - ROUNDER
+    var r = fma(power, Floats(2.12194440e-4), fma(power, Floats(-0.693359375), x))
+    var series = fma(r, Floats(1.0 / 5040), Floats(1.0 / 720))
+    series = fma(r, fma(r, series, Floats(1.0 / 120)), Floats(1.0 / 24))
+    series = fma(r, fma(r, series, Floats(1.0 / 6)), Floats(0.5))
+    series = fma(r, fma(r, series, Floats(1)), Floats(1))
+    var scale = bitcast[DType.float32, W]((bitcast[DType.uint32, W](shifted) + 127) << 23)
+    return x.lt(-60).select(Floats(0), series * scale)
+
+
+struct Scratch(Movable):
+    """Uninitialized memory that starts on a cache line."""
+
+    var memory: List[UInt8]
+
+    def __init__(out self, size: Int):
+        self.memory = List[UInt8](unsafe_uninit_length=size + 64)
+
+    def start[dtype: DType](mut self) -> Raw[dtype]:
+        return Raw[dtype](unsafe_from_address=(Int(self.memory.unsafe_ptr()) + 63) & ~63)

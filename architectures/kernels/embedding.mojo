@@ -1,0 +1,63 @@
+"""Looks rows up in a packed matrix, so that a tied head and its embeddings are one tensor."""
+
+import extensibility
+from extensibility import InputTensor, OutputTensor
+from std.math import ceildiv
+
+from .common import BytePtr, FloatPtr, IntPtr, W, raw
+from .crew import Crew, Jobs
+from .panels import HALF, PANEL, STRIPS, Strip
+
+comptime _JOB_ROWS = 8
+
+
+@fieldwise_init
+struct _Lookup[layout: Int](Jobs):
+    var result: FloatPtr  # [rows, size]
+    var base: Optional[FloatPtr]  # [rows, size]
+    var ids: IntPtr
+    var table: BytePtr
+    var panel_bytes: Int
+    var rows: Int
+    var size: Int
+    var shift: Int
+    var scale: Float32
+
+    def job(self, index: Int):
+        for row in range(index * _JOB_ROWS, min(self.rows, (index + 1) * _JOB_ROWS)):
+            var id = Int(self.ids[unsafe_offset=row]) + self.shift
+            var strip = Strip[Self.layout].at(self.table, self.panel_bytes, id // PANEL * STRIPS + id % HALF // W)
+            var low = id % PANEL < HALF
+            for i in range(self.size):
+                var value = (strip.weights[0](i) if low else strip.weights[1](i))[id % W] * self.scale
+                if self.base:
+                    value += self.base.value()[unsafe_offset=row * self.size + i]
+                self.result[unsafe_offset=row * self.size + i] = value
+
+
+@extensibility.register("pipelines_embedding")
+struct EmbeddingOp:
+    """`table[ids + shift] * scale`, plus `base` if `adds`."""
+
+    @staticmethod
+    def execute[
+        layout: Int, shift: Int, scale: Float32, adds: Bool
+    ](
+        result: OutputTensor[dtype=DType.float32, rank=2, ...],
+        ids: InputTensor[dtype=DType.int32, rank=1, ...],
+        table: InputTensor[dtype=DType.uint8, rank=2, ...],
+        base: InputTensor[dtype=DType.float32, rank=2, ...],
+        crew: InputTensor[dtype=DType.int64, rank=1, ...],
+    ):
+        var jobs = _Lookup[layout](
+            raw[DType.float32](result.unsafe_ptr()),
+            Optional(raw[DType.float32](base.unsafe_ptr())) if adds else None,
+            raw[DType.int32](ids.unsafe_ptr()),
+            raw[DType.uint8](table.unsafe_ptr()),
+            table.dim_size(1),
+            result.dim_size(0),
+            result.dim_size(1),
+            shift,
+            scale,
+        )
+        Crew(crew).run(jobs, ceildiv(jobs.rows, _JOB_ROWS))

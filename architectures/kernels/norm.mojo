@@ -1,0 +1,80 @@
+"""RMS and layer normalization, alone or as the first stage of another kernel."""
+
+import extensibility
+from extensibility import InputTensor, OutputTensor
+from std.math import ceildiv, fma, sqrt
+
+from .common import FloatPtr, Floats, W, load_up_to, raw, store_up_to
+from .crew import Crew, Jobs
+
+comptime NO_NORM = 0
+comptime RMS_NORM = 1
+comptime LAYER_NORM = 2
+comptime _JOB_ROWS = 32
+
+
+@fieldwise_init
+struct Norm(TrivialRegisterPassable):
+    var kind: Int
+    var weights: FloatPtr  # `size` gains, then for a layer norm `size` shifts
+    var eps: Float32
+
+    @no_inline
+    def apply(self, target: FloatPtr, source: FloatPtr, size: Int):
+        var mean = Float32(0)
+        if self.kind == LAYER_NORM:
+            var total = Floats(0)
+            for i in range(0, size, W):
+                total += load_up_to(source.unsafe_offset(i), size - i)
+            mean = total.reduce_add() / Float32(size)
+        var squares = Floats(0)
+        var whole = size - size % W
+        for i in range(0, whole, W):
+            var centred = source.unsafe_load[width=W](i) - mean
+            squares = fma(centred, centred, squares)
+        var variance = squares.reduce_add()
+        for i in range(whole, size):
+            var centred = source[unsafe_offset=i] - mean
+            variance = fma(centred, centred, variance)
+        var scale = 1 / sqrt(variance / Float32(size) + self.eps)
+        for i in range(0, size, W):
+            var value = (load_up_to(source.unsafe_offset(i), size - i) - mean) * scale
+            value *= load_up_to(self.weights.unsafe_offset(i), size - i)
+            if self.kind == LAYER_NORM:
+                value += load_up_to(self.weights.unsafe_offset(size + i), size - i)
+            store_up_to(target.unsafe_offset(i), value, size - i)
+
+
+@fieldwise_init
+struct _Rows(Jobs):
+    var result: FloatPtr
+    var x: FloatPtr
+    var rows: Int
+    var size: Int
+    var norm: Norm
+
+    def job(self, index: Int):
+        for row in range(index * _JOB_ROWS, min(self.rows, (index + 1) * _JOB_ROWS)):
+            var at = row * self.size
+            self.norm.apply(self.result.unsafe_offset(at), self.x.unsafe_offset(at), self.size)
+
+
+@extensibility.register("pipelines_norm")
+struct NormOp:
+    @staticmethod
+    def execute[
+        kind: Int, eps: Float32
+    ](
+        result: OutputTensor[dtype=DType.float32, rank=2, ...],
+        x: InputTensor[dtype=DType.float32, rank=2, ...],
+        weights: InputTensor[dtype=DType.float32, rank=2, ...],
+        crew: InputTensor[dtype=DType.int64, rank=1, ...],
+    ):
+        var jobs = _Rows(
+            raw[DType.float32](result.unsafe_ptr()),
+            raw[DType.float32](x.unsafe_ptr()),
+            x.dim_size(0),
+            x.dim_size(1),
+            Norm(kind, raw[DType.float32](weights.unsafe_ptr()), eps),
+        )
+        Crew(crew).run(jobs, ceildiv(jobs.rows, _JOB_ROWS))

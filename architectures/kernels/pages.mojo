@@ -1,0 +1,157 @@
+"""One layer's view of the paged cache, and writing keys and values into it.
+
+The pool is [page, layer, kv head, key or value, PAGE * width], where `width` is the head size
+rounded up to 32. Keys lie as [width, PAGE] and values as [PAGE, width]: both of attention's products
+then run along vectors of outputs, and no sum crosses lanes.
+"""
+
+import extensibility
+from extensibility import InputTensor
+from extensibility import _MutableInputTensor as MutableInputTensor
+from std.memory import stack_allocation
+
+from .common import FloatPtr, IntPtr, W, load_up_to, raw, store_up_to
+from .crew import Crew, Jobs
+from .norm import NO_NORM, Norm
+from .rope import rotate
+
+comptime PAGE = 32
+comptime MAX_DIM = 256
+
+
+@fieldwise_init
+struct Pages(ImplicitlyCopyable):
+    var layer: FloatPtr  # This layer's part of page 0
+    var page_stride: Int
+    var kv_heads: Int
+    var width: Int
+    var table: IntPtr  # [sequences, table_width]
+    var table_width: Int
+
+    @always_inline
+    def __init__(
+        out self,
+        pool: MutableInputTensor[dtype=DType.float32, rank=5, ...],
+        table: InputTensor[dtype=DType.int32, rank=2, ...],
+        layer: Int,
+    ):
+        var layer_size = pool.dim_size(2) * 2 * pool.dim_size(4)
+        self.layer = raw[DType.float32](pool.unsafe_ptr()).unsafe_offset(layer * layer_size)
+        self.page_stride = pool.dim_size(1) * layer_size
+        self.kv_heads = pool.dim_size(2)
+        self.width = pool.dim_size(4) // PAGE
+        self.table = raw[DType.int32](table.unsafe_ptr())
+        self.table_width = table.dim_size(1)
+
+    @always_inline
+    def keys(self, sequence: Int, head: Int, position: Int) -> FloatPtr:
+        """The keys of the page that holds this position."""
+        var page = Int(self.table[unsafe_offset=sequence * self.table_width + (position >> 5)])
+        return self.layer.unsafe_offset(page * self.page_stride + head * 2 * PAGE * self.width)
+
+    @always_inline
+    def values(self, sequence: Int, head: Int, position: Int) -> FloatPtr:
+        return self.keys(sequence, head, position).unsafe_offset(PAGE * self.width)
+
+
+@fieldwise_init
+struct Heads(ImplicitlyCopyable):
+    """The projected rows of a ragged batch. A row ends with its key heads, then its value heads."""
+
+    var rows: FloatPtr
+    var row_size: Int
+    var dim: Int
+    var offsets: IntPtr  # [sequences + 1]: where each sequence's rows start
+    var lengths: IntPtr  # [sequences]: keys of each sequence, with those of these rows
+    var rotation: Optional[FloatPtr]  # [rows, dim]
+    var norm: Norm  # Its weights are [query or key, dim].
+
+    @always_inline
+    def first_row(self, sequence: Int) -> Int:
+        return Int(self.offsets[unsafe_offset=sequence])
+
+    @always_inline
+    def count(self, sequence: Int) -> Int:
+        return self.first_row(sequence + 1) - self.first_row(sequence)
+
+    @always_inline
+    def length(self, sequence: Int) -> Int:
+        return Int(self.lengths[unsafe_offset=sequence])
+
+    @no_inline
+    def read(self, target: FloatPtr, row: Int, column: Int, is_key: Bool):
+        """Copies a query or key head, normalized and rotated."""
+        var source = self.rows.unsafe_offset(row * self.row_size + column)
+        if self.norm.kind == NO_NORM:
+            copy(target, source, self.dim)
+        else:
+            var gains = self.norm.weights.unsafe_offset(self.dim if is_key else 0)
+            Norm(self.norm.kind, gains, self.norm.eps).apply(target, source, self.dim)
+        if self.rotation:
+            rotate(target, self.rotation.value().unsafe_offset(row * self.dim), self.dim)
+
+    @no_inline
+    def store(self, pages: Pages, sequence: Int, head: Int, part: Int = 0, parts: Int = 1):
+        """Writes one head's keys and values, for one of `parts` equal parts of a sequence's rows."""
+        var key = raw[DType.float32](stack_allocation[MAX_DIM, DType.float32, alignment=64]())
+        var count = self.count(sequence)
+        var value_column = self.row_size - (pages.kv_heads - head) * self.dim
+        for i in range(count * part // parts, count * (part + 1) // parts):
+            var row = self.first_row(sequence) + i
+            var position = self.length(sequence) - count + i
+            var slot = position & (PAGE - 1)
+            self.read(key, row, value_column - pages.kv_heads * self.dim, True)
+            var keys = pages.keys(sequence, head, position)
+            for d in range(self.dim):
+                keys[unsafe_offset=d * PAGE + slot] = key[unsafe_offset=d]
+            var value = pages.values(sequence, head, position).unsafe_offset(slot * pages.width)
+            copy(value, self.rows.unsafe_offset(row * self.row_size + value_column), self.dim)
+
+    def store_all(self, pages: Pages, sequences: Int, crew: Crew):
+        var parts = crew.threads if sequences < crew.threads else 1
+        crew.run(_Store(self, pages, parts), sequences * parts)
+
+
+@fieldwise_init
+struct _Store(Jobs):
+    var heads: Heads
+    var pages: Pages
+    var parts: Int
+
+    def job(self, index: Int):
+        for head in range(self.pages.kv_heads):
+            self.heads.store(self.pages, index // self.parts, head, index % self.parts, self.parts)
+
+
+@always_inline
+def copy(target: FloatPtr, source: FloatPtr, size: Int):
+    for i in range(0, size, W):
+        store_up_to(target.unsafe_offset(i), load_up_to(source.unsafe_offset(i), size - i), size - i)
+
+
+@extensibility.register("pipelines_store")
+struct StoreOp:
+    """Writes keys and values that another sequence will attend to."""
+
+    @staticmethod
+    def execute[
+        dim: Int
+    ](
+        pool: MutableInputTensor[dtype=DType.float32, rank=5, ...],
+        rows: InputTensor[dtype=DType.float32, rank=2, ...],
+        offsets: InputTensor[dtype=DType.int32, rank=1, ...],
+        lengths: InputTensor[dtype=DType.int32, rank=1, ...],
+        table: InputTensor[dtype=DType.int32, rank=2, ...],
+        layer: InputTensor[dtype=DType.int32, rank=1, ...],
+        crew: InputTensor[dtype=DType.int64, rank=1, ...],
+    ):
+        var source = raw[DType.float32](rows.unsafe_ptr())
+        Heads(
+            source,
+            rows.dim_size(1),
+            dim,
+            raw[DType.int32](offsets.unsafe_ptr()),
+            raw[DType.int32](lengths.unsafe_ptr()),
+            None,
+            Norm(NO_NORM, source, 0),
+        ).store_all(Pages(pool, table, Int(layer[0])), lengths.dim_size(0), Crew(crew))

@@ -1,0 +1,139 @@
+"""Reads packed weights; `architectures/weights/layouts.py` writes them.
+
+A panel holds 32 outputs side by side, so a vector holds one input's weights for W outputs and no
+sum crosses lanes. A strip is W outputs of the panel's low half with the same W of its high half.
+Inputs come in blocks of 32. A quantized panel holds the GGUF blocks of its 32 outputs, interleaved
+field by field in words of four bytes (two for a float16 scale).
+"""
+
+from std.memory import bitcast
+
+from .common import BytePtr, Floats, W, Words, raw
+
+comptime PANEL = 32
+comptime HALF = PANEL // 2
+comptime BLOCK = 32
+comptime STRIPS = HALF // W
+"""Strips in a panel."""
+
+comptime FLOAT32 = 0
+comptime BFLOAT16 = 1
+comptime FLOAT16 = 2
+comptime Q8_0 = 3
+comptime Q4_0 = 4
+comptime Q4_K = 5
+comptime Q6_K = 6
+
+
+def is_quantized(layout: Int) -> Bool:
+    return layout >= Q8_0
+
+
+def code_offset(layout: Int) -> Int:
+    """What is taken from a stored code to give its signed value."""
+    return 8 if layout == Q4_0 else (32 if layout == Q6_K else 0)
+
+
+def scale_groups(layout: Int) -> Int:
+    """How many scales a block of 32 inputs has."""
+    return 2 if layout == Q6_K else 1
+
+
+@fieldwise_init
+struct Strip[layout: Int](TrivialRegisterPassable):
+    var panel: BytePtr
+    var lane: Int
+
+    @staticmethod
+    @always_inline
+    def at(weights: BytePtr, panel_bytes: Int, index: Int) -> Self:
+        var panel = Int(UInt(index) // UInt(STRIPS))
+        return Self(weights.unsafe_offset(panel * panel_bytes), (index - panel * STRIPS) * W)
+
+    @always_inline
+    def beside(self, strips: Int) -> Self:
+        return Self(self.panel, self.lane + strips * W)
+
+    @always_inline
+    def floats[half: Int](self, input: Int) -> Floats:
+        """One input's weights in a float layout."""
+        comptime if Self.layout == BFLOAT16:
+            # A word holds output j below output j + 16: a shift or a mask widens it.
+            var pairs = raw[DType.uint32](self.panel).unsafe_load[width=W](input * HALF + self.lane)
+            return bitcast[DType.float32, W](pairs << 16 if half == 0 else pairs & 0xFFFF0000)
+        else:
+            comptime dtype = DType.float16 if Self.layout == FLOAT16 else DType.float32
+            var at = input * PANEL + half * HALF + self.lane
+            return raw[dtype](self.panel).unsafe_load[width=W](at).cast[DType.float32]()
+
+    @always_inline
+    def _word[half: Int](self, byte: Int) -> Words:
+        """The four bytes at this offset of each output's own GGUF row."""
+        var field = raw[DType.uint32](self.panel.unsafe_offset(byte * PANEL))
+        return field.unsafe_load[width=W](half * HALF + self.lane)
+
+    @always_inline
+    def _float16[half: Int](self, byte: Int) -> Floats:
+        var field = raw[DType.float16](self.panel.unsafe_offset(byte * PANEL))
+        return field.unsafe_load[width=W](half * HALF + self.lane).cast[DType.float32]()
+
+    @always_inline
+    def codes[half: Int](self, block: Int, word: Int) -> Words:
+        """The codes of inputs 4 * word to 4 * word + 3 of a block, one to a byte."""
+        comptime NIBBLES = 0x0F0F0F0F
+        comptime if Self.layout == Q8_0:
+            return self._word[half](block * 34 + 2 + 4 * word)
+        elif Self.layout == Q4_0:
+            return (self._word[half](block * 18 + 2 + 4 * (word & 3)) >> Words(word & 4)) & NIBBLES
+        elif Self.layout == Q4_K:
+            var at = (block >> 3) * 144 + 16 + (block & 6) * 16 + 4 * word
+            return (self._word[half](at) >> Words(4 * (block & 1))) & NIBBLES
+        else:
+            var start = (block >> 3) * 210 + 4 * word
+            var low = self._word[half](start + (block & 4) * 16 + (block & 1) * 32)
+            var high = self._word[half](start + 128 + (block & 4) * 8) >> Words(2 * (block & 3))
+            return ((low >> Words(2 * (block & 2))) & NIBBLES) | ((high & 0x03030303) << 4)
+
+    @always_inline
+    def _six_bits[half: Int, which: Int](self, block: Int) -> Floats:
+        """Q4_K's factor (0) or minimum (1) of a block, times its float16 unit."""
+        var start = (block >> 3) * 144
+        var shift = Words(8 * (block & 3))
+        var bits = self._word[half](start + 4 + 4 * which) >> shift
+        if block & 4:
+            var rest = self._word[half](start + 12) >> (shift + Words(4 * which))
+            bits = (rest & 15) | ((bits >> 2) & 48)
+        var steps = (bits & 63).cast[DType.int32]().cast[DType.float32]()
+        return self._float16[half](start + 2 * which) * steps
+
+    @always_inline
+    def scale[half: Int](self, block: Int, group: Int) -> Floats:
+        comptime if Self.layout == Q4_K:
+            return self._six_bits[half, 0](block)
+        elif Self.layout == Q6_K:
+            var start = (block >> 3) * 210
+            var index = 2 * (block & 7) + group
+            var word = self._word[half](start + 192 + (index & 12)) << Words(24 - 8 * (index & 3))
+            var factor = bitcast[DType.int32, W](word) >> 24
+            return self._float16[half](start + 208) * factor.cast[DType.float32]()
+        else:
+            return self._float16[half](block * (34 if Self.layout == Q8_0 else 18))
+
+    @always_inline
+    def minimum[half: Int](self, block: Int) -> Floats:
+        """What Q4_K takes from each weight of a block."""
+        return self._six_bits[half, 1](block)
+
+    @always_inline
+    def weights[half: Int](self, input: Int) -> Floats:
+        """One input's weights in any layout."""
+        comptime if is_quantized(Self.layout):
+            var block = input >> 5
+            var word = self.codes[half](block, (input & 31) >> 2) << Words(24 - 8 * (input & 3))
+            var code = (bitcast[DType.int32, W](word) >> 24) - Int32(code_offset(Self.layout))
+            var value = self.scale[half](block, (input >> 4) & 1) * code.cast[DType.float32]()
+            comptime if Self.layout == Q4_K:
+                value -= self.minimum[half](block)
+            return value
+        else:
+            return self.floats[half](input)

@@ -1,0 +1,82 @@
+"""What sampling and log-probabilities need from a row of logits: its normalizer and its best."""
+
+import extensibility
+from extensibility import InputTensor, OutputTensor
+from std.math import log
+
+from .common import FloatPtr, Floats, IntPtr, LOWEST, W, decay, load_up_to, raw
+from .crew import Crew, Jobs
+
+
+@no_inline
+def _summarize(ids: IntPtr, best: FloatPtr, keep: Int, logits: FloatPtr, size: Int) -> Float32:
+    """Lists the best logits, the lower id first among equals, and returns the log-sum-exp."""
+    for rank in range(keep):
+        ids[unsafe_offset=rank] = 0
+        best[unsafe_offset=rank] = LOWEST
+    var floor = LOWEST
+    for start in range(0, size, W):
+        if not load_up_to(logits.unsafe_offset(start), size - start).gt(floor).reduce_or():
+            continue
+        for id in range(start, min(start + W, size)):
+            var value = logits[unsafe_offset=id]
+            if not value > floor:
+                continue
+            var rank = keep - 1
+            while rank > 0 and value > best[unsafe_offset=rank - 1]:
+                ids[unsafe_offset=rank] = ids[unsafe_offset=rank - 1]
+                best[unsafe_offset=rank] = best[unsafe_offset=rank - 1]
+                rank -= 1
+            ids[unsafe_offset=rank] = Int32(id)
+            best[unsafe_offset=rank] = value
+            floor = best[unsafe_offset=keep - 1]
+
+    var top = best[unsafe_offset=0]
+    var whole = size - size % W
+    var totals = SIMD[DType.float64, W](0)
+    for start in range(0, whole, W):
+        totals += decay(logits.unsafe_load[width=W](start) - top).cast[DType.float64]()
+    var total = totals.reduce_add()
+    for id in range(whole, size):
+        total += Float64(decay(Floats(logits[unsafe_offset=id] - top))[0])
+    return Float32(Float64(top) + log(total))
+
+
+@fieldwise_init
+struct _Rows(Jobs):
+    var normalizers: FloatPtr
+    var top_ids: IntPtr
+    var top_logits: FloatPtr
+    var logits: FloatPtr
+    var keep: Int
+    var size: Int
+
+    def job(self, index: Int):
+        self.normalizers[unsafe_offset=index] = _summarize(
+            self.top_ids.unsafe_offset(index * self.keep),
+            self.top_logits.unsafe_offset(index * self.keep),
+            self.keep,
+            self.logits.unsafe_offset(index * self.size),
+            self.size,
+        )
+
+
+@extensibility.register("pipelines_scores")
+struct ScoresOp:
+    @staticmethod
+    def execute(
+        normalizers: OutputTensor[dtype=DType.float32, rank=1, ...],
+        top_ids: OutputTensor[dtype=DType.int32, rank=2, ...],
+        top_logits: OutputTensor[dtype=DType.float32, rank=2, ...],
+        logits: InputTensor[dtype=DType.float32, rank=2, ...],
+        crew: InputTensor[dtype=DType.int64, rank=1, ...],
+    ):
+        var jobs = _Rows(
+            raw[DType.float32](normalizers.unsafe_ptr()),
+            raw[DType.int32](top_ids.unsafe_ptr()),
+            raw[DType.float32](top_logits.unsafe_ptr()),
+            raw[DType.float32](logits.unsafe_ptr()),
+            top_ids.dim_size(1),
+            logits.dim_size(1),
+        )
+        Crew(crew).run(jobs, logits.dim_size(0))

@@ -1,0 +1,127 @@
+"""T5: the original with its scaled, tied head, the gated and untied Flan form, and the encoder alone."""
+
+from __future__ import annotations
+
+from collections.abc import Collection
+from dataclasses import dataclass, field, replace
+from typing import TYPE_CHECKING
+
+from architectures.config import NOT_IN_GRAPH, UNBOUNDED, Architecture, HubConfig, ModelConfig, parse_activation
+from architectures.weights.positions import relative_bias
+from architectures.weights.specs import Spec, linear, stacked, vocabulary
+from kvcache.params import KVCacheParams
+
+if TYPE_CHECKING:
+    from architectures.layers.net import Net, Value
+
+
+@dataclass(frozen=True, kw_only=True)
+class T5Config(ModelConfig):
+    """`layers` counts the encoder's."""
+
+    norm = "rms"
+
+    decoder_layers: int
+    gated: bool
+    tied: bool
+    buckets: int = field(metadata=NOT_IN_GRAPH)
+    max_distance: int = field(metadata=NOT_IN_GRAPH)
+
+    def kv_params(self) -> KVCacheParams:
+        return KVCacheParams(max(self.decoder_layers, 1), self.kv_heads, self.head_dim, self.hidden_size)
+
+
+def parse(hub: HubConfig) -> T5Config:
+    return T5Config(
+        vocab_size=hub["vocab_size"],
+        hidden_size=hub["d_model"],
+        intermediate_size=hub["d_ff"],
+        layers=hub["num_layers"],
+        decoder_layers=hub["num_decoder_layers"],
+        heads=hub["num_heads"],
+        kv_heads=hub["num_heads"],
+        head_dim=hub["d_kv"],
+        norm_eps=hub["layer_norm_epsilon"],
+        activation=parse_activation(hub["dense_act_fn"]),
+        max_positions=hub.get("n_positions") or UNBOUNDED,
+        gated=hub["is_gated_act"],
+        tied=hub["scale_decoder_outputs"],
+        buckets=hub["relative_attention_num_buckets"],
+        max_distance=hub["relative_attention_max_distance"],
+    )
+
+
+def names(stored: Collection[str]) -> dict[str, str]:
+    """A saved model keeps one of the names under which it shares its embeddings."""
+    spellings = ("shared.weight", "encoder.embed_tokens.weight", "decoder.embed_tokens.weight")
+    shared = next((name for name in spellings if name in stored), None)
+    aliases = dict.fromkeys(("shared.weight", "lm_head.weight"), shared) if shared else {}
+    return aliases | {name: name for name in stored}
+
+
+def _stack_weights(c: T5Config, side: str, layers: int) -> dict[str, Spec]:
+    hidden, inner, width = c.hidden_size, c.intermediate_size, c.heads * c.head_dim
+    decodes = side == "decoder"
+    distances = f"{side}.block.0.layer.0.SelfAttention.relative_attention_bias.weight"
+    specs: dict[str, Spec] = {
+        f"{side}.distances": relative_bias(distances, c.heads, c.buckets, c.max_distance, causal=decodes)
+    }
+    for i in range(layers):
+        name, layer = f"{side}.{i}", f"{side}.block.{i}.layer"
+        own, cross, mlp = f"{layer}.0", f"{layer}.1", f"{layer}.{2 if decodes else 1}"
+        specs[f"{name}.attention_norm"] = stacked(hidden, f"{own}.layer_norm.weight")
+        specs |= linear(f"{name}.qkv", {f"{own}.SelfAttention.{part}": width for part in "qkv"}, hidden)
+        specs |= linear(f"{name}.out", {f"{own}.SelfAttention.o": hidden}, width)
+        if decodes:
+            specs[f"{name}.cross_norm"] = stacked(hidden, f"{cross}.layer_norm.weight")
+            specs |= linear(f"{name}.cross_q", {f"{cross}.EncDecAttention.q": width}, hidden)
+            specs |= linear(f"{name}.cross_out", {f"{cross}.EncDecAttention.o": hidden}, width)
+            specs |= linear(f"{name}.cross_kv", {f"{cross}.EncDecAttention.{p}": width for p in "kv"}, hidden)
+        up = {f"{mlp}.DenseReluDense.{part}": inner for part in (("wi_0", "wi_1") if c.gated else ("wi",))}
+        specs[f"{name}.mlp_norm"] = stacked(hidden, f"{mlp}.layer_norm.weight")
+        specs |= linear(f"{name}.up", up, hidden, gated=c.gated)
+        specs |= linear(f"{name}.down", {f"{mlp}.DenseReluDense.wo": hidden}, inner)
+    # A tied head takes its input scaled down; the last norm's gains carry that factor.
+    scale = hidden**-0.5 if decodes and c.tied else 1.0
+    specs[f"{side}.norm"] = stacked(hidden, f"{side}.final_layer_norm.weight", scale=scale)
+    return specs
+
+
+def weights(c: T5Config) -> dict[str, Spec]:
+    specs: dict[str, Spec] = {"embeddings": vocabulary("shared.weight", c)}
+    specs |= _stack_weights(c, "encoder", c.layers)
+    if c.decoder_layers:
+        specs |= _stack_weights(c, "decoder", c.decoder_layers)
+        if not c.tied:
+            specs["head"] = vocabulary("lm_head.weight", c)
+    return specs
+
+
+def _stack(net: Net, c: T5Config, side: str, layers: int) -> Value:
+    x = net.embed("embeddings", net.tokens)
+    for i in range(layers):
+        name = f"{side}.{i}"
+        qkv = net.linear(x, f"{name}.qkv", norm=f"{name}.attention_norm")
+        mixed = net.attention(qkv, layer=i if side == "decoder" else None, scale=1.0, bias=f"{side}.distances")
+        x = net.linear(mixed, f"{name}.out", residual=x)
+        if side == "decoder":
+            queries = net.linear(x, f"{name}.cross_q", norm=f"{name}.cross_norm")
+            x = net.linear(net.cross_attention(queries, layer=i, scale=1.0), f"{name}.cross_out", residual=x)
+        inner = net.linear(x, f"{name}.up", norm=f"{name}.mlp_norm", activation=c.activation)
+        x = net.linear(inner, f"{name}.down", residual=x)
+    return net.norm(x, f"{side}.norm")
+
+
+def encode(net: Net, c: T5Config) -> Value:
+    x = _stack(net, c, "encoder", c.layers)
+    for i in range(c.decoder_layers):
+        net.store_source(net.linear(x, f"decoder.{i}.cross_kv"), layer=i)
+    return x
+
+
+def decode(net: Net, c: T5Config) -> Value:
+    return _stack(net, c, "decoder", c.decoder_layers)
+
+
+T5 = Architecture(config_type=T5Config, parse=parse, weights=weights, encode=encode, decode=decode, names=names)
+T5_ENCODER = replace(T5, parse=lambda hub: replace(parse(hub), decoder_layers=0), decode=None)

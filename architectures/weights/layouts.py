@@ -1,0 +1,66 @@
+"""Rearranges a matrix's bytes into panels and back. `kernels/panels.mojo` reads the result.
+
+Only bytes move, so packing loses nothing, and the layout is the same on every processor.
+"""
+
+import numpy as np
+
+from architectures.weights.specs import BLOCKS, PANEL, TensorInfo
+
+_FIELDS = {
+    "float32": ((128, 4),),
+    "bfloat16": ((64, 2),),
+    "float16": ((64, 2),),
+    "q8_0": ((2, 2), (32, 4)),
+    "q4_0": ((2, 2), (16, 4)),
+    "q4_k": ((4, 2), (140, 4)),
+    "q6_k": ((208, 4), (2, 2)),
+}
+"""The runs of a block: how many bytes each has, and how many of them stay together."""
+_HALF = PANEL // 2
+
+
+def _row_order(info: TensorInfo) -> np.ndarray:
+    """The row that each lane of each panel holds; -1 where the last panel is not full."""
+    rows = info.shape[0]
+    panels = info.stored_shape[0]
+    if info.gated:  # The gate takes a panel's low half and what it multiplies the high half.
+        gate = np.arange(panels * _HALF).reshape(panels, 1, _HALF)
+        order = np.where(gate < rows // 2, np.concatenate([gate, gate + rows // 2], axis=1), -1)
+    else:
+        order = np.arange(panels * PANEL).reshape(panels, 2, _HALF)
+        order[order >= rows] = -1
+    if info.dtype == "bfloat16":  # The two halves share words.
+        order = order.transpose(0, 2, 1)
+    return order.reshape(panels, PANEL)
+
+
+def pack(rows: np.ndarray, info: TensorInfo) -> np.ndarray:
+    """From [rows, bytes of whole blocks] to [panels, bytes]."""
+    order = _row_order(info)
+    lanes = rows[order]
+    lanes[order < 0] = 0
+    blocks = lanes.reshape(len(order), PANEL, -1, BLOCKS[info.dtype][1])
+    runs, start = [], 0
+    for size, unit in _FIELDS[info.dtype]:
+        words = np.ascontiguousarray(blocks[..., start : start + size]).view(f"u{unit}")
+        side_by_side = np.ascontiguousarray(words.transpose(0, 2, 3, 1))
+        runs.append(side_by_side.view(np.uint8).reshape(len(order), -1, size * PANEL))
+        start += size
+    return np.concatenate(runs, axis=2).reshape(info.stored_shape)
+
+
+def unpack(panels: np.ndarray, info: TensorInfo) -> np.ndarray:
+    """The inverse of `pack`."""
+    order = _row_order(info)
+    blocks = panels.reshape(len(order), -1, BLOCKS[info.dtype][1] * PANEL)
+    runs, start = [], 0
+    for size, unit in _FIELDS[info.dtype]:
+        words = np.ascontiguousarray(blocks[..., start : start + size * PANEL]).view(f"u{unit}")
+        by_lane = words.reshape(len(order), -1, size // unit, PANEL).transpose(0, 3, 1, 2)
+        runs.append(np.ascontiguousarray(by_lane).view(np.uint8))
+        start += size * PANEL
+    lanes = np.concatenate(runs, axis=3).reshape(len(order), PANEL, -1)
+    rows = np.empty((info.shape[0], lanes.shape[2]), np.uint8)
+    rows[order[order >= 0]] = lanes[order >= 0]
+    return rows

@@ -1,0 +1,135 @@
+"""How a family describes its weights, and how a packed tensor is described."""
+
+from collections.abc import Callable, Container, Mapping
+from dataclasses import dataclass
+from typing import Literal
+
+import numpy as np
+
+from architectures.config import ModelConfig
+
+PANEL = 32
+HOST_PREFIX = "host."
+"""Marks a tensor that is used outside the graphs."""
+
+BLOCKS = {
+    "float32": (32, 128),
+    "bfloat16": (32, 64),
+    "float16": (32, 64),
+    "q8_0": (32, 34),
+    "q4_0": (32, 18),
+    "q4_k": (256, 144),
+    "q6_k": (256, 210),
+}
+"""For each type, the weights and the bytes in a block. Rows are padded to whole blocks."""
+FLOAT_TYPES = ("float32", "bfloat16", "float16")
+
+
+@dataclass(frozen=True)
+class TensorInfo:
+    dtype: str
+    layout: Literal["plain", "panels", "gated-panels"]
+    shape: tuple[int, int]
+    """Before packing. A matrix is [outputs, inputs]."""
+
+    @property
+    def gated(self) -> bool:
+        return self.layout == "gated-panels"
+
+    @property
+    def stored_shape(self) -> tuple[int, int]:
+        """[rows, bytes] when plain, else [panels, bytes]."""
+        rows, columns = self.shape
+        if self.layout == "plain":
+            return rows, columns * 4
+        weights, size = BLOCKS[self.dtype]
+        return -(-rows // PANEL), -(-columns // weights) * size * PANEL
+
+    @property
+    def size(self) -> int:
+        return self.stored_shape[0] * self.stored_shape[1]
+
+
+@dataclass(frozen=True)
+class Matrix:
+    """Checkpoint matrices that take the same input, joined so that one product serves them all."""
+
+    parts: Mapping[str, int]
+    """Each one's name and number of outputs."""
+    inputs: int
+    role: Literal["layer", "vocabulary", "table"] = "layer"
+    gated: bool = False
+    transposed: bool = False
+    """The checkpoint holds [inputs, outputs]."""
+    biases: tuple[str, ...] = ()
+    """None, or one name for each part."""
+
+    @property
+    def sources(self) -> dict[str, tuple[int, ...]]:
+        order = -1 if self.transposed else 1
+        shapes: dict[str, tuple[int, ...]] = {name: (n, self.inputs)[::order] for name, n in self.parts.items()}
+        return shapes | {name: (n,) for name, n in zip(self.biases, self.parts.values(), strict=False)}
+
+
+@dataclass(frozen=True)
+class Array:
+    """A small float32 tensor, made from checkpoint tensors of these names and shapes."""
+
+    sources: Mapping[str, tuple[int, ...]]
+    shape: tuple[int, int]
+    make: Callable[..., np.ndarray]
+    optional: bool = False
+    """A source that the checkpoint lacks counts as zeros."""
+
+
+Spec = Matrix | Array
+
+
+def linear(
+    name: str,
+    modules: Mapping[str, int],
+    inputs: int,
+    *,
+    bias: bool = False,
+    gated: bool = False,
+    transposed: bool = False,
+) -> dict[str, Spec]:
+    parts = {f"{module}.weight": outputs for module, outputs in modules.items()}
+    biases = tuple(f"{module}.bias" for module in modules) if bias else ()
+    return {name: Matrix(parts, inputs, gated=gated, transposed=transposed, biases=biases)}
+
+
+def vocabulary(source: str, config: ModelConfig) -> Matrix:
+    return Matrix({source: config.vocab_size}, config.hidden_size, role="vocabulary")
+
+
+def table(source: str, rows: int, width: int) -> Matrix:
+    return Matrix({source: rows}, width, role="table")
+
+
+def stacked(size: int, *sources: str, scale: float = 1.0) -> Array:
+    return Array(dict.fromkeys(sources, (size,)), (len(sources), size), lambda *rows: np.stack(rows) * scale)
+
+
+def layer_norm(module: str, size: int) -> Array:
+    return stacked(size, f"{module}.weight", f"{module}.bias")
+
+
+def host_linear(module: str, outputs: int, inputs: int, *, bias: bool = True) -> dict[str, Spec]:
+    weight = Array({f"{module}.weight": (outputs, inputs)}, (outputs, inputs), lambda matrix: matrix)
+    specs: dict[str, Spec] = {HOST_PREFIX + module: weight}
+    if bias:
+        specs[f"{HOST_PREFIX}{module}.bias"] = stacked(outputs, f"{module}.bias")
+    return specs
+
+
+def piece_name(name: str, index: int) -> str:
+    """A matrix whose parts have different types is stored in pieces."""
+    return f"{name}+{index}" if index else name
+
+
+def pieces(name: str, tensors: Container[str]) -> list[str]:
+    found = [name]
+    while piece_name(name, len(found)) in tensors:
+        found.append(piece_name(name, len(found)))
+    return found

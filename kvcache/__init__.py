@@ -1,0 +1,1 @@
+"""The key-value cache. It knows token ids and pages, not requests. Internal."""
