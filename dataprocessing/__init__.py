@@ -1,0 +1,1 @@
+"""Text and arrays: everything between a user's input and a model's, without MAX. Internal."""

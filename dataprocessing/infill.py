@@ -1,0 +1,25 @@
+"""Fill-in-the-middle prompts."""
+
+from dataprocessing.errors import InputError
+from dataprocessing.tokenizer import Tokenizer
+
+# Each family's markers: before the prefix, before the suffix, and before the middle.
+_MARKERS = (
+    ("<｜fim▁begin｜>", "<｜fim▁hole｜>", "<｜fim▁end｜>"),  # DeepSeek-Coder
+    ("<|fim_prefix|>", "<|fim_suffix|>", "<|fim_middle|>"),  # Qwen2.5-Coder
+    ("<fim_prefix>", "<fim_suffix>", "<fim_middle>"),  # StarCoder's vocabulary
+)
+_ENDINGS = ("<|fim_pad|>", "<fim_pad>", "<|file_sep|>", "<file_sep>", "<|repo_name|>", "<|endoftext|>")
+
+
+def infill_prompt(tokenizer: Tokenizer, prefix: str, suffix: str) -> tuple[list[int], list[int]]:
+    """The prompt's ids, and the ids beside the model's usual ones that end a middle."""
+    for markers in _MARKERS:
+        ids = [found for marker in markers if (found := tokenizer.token_id(marker)) is not None]
+        if len(ids) == len(markers):
+            before, after = (tokenizer.encode(text, add_special_tokens=False) for text in (prefix, suffix))
+            framed = tokenizer.encoding("a")
+            start = framed.ids[: framed.special_tokens_mask.index(0)] if 0 in framed.special_tokens_mask else []
+            endings = [found for token in _ENDINGS if (found := tokenizer.token_id(token)) is not None]
+            return [*start, ids[0], *before, ids[1], *after, ids[2]], ids + endings
+    raise InputError("this model has no fill-in-the-middle markers, so it cannot take a suffix; use a code model")

@@ -1,0 +1,69 @@
+"""Runs language models as MAX graphs.
+
+    import pipelines
+
+    model = pipelines.load("HuggingFaceTB/SmolLM2-135M-Instruct")
+    print(model.generate("What is the capital of France?").text)
+
+The names in `__all__` are the public API. Every submodule is internal.
+"""
+
+import importlib
+import os
+from typing import TYPE_CHECKING, Any
+
+# MAX reads these when it is imported.
+os.environ.setdefault("MODULAR_TELEMETRY_ENABLED", "0")
+os.environ.setdefault("MODULAR_CRASH_REPORTING_ENABLED", "0")
+
+if TYPE_CHECKING:
+    from pipelines.errors import PipelinesError
+    from pipelines.library.embedding_model import EmbeddingModel
+    from pipelines.library.language_model import LanguageModel, Stream
+    from pipelines.library.loading import export, load
+    from pipelines.library.results import Completion, Logprobs, Ranked, Score, Timing, Usage
+    from pipelines.library.sequence import ForwardResult, Sequence
+    from pipelines.library.text_encoder import TextEncoder
+    from pipelines.serve.replicas import ray_application
+
+__version__ = "0.1.0"
+__all__ = [
+    "Completion",
+    "EmbeddingModel",
+    "ForwardResult",
+    "LanguageModel",
+    "Logprobs",
+    "PipelinesError",
+    "Ranked",
+    "Score",
+    "Sequence",
+    "Stream",
+    "TextEncoder",
+    "Timing",
+    "Usage",
+    "export",
+    "load",
+    "ray_application",
+]
+_HOMES = {
+    "errors": ("PipelinesError",),
+    "library.embedding_model": ("EmbeddingModel",),
+    "library.language_model": ("LanguageModel", "Stream"),
+    "library.loading": ("export", "load"),
+    "library.results": ("Completion", "Logprobs", "Ranked", "Score", "Timing", "Usage"),
+    "library.sequence": ("ForwardResult", "Sequence"),
+    "library.text_encoder": ("TextEncoder",),
+    "serve.replicas": ("ray_application",),
+}
+
+
+def __getattr__(name: str) -> Any:
+    """Imports a name when it is first used, so that `import pipelines` costs nothing."""
+    for module, names in _HOMES.items():
+        if name in names:
+            return getattr(importlib.import_module(f"{__name__}.{module}"), name)
+    raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+
+
+def __dir__() -> list[str]:
+    return [*__all__, "__version__"]

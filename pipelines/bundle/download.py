@@ -1,0 +1,71 @@
+"""Brings a checkpoint from the hub: the small files first, so that a model is refused before its weights come."""
+
+import logging
+from collections.abc import Iterable
+from pathlib import Path
+
+from huggingface_hub import HfApi, constants, errors, snapshot_download
+
+from pipelines.atomic import check_space
+from pipelines.bundle.source import DESCRIPTION_FILES, Source
+from pipelines.errors import PipelinesError
+
+_TIMEOUT = 10
+_log = logging.getLogger("pipelines")
+
+
+class Repository:
+    """One revision of a hub repository; or, if the hub cannot be reached, what the hub client has kept of it."""
+
+    def __init__(self, source: Source, *, force: bool = False) -> None:
+        self._source, self._force = source, force
+        self._sizes: dict[str, int] = {}
+        commit = source.known_commit()
+        try:
+            info = HfApi().model_info(source.name, revision=source.revision, timeout=_TIMEOUT, files_metadata=True)
+            commit = info.sha
+            self._sizes = {file.rfilename: file.size or 0 for file in info.siblings or ()}
+        except Exception as error:  # The client lets its HTTP library's errors through.
+            if force or not commit or not (source.hub_folder() / "snapshots" / commit).is_dir():
+                raise self._explain(error) from error
+        self.commit = str(commit)
+        self.folder = source.hub_folder() / "snapshots" / self.commit
+
+    def fetch_description(self) -> None:
+        self.fetch(name for name in self._sizes if any(Path("/", name).match(f"/{each}") for each in DESCRIPTION_FILES))
+
+    def fetch(self, names: Iterable[str]) -> None:
+        """Those that the repository has; whoever reads them names any that are missing."""
+        wanted = [name for name in names if name in self._sizes]
+        missing = [name for name in wanted if self._force or not (self.folder / name).is_file()]
+        if not missing and (not wanted or self._source.known_commit() == self.commit):
+            return
+        self._source.hub_folder().mkdir(parents=True, exist_ok=True)
+        check_space(self._source.hub_folder(), sum(self._sizes[name] for name in missing))
+        _log.info("Downloading %s of %s ...", missing[0] if len(missing) == 1 else "files", self._source.name)
+        try:
+            folder = snapshot_download(
+                self._source.name, revision=self._source.revision, allow_patterns=wanted, force_download=self._force
+            )
+        except Exception as error:
+            raise self._explain(error) from error
+        if Path(folder).name != self.commit:
+            raise PipelinesError(f"{self._source.name} changed on the hub during the download; run the command again")
+
+    def _explain(self, error: Exception) -> PipelinesError:
+        name = self._source.name
+        status = getattr(getattr(error, "response", None), "status_code", None)
+        if isinstance(error, errors.GatedRepoError):
+            return PipelinesError(f"{name} is gated: accept its terms on huggingface.co, then run `hf auth login`")
+        if isinstance(error, errors.RevisionNotFoundError):
+            return PipelinesError(f"{name} has no revision {self._source.revision!r}")
+        if isinstance(error, errors.RepositoryNotFoundError | errors.HFValidationError) or status in (401, 403, 404):
+            revision = f" at revision {self._source.revision!r}" if self._source.revision else ""
+            return PipelinesError(
+                f"model {name!r}{revision} was not found on this machine or on the hub; check the spelling, "
+                "or run `hf auth login` if it is private"
+            )
+        if constants.HF_HUB_OFFLINE:
+            return PipelinesError(f"{name} must be downloaded, but HF_HUB_OFFLINE is set; unset it")
+        cause = str(error).partition("\n")[0] or type(error).__name__
+        return PipelinesError(f"could not download {name} ({cause}); run the command again to retry")

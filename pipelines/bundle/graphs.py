@@ -1,0 +1,77 @@
+"""Finds compiled graphs that fit a plan and this machine, and compiles them where there are none."""
+
+import logging
+from pathlib import Path
+
+import msgspec
+
+from architectures.plan import GraphPlan, source_fingerprint
+from pipelines.bundle import cache
+from pipelines.bundle.folder import Folder
+from pipelines.bundle.manifest import MEF, FileRecord, Graphs
+from pipelines.bundle.progress import working
+from pipelines.errors import PipelinesError
+from pipelines.machine import processor
+
+_log = logging.getLogger("pipelines")
+
+
+def _wanted(plan: GraphPlan, gpu_target: str | None) -> Graphs:
+    from max.driver import __version__
+
+    platform, features = processor()
+    return Graphs(
+        signature=plan.signature(),
+        strategy=plan.strategy,
+        device=plan.device,
+        max_version=__version__,
+        kernel_fingerprint=source_fingerprint(),
+        platform=platform,
+        cpu_features=sorted(features),
+        gpu_target=gpu_target,
+    )
+
+
+def _misfit(found: Graphs, wanted: Graphs) -> str | None:
+    if found.max_version != wanted.max_version:
+        return f"by MAX {found.max_version}, and this is {wanted.max_version}"
+    if found.kernel_fingerprint != wanted.kernel_fingerprint:
+        return "from the kernels of another release"
+    if found.platform != wanted.platform:
+        return f"for {found.platform}, and this is {wanted.platform}"
+    if lacking := sorted(set(found.cpu_features) - set(wanted.cpu_features)):
+        return f"for a processor with {', '.join(lacking)}, which this one lacks"
+    if (found.strategy, found.gpu_target) != (wanted.strategy, wanted.gpu_target):
+        return f"for the {found.strategy} strategy on {found.gpu_target or 'the CPU'}"
+    return None
+
+
+def check_same_shape(contents: Folder, offered: Folder) -> None:
+    ours, theirs = contents.plan().traits(), offered.plan().traits()
+    for name in {**ours, **theirs}:
+        if ours.get(name) != theirs.get(name):
+            raise PipelinesError(
+                f"{contents.manifest.source} does not fit the graphs in {offered.path}: "
+                f"its {name} is {ours.get(name)}, and theirs is {theirs.get(name)}"
+            )
+
+
+def find_graphs(contents: Folder, plan: GraphPlan, offered: Folder, gpu_target: str | None) -> Folder:
+    wanted = _wanted(plan, gpu_target)
+    if offered.manifest.graphs:
+        reason = _misfit(offered.manifest.graphs, wanted)
+        if reason is None:
+            if offered.manifest.graphs.signature != wanted.signature:
+                raise PipelinesError(f"the bundle {offered.path} is damaged: its config is not that of its graphs")
+            return offered
+        _log.warning("The graphs in %s were compiled %s; using ones recompiled into the cache.", offered.path, reason)
+
+    def fill(target: Path) -> None:
+        from pipelines.bundle.compiler import compile_plan
+
+        with working(f"Compiling the graphs of {contents.manifest.source} (once)"):
+            compile_plan(plan, gpu_target, target / MEF)
+        files = {MEF: FileRecord.of(target / MEF)}
+        msgspec.structs.replace(contents.without_contents(), files=files, graphs=wanted).write(target)
+
+    return cache.fetch(cache.entry_path("graphs", msgspec.to_builtins(wanted)), fill)

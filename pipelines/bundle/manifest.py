@@ -1,0 +1,103 @@
+"""`manifest.json`: what a bundle holds. docs/formats.md describes it field by field."""
+
+import hashlib
+from pathlib import Path
+from typing import Any, Literal
+
+import msgspec
+
+from architectures.plan import Device, Strategy
+from architectures.weights.specs import TensorInfo
+from pipelines.errors import PipelinesError
+
+FORMAT_VERSION = 1
+MANIFEST = "manifest.json"
+WEIGHTS = "weights.bin"
+TOKENIZER = "tokenizer.json"
+MEF = "model.mef"
+
+
+class FileRecord(msgspec.Struct, frozen=True, kw_only=True):
+    size: int
+    sha256: str
+
+    @classmethod
+    def of(cls, path: Path) -> "FileRecord":
+        with path.open("rb") as file:
+            return cls(size=path.stat().st_size, sha256=hashlib.file_digest(file, "sha256").hexdigest())
+
+
+class Graphs(msgspec.Struct, frozen=True, kw_only=True):
+    """What a MEF was compiled from, and for."""
+
+    signature: str
+    strategy: Strategy
+    device: Device
+    max_version: str
+    kernel_fingerprint: str
+    platform: str
+    cpu_features: list[str]
+    gpu_target: str | None
+
+
+class Step(msgspec.Struct, frozen=True, kw_only=True):
+    """What sentence-transformers does to a vector after pooling."""
+
+    kind: Literal["normalize", "dense"]
+    inputs: int = 0
+    outputs: int = 0
+    bias: bool = False
+    activation: str = "identity"
+
+
+class Embedding(msgspec.Struct, frozen=True, kw_only=True):
+    pooling: list[str] = msgspec.field(default_factory=lambda: ["cls"])
+    steps: list[Step] = msgspec.field(default_factory=lambda: [Step(kind="normalize")])
+    pool_prompt: bool = True
+    prompts: dict[str, str] = msgspec.field(default_factory=dict)
+    default_prompt: str | None = None
+
+
+class Contents(msgspec.Struct, frozen=True, kw_only=True):
+    """What belongs to one checkpoint, beside its weights."""
+
+    fingerprint: str
+    """Of the weights before packing, and the config."""
+    special_tokens: dict[str, str]
+    chat_template: str | None
+    token_limit: int | None
+    generation: dict[str, Any]
+    embedding: Embedding | None
+
+
+class Manifest(msgspec.Struct, frozen=True, kw_only=True):
+    format_version: int = FORMAT_VERSION
+    source: str
+    family: str
+    encoding: str
+    config: dict[str, Any]
+    tensors: dict[str, TensorInfo]
+    offsets: dict[str, int]
+    """Where each tensor starts in the weights file."""
+    files: dict[str, FileRecord]
+    contents: Contents | None = None
+    graphs: Graphs | None = None
+
+    def write(self, folder: Path) -> None:
+        (folder / MANIFEST).write_bytes(msgspec.json.format(msgspec.json.encode(self), indent=1) + b"\n")
+
+    @classmethod
+    def read(cls, folder: Path) -> "Manifest":
+        path = folder / MANIFEST
+        if not path.is_file():
+            raise PipelinesError(f"{folder} is not a bundle: it has no {MANIFEST}")
+        try:
+            fields = msgspec.json.decode(path.read_bytes(), type=dict[str, Any])
+            if fields.get("format_version") != FORMAT_VERSION:
+                raise PipelinesError(
+                    f"{path} has format version {fields.get('format_version')}, but this release reads version "
+                    f"{FORMAT_VERSION}; upgrade max-pipelines or export the model again"
+                )
+            return msgspec.convert(fields, cls)
+        except msgspec.DecodeError as error:
+            raise PipelinesError(f"{path} is damaged ({error}); export the model again") from error

@@ -1,0 +1,95 @@
+"""Packs other weights for graphs that are already compiled."""
+
+import logging
+from collections.abc import Mapping
+
+import numpy as np
+
+from architectures.plan import GraphPlan
+from architectures.weights.checkpoint import Stored
+from architectures.weights.encodings import widen
+from architectures.weights.layouts import unpack
+from architectures.weights.packing import check_sources, make_tensor
+from architectures.weights.recipes import Recipe
+from architectures.weights.specs import Array
+from pipelines.bundle.build import read_checkpoint
+from pipelines.bundle.folder import ALIGNMENT
+from pipelines.bundle.resolve import open_repository
+from pipelines.bundle.source import Source
+from pipelines.errors import PipelinesError
+
+_HEAD = "lm_head.weight"
+_log = logging.getLogger("pipelines")
+Tensors = Mapping[str, Stored]
+
+
+def matching_checkpoint(plan: GraphPlan, name: str) -> Tensors:
+    source = Source.parse(name, None, [])
+    checkpoint = read_checkpoint(source, open_repository(source))
+    theirs = vars(checkpoint.config)
+    for key, value in vars(plan.config).items():
+        if value != theirs.get(key):
+            raise PipelinesError(f"{name} does not fit the model: its {key} is {theirs.get(key)}, not {value}")
+    return checkpoint.tensors
+
+
+def named_arrays(plan: GraphPlan, recipes: Mapping[str, Recipe], given: Mapping[str, np.ndarray]) -> Tensors:
+    """Under the family's own names. Where embeddings are tied, the head's name stands for them."""
+    spellings = plan.architecture.names(given)
+    known = {name for recipe in recipes.values() for name in recipe.spec.sources}
+    if _HEAD in given and _HEAD not in known:
+        tied = spellings.setdefault(next(iter(recipes["embeddings"].spec.sources)), _HEAD)
+        if not np.array_equal(given[tied], given[_HEAD]):
+            raise PipelinesError("this model's input and output embeddings are tied, but two different ones are given")
+    elif _HEAD not in given:
+        spellings.pop(_HEAD, None)
+    used = {name: spelling for name, spelling in spellings.items() if name in known}
+    aliases = {name for name in given if name == _HEAD or (name.endswith("embed_tokens.weight") and "shared.weight" in used)}
+    if unknown := sorted(given.keys() - used.values() - aliases):
+        raise PipelinesError(f"the model has no weight named {unknown[0]}; names are those of its checkpoint")
+    return {name: Stored.of(np.asarray(given[spelling])) for name, spelling in used.items()}
+
+
+def repack(
+    recipes: Mapping[str, Recipe], tensors: Tensors, current: Mapping[str, np.ndarray] | None
+) -> dict[str, np.ndarray]:
+    """With the `current` weights, the parts of a joined tensor that are not given stay as they are."""
+    packed, rounded = {}, False
+    for name, recipe in recipes.items():
+        sources = tensors
+        if current and not recipe.spec.sources.keys() <= tensors.keys():
+            sources = {**_parts(recipe, current[name]), **tensors}
+        check_sources(recipe.spec, sources)
+        packed[name] = _aligned(make_tensor(recipe, sources))
+        rounded = rounded or _loses_precision(recipe, sources, packed[name])
+    if rounded:
+        _log.warning("The new weights were rounded to the model's encoding; load it as float32 to keep them exact.")
+    return packed
+
+
+def _parts(recipe: Recipe, stored: np.ndarray) -> dict[str, Stored]:
+    shapes = recipe.spec.sources
+    cuts = np.cumsum([shape[0] for shape in shapes.values()])[:-1]
+    if isinstance(recipe.spec, Array):
+        return dict(zip(shapes, map(Stored.of, np.split(stored.view(np.float32).ravel(), cuts)), strict=True))
+    parts = zip(shapes.items(), np.split(unpack(stored, recipe.info), cuts), strict=True)
+    return {name: Stored(recipe.info.dtype, shape, part.view) for (name, shape), part in parts}
+
+
+def _aligned(array: np.ndarray) -> np.ndarray:
+    room = np.empty(array.size + ALIGNMENT, np.uint8)
+    copy = room[-room.ctypes.data % ALIGNMENT :][: array.size].reshape(array.shape)
+    copy[:] = array
+    return copy
+
+
+def _loses_precision(recipe: Recipe, sources: Tensors, packed: np.ndarray) -> bool:
+    spec = recipe.spec
+    if isinstance(spec, Array) or recipe.info.dtype == "float32":
+        return False
+    parts = np.split(widen(packed, recipe.info), np.cumsum(list(spec.parts.values()))[:-1])
+    return any(
+        not np.array_equal(part.T if spec.transposed else part, sources[name].floats())
+        for name, part in zip(spec.parts, parts, strict=True)
+        if sources[name].dtype != recipe.info.dtype
+    )

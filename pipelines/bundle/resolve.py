@@ -1,0 +1,142 @@
+"""From a model's name and the user's options to a bundle that is ready to run."""
+
+import functools
+from collections.abc import Iterable
+from dataclasses import dataclass
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+from architectures.plan import GraphPlan, Strategy
+from architectures.weights.specs import FLOAT_TYPES
+from pipelines.bundle import cache
+from pipelines.bundle.folder import Folder
+from pipelines.bundle.graphs import check_same_shape, find_graphs
+from pipelines.bundle.manifest import FORMAT_VERSION, MANIFEST, Contents
+from pipelines.bundle.source import Source
+from pipelines.errors import OptionError, PipelinesError
+from pipelines.options import DEFAULT_MODEL, LoadOptions
+
+if TYPE_CHECKING:
+    from pipelines.bundle.download import Repository
+
+PACKING_VERSION = 1
+"""Raised when a checkpoint would be packed differently, so that cached entries are built again."""
+
+
+@dataclass(frozen=True)
+class Bundle:
+    """Checked weights, and graphs that fit them. The graphs are compiled when they are first asked for."""
+
+    name: str
+    weights: Folder
+    plan: GraphPlan
+    offered: Folder
+    gpu_target: str | None
+
+    @property
+    def contents(self) -> Contents:
+        assert self.weights.manifest.contents is not None
+        return self.weights.manifest.contents
+
+    @functools.cached_property
+    def graphs(self) -> Folder:
+        return find_graphs(self.weights, self.plan, self.offered, self.gpu_target)
+
+
+def is_bundle(path: Path) -> bool:
+    return (path / MANIFEST).is_file() and not (path / "config.json").exists()
+
+
+def resolve(model: str | None, options: LoadOptions, gpu_target: str | None = None) -> Bundle:
+    """`gpu_target` names a GPU to compile for, in place of this machine's."""
+    if options.gpu is not None:
+        gpu_target = gpu_target or _local_gpu(options.gpu)
+    if options.cache_strategy == "naive" or gpu_target:
+        _check_naive(options, [options.quantization_encoding or "auto"])
+    offered = None
+    if options.serialized_model_path is not None:
+        offered = Folder.open(Path(options.serialized_model_path).expanduser(), verify=options.verify)
+
+    if model is None and offered:
+        model, weights = str(options.serialized_model_path), _whole(offered, options)
+    elif model and is_bundle(path := Path(model).expanduser()):
+        weights = _whole(Folder.open(path, verify=options.verify), options)
+    else:
+        model = DEFAULT_MODEL if model is None else model
+        encoding = options.quantization_encoding or (offered.manifest.encoding if offered else "auto")
+        weights = _cached_contents(Source.parse(model, options.revision, options.weight_paths), encoding, options)
+    if offered:
+        check_same_shape(weights, offered)
+    offered = offered or weights
+
+    graphs = offered.manifest.graphs
+    usual: Strategy = graphs.strategy if graphs and graphs.device == "cpu" else "continuous"
+    plan = weights.plan("naive", "gpu") if gpu_target else weights.plan(options.cache_strategy or usual)
+    if plan.strategy == "naive":
+        _check_naive(options, [info.dtype for info in plan.tensors.values()])
+    elif options.pad_to_multiple_of is not None:
+        raise OptionError("pad_to_multiple_of", "applies only to the naive cache strategy; continuous pads nothing")
+    return Bundle(model, weights, plan, offered, gpu_target)
+
+
+def _local_gpu(number: int) -> str:
+    from max import driver
+
+    if number >= (count := driver.accelerator_count()):
+        found = f"MAX finds {count or 'no'} GPUs on this machine"
+        raise OptionError("devices", f"asks for GPU {number}, but {found}; use cpu, or export with a target")
+    return str(driver.accelerator_architecture_name())
+
+
+def _check_naive(options: LoadOptions, dtypes: Iterable[str]) -> None:
+    if quantized := [dtype for dtype in dtypes if dtype not in ("auto", *FLOAT_TYPES)]:
+        raise OptionError("quantization_encoding", f"{quantized[0]} needs the continuous cache strategy, on the CPU")
+    if options.threads is not None:
+        raise OptionError("threads", "applies only to the continuous cache strategy; stock ops use every core")
+    if options.speculate:
+        raise OptionError("speculate", "applies only to the continuous cache strategy, where it is exact")
+
+
+def _whole(folder: Folder, options: LoadOptions) -> Folder:
+    if folder.manifest.contents is None:
+        raise PipelinesError(
+            f"{folder.path} holds graphs without weights; give it as --serialized-model-path, "
+            "and a checkpoint as --model"
+        )
+    for name in ("revision", "weight_path", "force_download"):
+        if getattr(options, name):
+            raise OptionError(name, f"does not apply to the bundle {folder.path}")
+    if options.quantization_encoding not in (None, "auto", folder.manifest.encoding):
+        raise OptionError(
+            "quantization_encoding", f"is fixed at export, and {folder.path} has {folder.manifest.encoding}"
+        )
+    return folder
+
+
+def open_repository(source: Source, *, force: bool = False) -> "Repository | None":
+    if source.local is not None:
+        return None
+    from pipelines.bundle.download import Repository
+
+    return Repository(source, force=force)
+
+
+def _cached_contents(source: Source, encoding: str, options: LoadOptions) -> Folder:
+    """Imports the hub client and transformers only if there is something to build."""
+    force = options.force_download
+    if force and source.local is not None:
+        raise OptionError("force_download", f"applies to a model on the hub, but {source.name} is on this machine")
+    connect = functools.cache(lambda: open_repository(source, force=force))
+
+    def entry(commit: str | None) -> Path:
+        return cache.entry_path("weights", FORMAT_VERSION, PACKING_VERSION, source.identity(commit), encoding)
+
+    def fill(target: Path) -> None:
+        from pipelines.bundle.build import read_checkpoint, write_contents
+
+        write_contents(read_checkpoint(source, connect()), source.name, encoding, target)
+
+    path = entry(None if source.local else source.known_commit())
+    if (force or not path.exists()) and (repository := connect()):
+        path = entry(repository.commit)
+    return cache.fetch(path, fill, verify=options.verify, rebuild=force)

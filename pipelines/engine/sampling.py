@@ -1,0 +1,131 @@
+"""Chooses one sequence's next token."""
+
+import random
+
+import numpy as np
+
+from pipelines.engine.request import Sampling
+from pipelines.errors import PipelinesError
+from pipelines.models.context import TextContext
+from pipelines.models.logprobs import HeadOutputs
+
+ALL_BANNED = "the options ban every token that could come next"
+_BLOCK = 256
+
+
+def is_plain(sampling: Sampling, generated: int) -> bool:
+    """Whether `adjust` would change nothing."""
+    s = sampling
+    penalized = s.repetition_penalty != 1 or s.presence_penalty or s.frequency_penalty or s.logit_bias
+    banned = s.no_repeat_ngram_size or generated < s.min_new_tokens or _forced(s, generated) is not None
+    return not (penalized or banned)
+
+
+def _forced(sampling: Sampling, generated: int) -> int | None:
+    if sampling.forced_eos is not None and generated == sampling.max_new_tokens - 1:
+        return sampling.forced_eos
+    return sampling.forced_bos if generated == 0 else None
+
+
+def adjust(scores: np.ndarray, sampling: Sampling, context: TextContext) -> None:
+    """Applies biases, penalties and bans in place, in the order that transformers does."""
+    s = sampling
+    if s.logit_bias:
+        scores[list(s.logit_bias)] += np.array(list(s.logit_bias.values()), np.float32)
+    if s.repetition_penalty != 1:
+        seen = np.unique(context.tokens)
+        scores[seen] *= np.where(scores[seen] < 0, s.repetition_penalty, 1 / s.repetition_penalty)
+    if (s.presence_penalty or s.frequency_penalty) and context.generated:
+        seen, counts = np.unique(context.tokens[context.prompt_length :], return_counts=True)
+        scores[seen] -= s.presence_penalty + s.frequency_penalty * counts
+    if s.no_repeat_ngram_size:
+        scores[_repeating(context.tokens, s.no_repeat_ngram_size)] = -np.inf
+    if context.generated < s.min_new_tokens:
+        scores[list(s.eos_ids)] = -np.inf
+    if (forced := _forced(s, context.generated)) is not None:
+        scores[:] = -np.inf
+        scores[forced] = 0
+
+
+def _repeating(tokens: list[int], size: int) -> list[int]:
+    """The tokens that would complete an n-gram which the text has already."""
+    if size == 1:
+        return tokens
+    ending, last = tokens[1 - size :], tokens[-1]
+    places = (i for i in range(size - 1, len(tokens)) if tokens[i - 1] == last)
+    return [tokens[i] for i in places if tokens[i + 1 - size : i] == ending]
+
+
+def weigh(logits: np.ndarray, sampling: Sampling) -> tuple[np.ndarray | None, np.ndarray]:
+    """The ids that pass top-k, top-p and min-p (None for all), and their unnormalized probabilities."""
+    ids = None
+    if 0 < sampling.top_k < len(logits):
+        ids = np.flatnonzero(logits >= np.partition(logits, -sampling.top_k)[-sampling.top_k])
+        logits = logits[ids]
+    weights = logits - logits.max()
+    if sampling.temperature != 1:
+        weights *= np.float32(1 / max(sampling.temperature, 1e-12))
+    np.exp(weights, out=weights)
+    floor = max(sampling.min_p, _nucleus_floor(weights, sampling.top_p) if sampling.top_p < 1 else 0)
+    if not floor:
+        return ids, weights
+    kept = np.flatnonzero(weights >= floor)
+    return kept if ids is None else ids[kept], weights[kept]
+
+
+def _nucleus_floor(weights: np.ndarray, top_p: float) -> float:
+    """The least weight among the best that together reach top_p. The highest weight is 1."""
+    total = float(weights.sum())
+    # All weights under this bound cannot add up to the share that is cut, so they need no sorting.
+    bound = min((1 - top_p) * total / len(weights), 1)
+    best = np.sort(weights[weights >= bound])[::-1]
+    count = np.searchsorted(np.cumsum(best, dtype=np.float64), top_p * total)
+    return float(best[min(int(count), len(best) - 1)])
+
+
+def draw(weights: np.ndarray, chance: float) -> int:
+    """The index in whose share `chance`, from [0, 1), falls. A long row is searched by blocks first."""
+    start = 0
+    if len(weights) > 4 * _BLOCK:
+        block, chance = _locate(np.add.reduceat(weights, np.arange(0, len(weights), _BLOCK)), chance)
+        start = block * _BLOCK
+        weights = weights[start : start + _BLOCK]
+    return start + _locate(weights, chance)[0]
+
+
+def _locate(weights: np.ndarray, chance: float) -> tuple[int, float]:
+    """Also gives how far into that share it falls."""
+    ends = np.cumsum(weights, dtype=np.float64)
+    point = min(chance, 1 - 1e-12) * ends[-1]
+    index = int(np.searchsorted(ends, point, side="right"))
+    return index, max(1 - float((ends[index] - point) / weights[index]), 0)
+
+
+class Sampler:
+    """Has a random generator of its own, and draws from it once for each token."""
+
+    def __init__(self, sampling: Sampling) -> None:
+        self._sampling = sampling
+        self._random = random.Random(sampling.seed)
+        self._grammar = sampling.grammar.copy() if sampling.grammar else None
+
+    def choose(self, head: HeadOutputs, row: int, context: TextContext) -> int:
+        sampling, logits = self._sampling, head.logits[row]
+        if self._grammar or not is_plain(sampling, context.generated):
+            logits = logits.copy()
+            adjust(logits, sampling, context)
+            if self._grammar:
+                logits[self._grammar.forbidden()] = -np.inf
+            if logits.max() == -np.inf:
+                raise PipelinesError(ALL_BANNED)
+        elif not sampling.temperature:
+            return int(head.top_ids[row, 0])
+        if sampling.temperature:
+            ids, weights = weigh(logits, sampling)
+            index = draw(weights, self._random.random())
+            token = index if ids is None else int(ids[index])
+        else:
+            token = int(logits.argmax())
+        if self._grammar:
+            self._grammar.advance(token)
+        return token

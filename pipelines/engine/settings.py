@@ -1,0 +1,101 @@
+"""Settles a request's sampling from the user's options and the model's generation config."""
+
+import dataclasses
+import logging
+from collections.abc import Mapping
+from typing import Any
+
+from pipelines.engine.request import Sampling
+from pipelines.errors import OptionError, PipelinesError
+from pipelines.options import GenerationOptions
+
+_SAMPLING = ("temperature", "top_k", "top_p", "min_p")
+_SAME_NAME = (
+    *_SAMPLING,
+    *("max_new_tokens", "min_new_tokens", "repetition_penalty", "no_repeat_ngram_size"),
+    *("num_beams", "length_penalty", "early_stopping"),
+    *("decoder_start_token_id", "forced_bos_token_id", "forced_eos_token_id"),
+)
+_UNDERSTOOD = {*_SAME_NAME, "do_sample", "max_length", "min_length", "bos_token_id", "eos_token_id"}
+_WITHOUT_EFFECT = ("_", "output_", "return_", "pad_token_id", "use_cache", "cache_", "transformers_version")
+_NEUTRAL_AT_ONE = {"typical_p", "num_beam_groups", "num_return_sequences", "encoder_repetition_penalty"}
+_log = logging.getLogger("pipelines")
+
+
+class GenerationDefaults:
+    """A model's generation config."""
+
+    def __init__(self, config: Mapping[str, Any], name: str) -> None:
+        self.config = config
+        self.samples = bool(config.get("do_sample"))
+        ends = config.get("eos_token_id", [])
+        self.eos_ids = frozenset(ends if isinstance(ends, list) else [ends])
+        known = {key: config[key] for key in _SAME_NAME if key in config and (self.samples or key not in _SAMPLING)}
+        try:
+            self.options = GenerationOptions(**known)
+        except OptionError as error:
+            raise PipelinesError(f"the generation config of {name} is not valid: {error}") from error
+        for key, value in config.items():
+            neutral = not value or (value == 1 and key in _NEUTRAL_AT_ONE)
+            if key not in _UNDERSTOOD and not key.startswith(_WITHOUT_EFFECT) and not neutral:
+                _log.warning("The generation config of %s sets %s = %r, which is not supported.", name, key, value)
+
+    def pick(self, options: GenerationOptions, name: str, fallback: Any = None) -> Any:
+        given = (getattr(each, name) for each in (options, self.options))
+        return next((value for value in given if value is not None), fallback)
+
+    def max_new_tokens(self, prompt_length: int) -> int | None:
+        """The config's `max_length` counts the prompt; one that the prompt already reaches is no limit."""
+        if self.options.max_new_tokens is not None:
+            return self.options.max_new_tokens
+        left = self.config.get("max_length", 0) - prompt_length
+        return left if left > 0 else None
+
+    def sampling(self, options: GenerationOptions, prompt_length: int) -> Sampling:
+        """All but the length, which depends on the room that there is."""
+        # A filter means nothing to greedy decoding, so naming one asks for sampling.
+        filtered = any(getattr(options, name) is not None for name in _SAMPLING[1:])
+        temperature = self.pick(options, "temperature", float(self.samples or filtered))
+        constrained = options.json_schema is not None
+        if (options.num_beams or 1) > 1:
+            if options.temperature or (filtered and options.temperature is None):
+                raise OptionError("num_beams", "does not go with sampling: beam search is deterministic")
+            if constrained:
+                raise OptionError("num_beams", "does not go with a JSON schema")
+        beams = options.num_beams or (1 if temperature or constrained else self.options.num_beams or 1)
+        for name in ("length_penalty", "early_stopping"):
+            if beams == 1 and getattr(options, name) is not None:
+                raise OptionError(name, "applies only to beam search; set the number of beams above 1")
+        bos, eos = (self.pick(options, f"forced_{end}_token_id", -1) for end in ("bos", "eos"))
+        sampling = Sampling(
+            max_new_tokens=0,
+            min_new_tokens=self.pick(options, "min_new_tokens", self.config.get("min_length", 0) - prompt_length),
+            eos_ids=self.eos_ids,
+            ignore_eos=options.ignore_eos,
+            stops=options.stops,
+            temperature=0.0 if beams > 1 else temperature,
+            top_k=self.pick(options, "top_k", 0),
+            top_p=self.pick(options, "top_p", 1.0),
+            min_p=self.pick(options, "min_p", 0.0),
+            seed=None if options.seed is None else str(options.seed),
+            repetition_penalty=self.pick(options, "repetition_penalty", 1.0),
+            presence_penalty=options.presence_penalty,
+            frequency_penalty=options.frequency_penalty,
+            logit_bias=dict(options.logit_bias or {}),
+            no_repeat_ngram_size=self.pick(options, "no_repeat_ngram_size", 0),
+            # As in transformers, the config's BOS is forced only where the decoder starts from one token.
+            forced_bos=bos if bos >= 0 and (prompt_length == 1 or options.forced_bos_token_id is not None) else None,
+            forced_eos=eos if eos >= 0 else None,
+            num_beams=beams,
+            length_penalty=self.pick(options, "length_penalty", 1.0),
+            early_stopping=self.pick(options, "early_stopping", False),
+        )
+        return _for_grammar(sampling, options) if constrained else sampling
+
+
+def _for_grammar(sampling: Sampling, options: GenerationOptions) -> Sampling:
+    """A grammar decides where the text ends, and may need what these settings would ban."""
+    for name in ("ignore_eos", "min_new_tokens", "no_repeat_ngram_size", "forced_bos_token_id", "forced_eos_token_id"):
+        if getattr(options, name) is not getattr(GenerationOptions, name):
+            raise OptionError(name, "does not go with a JSON schema")
+    return dataclasses.replace(sampling, min_new_tokens=0, no_repeat_ngram_size=0, forced_bos=None, forced_eos=None)

@@ -1,0 +1,83 @@
+"""A request's output: its text, where it ends, and its log-probabilities in step with the text."""
+
+import math
+from collections import deque
+from collections.abc import Sequence
+
+from dataprocessing.detokenizer import Detokenizer
+from dataprocessing.tokenizer import Tokenizer
+from pipelines.engine.request import Candidate, FinishReason, Request, ScoredToken, Update
+from pipelines.errors import PipelinesError
+from pipelines.models.logprobs import TokenScore
+
+
+def check_finite(value: float) -> None:
+    if not math.isfinite(value):
+        raise PipelinesError("the model's output is not finite; its weights may be damaged")
+
+
+class Transcript:
+    def __init__(self, request: Request, tokenizer: Tokenizer) -> None:
+        self._request = request
+        self._tokenizer = tokenizer
+        self._text = Detokenizer(request.sampling.stops)
+        self._update = Update(request)
+        self._scores: deque[TokenScore] = deque()
+        self._held: deque[tuple[ScoredToken, int]] = deque()  # With the end of its text, until that is released
+        self._next = 0 if request.echo is not None else len(request.tokens)
+        # A reply that starts a text loses SentencePiece's first space; one that continues a prompt keeps it.
+        self._at_start = bool(request.source) or all(map(tokenizer.is_special, request.tokens))
+        self.finish_reason: FinishReason | None = None
+
+    def extend(self, tokens: Sequence[int], scores: Sequence[TokenScore]) -> None:
+        """Takes the whole sequence so far and the scores that are new. Tokens past the end are dropped."""
+        request, sampling = self._request, self._request.sampling
+        self._scores.extend(scores)
+        while self._next < len(tokens) and not self.finish_reason:
+            scored = request.logprobs is not None and self._next > 0
+            if scored and not self._scores:
+                break
+            token, generated = tokens[self._next], self._next >= len(request.tokens)
+            if generated:
+                silent = self._tokenizer.is_special(token) or sampling.ends(token)
+                piece = b"" if silent else self._tokenizer.piece(token, self._at_start)
+                self._at_start &= silent
+                self._update.token_ids.append(token)
+            else:
+                assert request.echo is not None
+                piece = request.echo[self._next]
+            self._update.text += self._text.push(piece, may_stop=generated)
+            if request.logprobs is not None:
+                self._hold(token, piece, self._scores.popleft() if scored else None)
+            self._next += 1
+            if self._text.stopped or (generated and sampling.ends(token)):
+                self._finish("stop")
+        if not self.finish_reason and self._next == len(request.tokens) + sampling.max_new_tokens:
+            self._finish("length")
+
+    def take(self) -> Update | None:
+        """What has become final since the last call."""
+        update, released = self._update, self._text.released
+        while self._held and (self._held[0][1] <= released or self.finish_reason):
+            entry, end = self._held.popleft()
+            if self._text.stopped and end > released:
+                kept = entry.piece.decode(errors="ignore")[: max(released - entry.offset, 0)]
+                entry = entry._replace(piece=kept.encode(), offset=min(entry.offset, released))
+            update.scored.append(entry)
+        update.finish_reason = self.finish_reason
+        if not (update.text or update.token_ids or update.scored or update.final):
+            return None
+        self._update = Update(self._request)
+        return update
+
+    def _hold(self, token: int, piece: bytes, score: TokenScore | None) -> None:
+        top = []
+        if score:
+            check_finite(score.logprob)
+            top = list(map(Candidate, score.top_ids, map(self._tokenizer.piece, score.top_ids), score.top_logprobs))
+        entry = ScoredToken(token, piece, self._text.piece_start, score.logprob if score else None, top)
+        self._held.append((entry, self._text.decoded + self._text.is_mid_character))
+
+    def _finish(self, reason: FinishReason) -> None:
+        self._update.text += self._text.flush()
+        self.finish_reason = "stop" if self._text.stopped else reason

@@ -1,0 +1,1 @@
+"""The objects behind the public Python API. Import them from `pipelines`."""

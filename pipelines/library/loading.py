@@ -1,0 +1,67 @@
+"""`pipelines.load` and `pipelines.export`."""
+
+import os
+import re
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+from pipelines.bundle.export import check_target, export_bundle
+from pipelines.bundle.resolve import Bundle, resolve
+from pipelines.errors import OptionError, user_errors
+from pipelines.options import BUILD_OPTIONS, LoadOptions, PathLike, from_keywords
+
+if TYPE_CHECKING:
+    from pipelines.library.embedding_model import EmbeddingModel
+    from pipelines.library.language_model import LanguageModel
+
+
+def load(model: PathLike | None = None, **options: Any) -> Any:
+    """Loads a hub id, a checkpoint folder, a GGUF file or a bundle. The first use of a model compiles it.
+
+    Returns a `LanguageModel` for a decoder or an encoder-decoder, and an `EmbeddingModel` for an encoder.
+    The options are the command line's model options, such as `quantization_encoding="q8_0"` or `max_length=2048`.
+    """
+    settings = from_keywords(LoadOptions, options)
+    return start(find(model, settings), settings)
+
+
+@user_errors()
+def find(model: PathLike | None, options: LoadOptions) -> Bundle:
+    if options.save_to_serialized_model_path is not None:
+        check_target(Path(options.save_to_serialized_model_path).expanduser())
+    return resolve(None if model is None else os.fspath(model), options)
+
+
+@user_errors()
+def start(bundle: Bundle, options: LoadOptions) -> "LanguageModel | EmbeddingModel":
+    loaded: LanguageModel | EmbeddingModel
+    if bundle.plan.architecture.kind == "encoder":
+        from pipelines.library.embedding_model import EmbeddingModel
+
+        loaded = EmbeddingModel(bundle, options)
+    else:
+        from pipelines.library.language_model import LanguageModel
+
+        loaded = LanguageModel(bundle, options)
+    if options.save_to_serialized_model_path is not None:
+        export_bundle(bundle, Path(options.save_to_serialized_model_path))
+    return loaded
+
+
+@user_errors()
+def export(
+    model: PathLike | None, output: PathLike, *, weights: bool = True, target: str | None = None, **options: Any
+) -> None:
+    """Writes a bundle: a folder that `load` opens without compiling, offline and anywhere.
+
+    Without `weights` it holds only the graphs, for any checkpoint of the same shape. With `devices="gpu"`,
+    a `target` such as "sm_90a" compiles for that GPU on a machine without one.
+    """
+    settings = from_keywords(LoadOptions, options)
+    for name, value in options.items():
+        if name not in BUILD_OPTIONS and value is not None:
+            raise OptionError(name, "is not stored in a bundle; give it when the bundle is loaded")
+    if target is not None and (settings.gpu is None or not re.fullmatch(r"sm_\d+[a-z]?|gfx[0-9a-f]+", target)):
+        raise OptionError("target", "names a GPU, such as sm_90a or gfx942, and needs the device to be gpu")
+    check_target(Path(output).expanduser())
+    export_bundle(resolve(None if model is None else os.fspath(model), settings, target), Path(output), weights=weights)

@@ -1,0 +1,95 @@
+"""Hidden states for every token, within a memory bound that the caller sets."""
+
+from collections.abc import Callable, Sequence
+from contextlib import AbstractContextManager
+
+import numpy as np
+
+from kvcache.params import pages_for
+from pipelines.errors import PipelinesError
+from pipelines.machine import available_memory, human_size
+from pipelines.models.base import PipelineModel
+from pipelines.models.batching import Batcher
+from pipelines.models.encoder import Segment, encode
+from pipelines.options import check_number
+
+Shape = tuple[int, int]
+
+
+class TextEncoder:
+    """Made by a model's `text_encoder`. Safe to call from several threads.
+
+    A bucket holds the attention buffers for up to a batch size and a length. A call uses the smallest that fits,
+    and makes one if none does, until `freeze`.
+    """
+
+    def __init__(
+        self,
+        model: PipelineModel,
+        max_length: int,
+        granularity: int,
+        exclusive: Callable[[], AbstractContextManager[object]],
+    ) -> None:
+        check_number("granularity", granularity, 1, whole=True)
+        self._model = model
+        self._max_length = max_length
+        self._granularity = granularity
+        self._exclusive = exclusive
+        self._buckets: dict[Shape, Batcher] = {}
+        self._reused = 0
+        self._frozen = False
+
+    @property
+    def buckets(self) -> list[Shape]:
+        """Each as (batch size, token length)."""
+        return sorted(self._buckets)
+
+    @property
+    def buckets_created(self) -> int:
+        return len(self._buckets)
+
+    @property
+    def buckets_reused(self) -> int:
+        """Calls that found a bucket ready."""
+        return self._reused
+
+    def encode(self, segments: Sequence[Sequence[int]]) -> list[np.ndarray]:
+        """For each segment of token ids, a new float32 array of [its length, hidden]."""
+        if any(not hasattr(segment, "__len__") or not len(segment) for segment in segments):
+            raise PipelinesError("each segment must be a list of token ids that is not empty")
+        checked = [Segment(self._model.checked_ids(segment)) for segment in segments]
+        if not checked:
+            return []
+        with self._exclusive():
+            shape = self._shape(len(checked), max(map(len, segments)))
+            fitting = [each for each in self._buckets if each[0] >= shape[0] and each[1] >= shape[1]]
+            self._reused += bool(fitting)
+            bucket = self._buckets[min(fitting, key=lambda each: each[0] * each[1])] if fitting else self._make(shape)
+            return [states.copy() for states in encode(self._model, bucket, checked)]
+
+    def warmup(self, batch_size: int, token_length: int) -> None:
+        """Makes this bucket and runs it full, so that its memory is taken now."""
+        for name, value in (("batch_size", batch_size), ("token_length", token_length)):
+            check_number(name, value, 1, whole=True)
+        with self._exclusive():
+            shape = self._shape(batch_size, token_length)
+            if shape not in self._buckets:
+                encode(self._model, self._make(shape), [Segment([0] * min(shape[1], self._max_length))] * batch_size)
+
+    def freeze(self) -> None:
+        """From now on, a shape that fits no bucket is refused."""
+        self._frozen = True
+
+    def _shape(self, batch_size: int, length: int) -> Shape:
+        if length > self._max_length:
+            raise PipelinesError(f"a segment has {length} tokens, but the encoder takes {self._max_length}")
+        return batch_size, -(-length // self._granularity) * self._granularity
+
+    def _make(self, shape: Shape) -> Batcher:
+        if self._frozen:
+            raise PipelinesError(f"the encoder is frozen, and the shape {shape} fits none of {self.buckets}")
+        size = shape[0] * self._model.kv_params.size_in_bytes(shape[1])
+        if size > available_memory():
+            raise PipelinesError(f"a bucket of {shape} needs {human_size(size)}, more memory than is available")
+        self._buckets[shape] = self._model.make_batcher(shape[0] * pages_for(shape[1]))
+        return self._buckets[shape]

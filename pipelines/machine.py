@@ -1,0 +1,57 @@
+"""What this machine offers: cores, memory and instructions."""
+
+import contextlib
+import functools
+import math
+import os
+import platform
+import re
+import subprocess
+from pathlib import Path
+
+_CGROUP = Path("/sys/fs/cgroup")
+# x86 lists much beside its instruction sets; these are the ones that a compiler may use unasked.
+_X86_INSTRUCTIONS = re.compile(r"s?sse|pni|avx|amx|apx|fma|f16c|bmi|abm|adx|popcnt|movbe|gfni|v?pclmul|xop|tbm")
+
+
+def _cgroup(name: str) -> list[int]:
+    """A control group's numbers; none where there is no such file or no limit."""
+    try:
+        return [int(word) for word in (_CGROUP / name).read_text().split()]
+    except (OSError, ValueError):
+        return []
+
+
+def usable_cores() -> int:
+    cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+    quota = _cgroup("cpu.max")
+    return min(cores, math.ceil(quota[0] / quota[1])) if quota else cores
+
+
+def available_memory() -> int:
+    import psutil
+
+    available = psutil.virtual_memory().available
+    if limit := _cgroup("memory.max"):
+        available = min(available, limit[0] - psutil.Process().memory_info().rss)
+    return int(available)
+
+
+@functools.cache
+def processor() -> tuple[str, frozenset[str]]:
+    """The platform, and the instruction sets that code compiled here may use."""
+    name = f"{platform.machine()}-{platform.system()}".lower()
+    with contextlib.suppress(OSError), open("/proc/cpuinfo") as lines:
+        for line in lines:
+            key, _, value = line.partition(":")
+            if key.strip() == "flags":
+                return name, frozenset(flag for flag in value.split() if _X86_INSTRUCTIONS.match(flag))
+            if key.strip() == "Features":
+                return name, frozenset(value.split())
+    # With no list to go by, only the same model of processor fits.
+    brand = subprocess.run(["sysctl", "-n", "machdep.cpu.brand_string"], capture_output=True, text=True, check=True)
+    return name, frozenset([brand.stdout.strip()])
+
+
+def human_size(size: float) -> str:
+    return f"{size / 2**30:.1f} GiB" if size >= 2**30 else f"{size / 2**20:.1f} MiB"

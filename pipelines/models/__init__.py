@@ -1,0 +1,1 @@
+"""Runs a bundle's graphs: one `PipelineModel` subclass for each kind of model."""

@@ -1,0 +1,64 @@
+"""A bundle's MEF, bound to weights and ready to execute."""
+
+import logging
+from collections.abc import Mapping
+from typing import Any
+
+import numpy as np
+from max import driver, engine
+from max.driver import Buffer
+
+from architectures.plan import CREW_WORDS
+from architectures.weights.specs import HOST_PREFIX
+from pipelines.bundle.manifest import MEF
+from pipelines.bundle.resolve import Bundle
+from pipelines.machine import usable_cores
+from pipelines.options import LoadOptions
+
+_log = logging.getLogger("pipelines")
+
+
+class CompiledGraphs:
+    """Not for two threads at once: the kernels' threads meet in memory that this object owns."""
+
+    def __init__(self, bundle: Bundle, options: LoadOptions) -> None:
+        self._plan = bundle.plan
+        self._on_gpu = options.gpu is not None
+        self._device = driver.CPU() if options.gpu is None else driver.Accelerator(options.gpu)
+        self._compiled = engine.read(bundle.graphs.path / MEF)
+        self._session = engine.InferenceSession(devices=[self._device])
+        self._input_names = {graph: tuple(self._plan.inputs(graph)) for graph in self._plan.graphs}
+        cores = usable_cores()
+        if options.threads and options.threads > cores:
+            _log.warning("Using %d threads, not %d: this process may use no more cores.", cores, options.threads)
+        self._crew = Buffer.from_dlpack(np.full(CREW_WORDS, min(options.threads or cores, cores), np.int64))
+        self.bind(bundle.weights.map_weights())
+
+    def bind(self, weights: Mapping[str, np.ndarray]) -> None:
+        """Takes each tensor's bytes, in its stored shape. MAX reads them in place."""
+        registry = {}
+        for name, info in self._plan.tensors.items():
+            assert weights[name].shape == info.stored_shape
+            if name.startswith(HOST_PREFIX):
+                continue
+            if info.layout == "plain":
+                registry[name] = weights[name].view(np.float32)
+            elif self._plan.strategy == "continuous":
+                registry[name] = weights[name]
+            else:
+                from architectures.weights.encodings import widen
+
+                registry[name] = widen(weights[name], info)
+        self._models = self._session.init_all(self._compiled, weights_registry=registry)
+        self._registry = registry
+        self.weights = weights
+
+    def run(self, graph: str, inputs: Mapping[str, Any]) -> list[Buffer]:
+        buffers = [self._crew if name == "crew" else self._buffer(inputs[name]) for name in self._input_names[graph]]
+        return self._models[graph].execute(*buffers)
+
+    def _buffer(self, value: np.ndarray | Buffer) -> Buffer:
+        if isinstance(value, Buffer):
+            return value
+        buffer = Buffer.from_dlpack(value)
+        return buffer.to(self._device) if self._on_gpu else buffer
