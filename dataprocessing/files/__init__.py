@@ -1,0 +1,1 @@
+"""Users' input files, as people really save them."""

@@ -1,0 +1,48 @@
+"""One item of an input file, and the choice of the column that holds its text."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+from dataprocessing.errors import InputError
+
+USUAL_COLUMNS = ("prompt", "text")
+
+
+@dataclass(frozen=True)
+class Row:
+    text: str = ""
+    id: object = None
+    place: str | None = None
+    """Its file and line."""
+    problem: str | None = None
+    """Why it has no text. The other rows go on."""
+
+
+def _plain(name: str) -> str:
+    return name.strip().casefold()
+
+
+def matching(names: Sequence[str], column: str | None) -> list[int]:
+    """The names that could be the wanted column, in any letter case."""
+    if column in names:
+        return [i for i, name in enumerate(names) if name == column]
+    wanted = USUAL_COLUMNS if column is None else (_plain(column),)
+    return [i for i, name in enumerate(names) if _plain(name) in wanted]
+
+
+def text_column(names: Sequence[str], column: str | None) -> int:
+    found = matching(names, column)
+    if len(found) == 1:
+        return found[0]
+    named = [i for i, name in enumerate(names) if name.strip()]
+    if not found and column is None and len(named) == 1:
+        return named[0]
+    listed = ", ".join(repr(names[i]) for i in found or named)
+    if found:
+        raise InputError(f"more than one column could hold the text ({listed}); choose one with --column, or rename one")
+    wanted = repr(column) if column else " or ".join(USUAL_COLUMNS)
+    raise InputError(f"no column is named {wanted}; choose one of {listed} with --column")
+
+
+def id_column(names: Sequence[str]) -> int | None:
+    return next(iter(matching(names, "id")), None)

@@ -1,0 +1,155 @@
+"""Items in, records out: what `generate`, `score` and `embed` share."""
+
+import contextlib
+import hashlib
+import itertools
+import json
+import shutil
+import sys
+import tempfile
+from collections import deque
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from pathlib import Path
+from typing import Any
+
+import click
+
+from dataprocessing.files.decoding import read_text
+from dataprocessing.files.inputs import InputFile
+from dataprocessing.files.rows import Row
+from pipelines.cli.journal import Journal, check_output
+from pipelines.cli.terminal import explain, note, write
+from pipelines.errors import OptionError, PipelinesError
+
+Record = dict[str, Any]
+Process = Callable[[Iterator[str | Exception]], Iterable[Record | Exception]]
+"""Gives one result for each text, in order, and passes an exception on in its place."""
+
+
+class Batch(contextlib.ExitStack):
+    """Reads and checks the input before any model is loaded. Takes its flags out of the command's arguments."""
+
+    def __init__(
+        self, given: dict[str, Any], texts: Sequence[str], text_flag: str, *, lines_from_stdin: bool = False
+    ) -> None:
+        super().__init__()
+        self.output: Path | None = given.pop("output_file")
+        self.as_json: bool = given.pop("as_json") or self.output is not None
+        self._resume: bool = given.pop("resume")
+        self._reading = {name: given.pop(name) for name in ("input_format", "column", "encoding")}
+        self._table, self._whole = given.pop("input_file"), given.pop("prompt_file", None)
+        self._texts = texts
+        if sum(map(bool, (texts, self._table, self._whole))) > 1:
+            raise click.UsageError(f"give only one of {text_flag}, --input-file and --prompt-file")
+        if not (texts or self._table or self._whole):
+            if sys.stdin.isatty():
+                raise click.UsageError(f"give {text_flag} or --input-file, or pipe text in")
+            self._table, self._whole = ("-", None) if lines_from_stdin else (None, "-")
+        for name, value in self._reading.items():
+            if value and not (self._table or (self._whole and name == "encoding")):
+                raise click.UsageError(f"--{name.replace('_', '-')} needs --input-file")
+        if self._resume and not self.output:
+            raise click.UsageError("--resume needs --output-file")
+
+    def open(self, *, arrays: bool = False) -> None:
+        name = self._table or self._whole
+        if self.output:
+            if self.output.suffix.lower() in (".csv", ".tsv", ".xlsx", *([] if arrays else [".npy"])):
+                raise click.UsageError(f"--output-file holds JSON Lines, not {self.output.suffix}; name it .jsonl")
+            if name and Path(name).exists() and self.output.exists() and self.output.samefile(name):
+                raise click.UsageError("--output-file would replace the input")
+            check_output(self.output, resume=self._resume)
+        self.rows: Iterable[Row] = [Row(text) for text in self._texts]
+        self.count, self._path = len(self._texts), None
+        if not name:
+            return
+        self._path, shown = self._seekable(name), "standard input" if name == "-" else name
+        kind, column, encoding = self._reading.values()
+        if self._table:
+            self.rows = file = InputFile(self._path, shown, kind=kind, column=column, encoding=encoding)
+            self.count = file.count
+        elif text := read_text(self._path, shown, encoding):
+            self.rows, self.count = [Row(text)], 1
+        else:
+            raise PipelinesError(f"{shown} is empty; give some text")
+
+    def run(self, process: Process, show: Callable[[Record], None], identity: object, width: int | None = None) -> int:
+        """Returns how many rows failed. `identity` is all that decides the results, beside the input."""
+        journal = None
+        if self.output:
+            journal = Journal(self.output, self._fingerprint(identity), resume=self._resume)
+            self.callback(journal.close)
+        done, failures = (journal.rows, journal.failures) if journal else (0, 0)
+        started: deque[Row] = deque()
+
+        def texts() -> Iterator[str | Exception]:
+            for row in itertools.islice(self.rows, done, None):
+                started.append(row)
+                yield PipelinesError(row.problem) if row.problem else row.text
+
+        with self._progress(done) as advance:
+            for index, result in enumerate(process(texts()), done):
+                row = started.popleft()
+                record: Record = {"index": index} if row.id is None else {"index": index, "id": row.id}
+                if isinstance(result, Exception):
+                    if not isinstance(result, PipelinesError) or isinstance(result, OptionError):
+                        raise result
+                    if self.count == 1 and not self._table:
+                        raise result
+                    failures += 1
+                    record["error"] = f"{row.place or f'item {index}'}: {explain(result)}"
+                    note(f"Error: {record['error']}")
+                record |= {} if isinstance(result, Exception) else result
+                if journal:
+                    journal.append(_line(record))
+                elif self.as_json:
+                    write(_line(record).decode())
+                else:
+                    show(record)
+                advance()
+        if journal:
+            journal.finish(width)
+        return failures
+
+    def conclude(self, failures: int) -> None:
+        if failures:
+            raise PipelinesError(f"{failures} of {self.count} items failed; the others were written")
+
+    def _seekable(self, name: str) -> Path:
+        """A file is read more than once, so a pipe is copied first."""
+        if name != "-" and Path(name).is_file():
+            return Path(name)
+        copy = self.enter_context(tempfile.NamedTemporaryFile())  # noqa: SIM115
+        shutil.copyfileobj(sys.stdin.buffer if name == "-" else self.enter_context(Path(name).open("rb")), copy)  # noqa: SIM115
+        copy.flush()
+        return Path(copy.name)
+
+    def _fingerprint(self, identity: object) -> str:
+        digest = hashlib.sha256(ascii((identity, self._reading, self._texts)).encode())
+        if self._path:
+            with self._path.open("rb") as file:
+                digest.update(hashlib.file_digest(file, "sha256").digest())
+        return digest.hexdigest()
+
+    @contextlib.contextmanager
+    def _progress(self, done: int) -> Iterator[Callable[[], None]]:
+        """A bar, unless the results themselves appear on the terminal."""
+        if self.count < 2 or not sys.stderr.isatty() or (sys.stdout.isatty() and not self.output):
+            yield lambda: None
+            return
+        from rich.console import Console
+        from rich.progress import BarColumn, MofNCompleteColumn, Progress, TimeRemainingColumn
+
+        columns = BarColumn(), MofNCompleteColumn(), TimeRemainingColumn(elapsed_when_finished=True)
+        with Progress(*columns, console=Console(stderr=True), redirect_stdout=False, refresh_per_second=2) as progress:
+            task = progress.add_task("", total=self.count, completed=done)
+            yield lambda: progress.advance(task)
+
+
+def _line(record: Record) -> bytes:
+    import msgspec
+
+    try:
+        return msgspec.json.encode(record) + b"\n"
+    except UnicodeEncodeError:  # An id or a file name with a lone surrogate can only be written as an escape.
+        return json.dumps(msgspec.to_builtins(record)).encode() + b"\n"

@@ -1,0 +1,118 @@
+"""`pipelines chat`"""
+
+import contextlib
+import signal
+import sys
+import threading
+from collections.abc import Iterator
+from typing import TYPE_CHECKING, Any
+
+import click
+
+from pipelines.cli import flags as shared
+from pipelines.cli.flags import flags, take
+from pipelines.cli.terminal import explain, note, write
+from pipelines.errors import OptionError, PipelinesError
+from pipelines.options import GenerationOptions, LoadOptions
+
+if TYPE_CHECKING:
+    from pipelines.engine.request import Request
+    from pipelines.library.language_model import LanguageModel
+
+_ROOM_FOR_AN_ANSWER = 256
+Messages = list[dict[str, str]]
+
+
+@click.command("chat")
+@flags(*shared.SAMPLING, *shared.MODEL)
+def command(model: str | None, **given: Any) -> None:
+    """Holds a conversation. Ctrl-C stops an answer, /clear forgets the turns so far, and Ctrl-D or /exit leaves.
+
+    \b
+    Examples:
+      pipelines chat
+      pipelines chat --model HuggingFaceTB/SmolLM2-1.7B-Instruct --quantization-encoding q8_0 --system "Be brief."
+    """
+    loading, options = take(LoadOptions, given), take(GenerationOptions, given)
+    loaded = shared.load_language_model(model, loading)
+    if not loaded._builder.has_template:
+        raise PipelinesError(f"{model} has no chat template; use `pipelines generate`")
+    history: Messages = []
+    for line in _lines():
+        if line.strip() == "/clear":
+            history.clear()
+            note("[The conversation is forgotten.]")
+            continue
+        turns = [*history, {"role": "user", "content": line}]
+        try:
+            request = _fit(loaded, turns, options)
+            history = [*turns, {"role": "assistant", "content": _answer(loaded, request)}]
+        except OptionError:
+            raise
+        except PipelinesError as error:
+            note(f"Error: {explain(error)}")
+
+
+def _lines() -> Iterator[str]:
+    interactive = sys.stdin.isatty()
+    if interactive:
+        with contextlib.suppress(ImportError):
+            import readline  # noqa: F401  (gives `input` editing and history)
+        note("Ctrl-C stops an answer, /clear starts over, Ctrl-D leaves.")
+    while True:
+        try:
+            line = input("> " if interactive else "")
+        except KeyboardInterrupt:
+            if not interactive:
+                raise
+            note("")
+            continue
+        except EOFError:
+            return
+        if line.strip() == "/exit":
+            return
+        if line.strip():
+            yield line
+
+
+def _fit(model: "LanguageModel", turns: Messages, options: GenerationOptions) -> "Request":
+    """Drops the oldest exchanges until an answer has room."""
+    room = min(_ROOM_FOR_AN_ANSWER, model.max_length // 4, model._builder.defaults.max_new_tokens(0) or sys.maxsize)
+    for dropped in range(0, len(turns), 2):
+        last = dropped + 1 == len(turns)
+        try:
+            request = model._builder.build(turns[dropped:], options)
+        except PipelinesError:
+            if last:
+                raise
+            continue
+        if last or options.max_new_tokens is not None or request.sampling.max_new_tokens >= room:
+            break
+    if dropped:
+        note(f"[The {dropped} oldest messages have left the context.]")
+        del turns[:dropped]
+    return request
+
+
+def _answer(model: "LanguageModel", request: "Request") -> str:
+    from pipelines.library.language_model import Stream
+
+    # An exception in the middle of a step would cost the cache, so Ctrl-C only sets a flag.
+    stopped = threading.Event()
+    usual = signal.signal(signal.SIGINT, lambda *_: stopped.set())
+    stream, text = Stream(model._driver, request), ""
+    try:
+        for piece in stream:
+            write(piece)
+            text += piece
+            if stopped.is_set():
+                break
+    finally:
+        stream.close()
+        signal.signal(signal.SIGINT, usual)
+    write("\n")
+    if stream.completion is None:
+        note("[Stopped.]")
+    elif stream.completion.finish_reason == "length":
+        note("[The answer reached the length limit.]")
+    return text

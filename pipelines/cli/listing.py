@@ -1,0 +1,20 @@
+"""`pipelines list`"""
+
+import click
+
+from pipelines.options import ENCODINGS
+
+_COMMANDS = {"decoder": "generate, chat, score, serve", "seq2seq": "generate, score, serve", "encoder": "embed, serve"}
+
+
+@click.command("list")
+def command() -> None:
+    """Shows the supported architectures and encodings."""
+    from architectures.registry import ARCHITECTURES
+    from architectures.weights.specs import BLOCKS
+
+    click.echo(f"{'Architecture':<14}{'Kind':<10}Commands")
+    for name, architecture in ARCHITECTURES.items():
+        click.echo(f"{name:<14}{architecture.kind:<10}{_COMMANDS[architecture.kind]}")
+    click.echo(f"\nEncodings: {', '.join(ENCODINGS)}")
+    click.echo(f"GGUF types that stay at their size: {', '.join(BLOCKS)}")

@@ -1,0 +1,66 @@
+"""The command group, and how every command ends."""
+
+import logging
+import os
+import sys
+from typing import Any
+
+import click
+
+from pipelines import __version__
+from pipelines.cli import cache, chat, embed, export, generate, listing, score, serve
+from pipelines.cli.terminal import explain, printable
+from pipelines.errors import PipelinesError, user_errors
+
+_INTERRUPTED, _PIPE_CLOSED = 130, 141
+
+
+class _Messages(logging.Handler):
+    def emit(self, record: logging.LogRecord) -> None:
+        prefix = "Warning: " if record.levelno == logging.WARNING else ""
+        print(prefix + printable(self.format(record)), file=sys.stderr, flush=True)
+
+
+class _Commands(click.Group):
+    def invoke(self, ctx: click.Context) -> Any:
+        logger = logging.getLogger("pipelines")
+        logger.handlers, logger.propagate = [_Messages()], False
+        logger.setLevel(logging.INFO)
+        # NumPy's BLAS does no work here, but its idle threads would spin on the kernels' cores at start.
+        os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")
+        try:
+            with user_errors():
+                result = super().invoke(ctx)
+                sys.stdout.flush()
+                return result
+        except PipelinesError as error:
+            raise click.ClickException(printable(explain(error))) from error
+        except MemoryError as error:
+            raise click.ClickException("out of memory; try a smaller --kv-cache-tokens, or a q8_0 encoding") from error
+        except KeyboardInterrupt:
+            sys.exit(_INTERRUPTED)
+        except BrokenPipeError:
+            os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())  # Python would flush it again at exit.
+            sys.exit(_PIPE_CLOSED)
+
+
+@click.group(cls=_Commands, context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 110})
+@click.version_option(__version__, package_name="max-pipelines")
+def main() -> None:
+    """Runs language models as MAX graphs.
+
+    \b
+    Examples:
+      pipelines generate --prompt "Why is the sky blue?"
+      pipelines chat
+      pipelines serve --model HuggingFaceTB/SmolLM2-135M-Instruct
+      pipelines embed --input-file texts.csv --output-file vectors.npy
+
+    \b
+    Shell completion, for bash (zsh_source and fish_source work alike):
+      eval "$(_PIPELINES_COMPLETE=bash_source pipelines)"
+    """
+
+
+for _module in (generate, chat, score, embed, serve, export, listing, cache):
+    main.add_command(_module.command)

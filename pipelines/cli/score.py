@@ -1,0 +1,90 @@
+"""`pipelines score`"""
+
+import math
+import os
+import sys
+from collections.abc import Iterator
+from typing import TYPE_CHECKING, Any
+
+import click
+
+from pipelines.cli import flags as shared
+from pipelines.cli.batch import Batch, Record
+from pipelines.cli.flags import flag, flags, take
+from pipelines.cli.terminal import printable, write
+from pipelines.options import LoadOptions
+
+if TYPE_CHECKING:
+    from pipelines.library.results import Logprobs
+
+# The least probability of each colour, and its number among a terminal's 256.
+_SHADES = ((0.5, 120, "over 50%"), (0.1, 193, "over 10%"), (0.01, 222, "over 1%"), (0.0, 210, "less"))
+
+
+@click.command("score")
+@flags(
+    flag("--text", str, "Repeatable.", multiple=True),
+    flag("--prompt-file", str, "A whole file as one text.", metavar="FILE"),
+    *shared.FILES,
+    flag("--source", str, "For an encoder-decoder: the input whose target the text is."),
+    flag("--stride", int, "How far the window moves over a long text. [default: half the context]"),
+    flag("--logprobs", int, "Report each token with this many alternatives (0 to 20). Implies --json."),
+    *shared.MODEL,
+)
+def command(
+    model: str | None, text: tuple[str, ...], source: str | None, stride: int | None, logprobs: int | None, **given: Any
+) -> None:
+    """Gives a text's log-likelihood and perplexity. On a terminal, colours each token by its probability.
+
+    \b
+    Examples:
+      pipelines score --text "The capital of France is Paris."
+      pipelines score --prompt-file chapter.txt --max-length 1024 --json
+      pipelines score --model google-t5/t5-small --source "translate English to German: Hello" --text "Hallo"
+    """
+    loading = take(LoadOptions, given)
+    with Batch(given, text, "--text") as batch:
+        batch.as_json |= logprobs is not None
+        batch.open()
+        loaded = shared.load_language_model(model, loading)
+        from pipelines.library.scoring import score_texts
+
+        def process(texts: Iterator[str | Exception]) -> Iterator[Record | Exception]:
+            pairs = (each if isinstance(each, Exception) else (each, source) for each in texts)
+            hidden = "logprobs" if batch.as_json and logprobs is None else None
+            for score in score_texts(loaded._driver, loaded._builder, pairs, stride=stride, logprobs=logprobs or 0):
+                yield score if isinstance(score, Exception) else {k: v for k, v in vars(score).items() if k != hidden}
+
+        identity = ("score", loaded._weights.fingerprint, loaded.max_length, source, stride, logprobs)
+        batch.conclude(batch.run(process, _show, identity))
+
+
+def _show(record: Record) -> None:
+    if "error" in record:
+        write("failed\n")
+        return
+    if sys.stdout.isatty() and not os.environ.get("NO_COLOR"):
+        legend = " ".join(_paint(f" {label} ", colour) for _, colour, label in _SHADES)
+        click.echo(f"{_coloured(record['logprobs'])}\n{legend}")
+    perplexity = "undefined" if record["perplexity"] is None else f"{record['perplexity']:.3f}"
+    write(f"{record['tokens']} tokens, log-probability {record['logprob']:.3f}, perplexity {perplexity}\n")
+
+
+def _paint(text: str, colour: int) -> str:
+    return "\n".join(click.style(line, fg=16, bg=colour) for line in text.split("\n"))
+
+
+def _coloured(logprobs: "Logprobs") -> str:
+    """Tokens that are parts of one character share it, and their probabilities multiply."""
+    painted, pending, total = [], b"", 0.0
+    for label, logprob in zip(logprobs.tokens, logprobs.token_logprobs, strict=True):
+        pending += bytes.fromhex(label[6:].replace("\\x", "")) if label.startswith("bytes:\\x") else label.encode()
+        total += logprob or 0
+        try:
+            text = printable(pending.decode())
+        except UnicodeDecodeError:
+            continue
+        colour = next(colour for floor, colour, _ in _SHADES if math.exp(total) >= floor)
+        painted.append(text if logprob is None else _paint(text, colour))
+        pending, total = b"", 0.0
+    return "".join(painted)

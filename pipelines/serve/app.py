@@ -1,0 +1,77 @@
+"""Puts the routes together, and gives every error OpenAI's shape."""
+
+from typing import Any
+
+import fastapi
+from fastapi.exceptions import RequestValidationError
+from fastapi.security import HTTPBearer
+from starlette.exceptions import HTTPException
+from starlette.responses import Response
+from starlette.types import ASGIApp, Message, Receive, Scope, Send
+
+from pipelines import __version__
+from pipelines.serve.encoding import add_encoding_routes
+from pipelines.serve.generation import add_generation_routes
+from pipelines.serve.guard import guarded
+from pipelines.serve.info import add_info_routes, add_open_routes
+from pipelines.serve.responses import ApiError
+from pipelines.serve.service import Service, as_api_error
+
+
+def create_app(service: Service) -> ASGIApp:
+    app = fastapi.FastAPI(title="max-pipelines", version=__version__, redoc_url=None, redirect_slashes=False)
+    # The guard checks the key. This only tells the OpenAPI page about it.
+    router = fastapi.APIRouter(dependencies=[fastapi.Depends(HTTPBearer(auto_error=False))] if service.settings.api_key else [])
+    for add_routes in (add_generation_routes, add_encoding_routes, add_info_routes):
+        add_routes(router, service)
+    app.include_router(router)
+    add_open_routes(app, service)
+
+    @app.exception_handler(RequestValidationError)
+    async def invalid(_: fastapi.Request, error: RequestValidationError) -> Response:
+        return _describe(list(error.errors())).response()
+
+    @app.exception_handler(HTTPException)
+    async def unroutable(http: fastapi.Request, error: HTTPException) -> Response:
+        return ApiError(error.status_code, f"{error.detail}: {http.method} {http.url.path}").response()
+
+    app.add_middleware(_answering)
+    return _counted(guarded(app, service.settings), service)
+
+
+def _answering(app: ASGIApp) -> ASGIApp:
+    """Starlette's own last resort would log the error's message, which may quote a prompt."""
+
+    async def answer(scope: Scope, receive: Receive, send: Send) -> None:
+        try:
+            await app(scope, receive, send)
+        except Exception as error:
+            await as_api_error(error).response()(scope, receive, send)
+
+    return answer
+
+
+def _counted(app: ASGIApp, service: Service) -> ASGIApp:
+    async def count(scope: Scope, receive: Receive, send: Send) -> None:
+        async def observe(message: Message) -> None:
+            if message["type"] == "http.response.start":
+                route = getattr(scope.get("route"), "path", "other")
+                service.metrics.requests.labels(route, message["status"]).inc()
+            await send(message)
+
+        await app(scope, receive, observe)
+
+    return count
+
+
+def _describe(errors: list[Any]) -> ApiError:
+    # Of a union's alternatives, the one that got furthest says most.
+    error = max(errors, key=lambda each: (not each["type"].endswith("_type"), sum(isinstance(p, int) for p in each["loc"])))
+    if error["type"] == "json_invalid":
+        return ApiError(400, f"the body is not valid JSON: {error['ctx']['error']} at character {error['loc'][1]}")
+    parts = [str(part) for part in error["loc"][1:] if "[" not in str(part) and part not in ("str", "bool", "constrained-str")]
+    param = ".".join(parts) or None
+    if any("TextPart" in str(part) for part in error["loc"]):
+        return ApiError(400, f"{param}: only text parts are supported", param=param)
+    problem = "is not supported" if error["type"] == "extra_forbidden" else f"is not valid: {error['msg']}"
+    return ApiError(400, f"{param or 'the body'} {problem}", param=param)

@@ -1,0 +1,183 @@
+"""The Ray Serve deployments: replicas that each run the single server's app, behind a gateway.
+
+Ray routes an HTTP request before its body is read, so the gateway reads it and routes by its prompt.
+"""
+
+import asyncio
+import contextlib
+import math
+import os
+from collections import Counter
+from collections.abc import AsyncIterator
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+import prometheus_client
+import ray
+from prometheus_client.metrics_core import Metric
+from ray import serve
+from ray.serve.exceptions import BackPressureError, RayServeException
+from ray.serve.request_router import PendingRequest, RequestRouter, RunningReplica
+from starlette.concurrency import run_in_threadpool
+from starlette.responses import Response
+from starlette.types import Message, Receive, Scope, Send
+
+from dataprocessing.tokenizer import Tokenizer
+from pipelines.bundle.manifest import TOKENIZER
+from pipelines.options import LoadOptions
+from pipelines.serve.guard import guarded, left, replaying
+from pipelines.serve.responses import ApiError, event
+from pipelines.serve.routing import preference, prefix_key
+from pipelines.serve.settings import ServerSettings
+
+_ATTEMPTS = 3
+_HEALTH_PATIENCE = 5
+_REPLICA_LOST = (ray.exceptions.RayError, RayServeException)
+_SCOPE_KEYS = ("type", "http_version", "method", "scheme", "path", "root_path", "query_string", "headers")
+
+
+class PrefixRouter(RequestRouter):
+    def initialize_state(self, **_: Any) -> None:
+        self._routed: Counter[str] = Counter()  # Requests in flight, by replica
+
+    async def choose_replicas(
+        self, candidate_replicas: list[RunningReplica], pending_request: PendingRequest | None = None
+    ) -> list[list[RunningReplica]]:
+        replicas = {replica.replica_id.unique_id: replica for replica in candidate_replicas}
+        key = pending_request.kwargs.get("prefix") if pending_request else None
+        return [[replicas[name]] for name in preference(key, {name: self._routed[name] for name in replicas})]
+
+    def on_request_routed(self, pending_request: PendingRequest, replica_id: Any, result: Any) -> None:
+        self._routed[replica_id.unique_id] += 1
+
+    def on_request_completed(self, replica_id: Any, internal_request_id: str) -> None:
+        self._routed -= Counter([replica_id.unique_id])
+
+
+class Replica:
+    def __init__(self, bundle: str, options: LoadOptions, settings: ServerSettings, snapshot: str | None) -> None:
+        from pipelines.library.language_model import LanguageModel
+        from pipelines.library.loading import find, start
+        from pipelines.serve.app import create_app
+        from pipelines.serve.service import Service
+
+        found = find(bundle, options)
+        if found.plan.strategy == "continuous":
+            cores = ray.get_runtime_context().get_assigned_resources().get("CPU", 1)
+            options = replace(options, threads=math.ceil(cores))
+        loaded = start(found, options)
+        if snapshot and isinstance(loaded, LanguageModel):
+            loaded.cache_load(snapshot)
+        self._service = Service(loaded, replace(settings, cors_origins=()))
+        self._app = create_app(self._service)
+
+    async def handle(self, scope: Scope, body: bytes, *, prefix: bytes | None) -> AsyncIterator[Message]:
+        """The app's messages for one request. Ray cancels this when the gateway does."""
+        messages: asyncio.Queue[Message | None] = asyncio.Queue()
+        gone = asyncio.Event()
+
+        async def disconnect() -> Message:
+            await gone.wait()
+            return {"type": "http.disconnect"}
+
+        task = asyncio.ensure_future(self._app(scope, replaying(body, disconnect), messages.put))
+        task.add_done_callback(lambda _: messages.put_nowait(None))
+        try:
+            while message := await messages.get():
+                yield message
+        finally:
+            gone.set()
+
+    def metrics(self) -> list[Metric]:
+        labels = {"replica": serve.get_replica_context().replica_id.unique_id, "pid": str(os.getpid())}
+        families = list(self._service.metrics.registry.collect())
+        for family in families:
+            family.samples = [sample._replace(labels=sample.labels | labels) for sample in family.samples]
+        return families
+
+    def check_health(self) -> None:
+        if self._service.worker.refusal:
+            raise RuntimeError(str(self._service.worker.refusal))
+
+
+@serve.ingress()
+class Gateway:
+    def __init__(self, replicas: Any, bundle: str, settings: ServerSettings) -> None:
+        self._replicas = replicas
+        self._streams = replicas.options(stream=True, method_name="handle")
+        self._tokenizer = Tokenizer(Path(bundle) / TOKENIZER, {})
+        self._settings = settings
+
+    def __serve_build_asgi_app__(self) -> Any:
+        return guarded(self._app, self._settings)
+
+    async def _app(self, scope: Scope, receive: Receive, send: Send) -> None:
+        if scope["type"] != "http":
+            return
+        path = scope["path"].removeprefix(scope.get("root_path", ""))
+        if path == "/metrics":
+            await (await self._metrics())(scope, receive, send)
+            return
+        body = (await receive())["body"]
+        relay = asyncio.ensure_future(self._relay(scope, body, receive, send))
+        watcher = asyncio.ensure_future(left(receive))
+        patience = _HEALTH_PATIENCE if path == "/health" else None
+        try:
+            done, _ = await asyncio.wait([relay, watcher], timeout=patience, return_when=asyncio.FIRST_COMPLETED)
+        finally:
+            relay.cancel()
+            watcher.cancel()
+        if not done:
+            await ApiError(503, "no replica is ready").response()(scope, receive, send)
+        elif relay in done:
+            relay.result()
+
+    async def _relay(self, scope: Scope, body: bytes, receive: Receive, send: Send) -> None:
+        """A request is tried again for as long as nothing of its answer has been sent."""
+        key = await run_in_threadpool(prefix_key, body, self._tokenizer) if body else None
+        error = ApiError(503, "the replica that had this request was lost; try again")
+        for _ in range(_ATTEMPTS):
+            answer = self._streams.remote({name: scope[name] for name in _SCOPE_KEYS if name in scope}, body, prefix=key)
+            start, begun = None, False
+            try:
+                async for message in answer:
+                    if message["type"] == "http.response.start":
+                        start = message
+                        continue
+                    if start and not begun:
+                        begun = True
+                        await send(start)
+                    await send(message)
+                return
+            except BackPressureError:
+                error = ApiError(429, "the queue is full; try again shortly")
+                break
+            except _REPLICA_LOST:
+                if begun:
+                    await send({"type": "http.response.body", "body": event(error.body())})
+                    return
+            except asyncio.CancelledError:
+                answer.cancel()
+                raise
+        await error.response()(scope, receive, send)
+
+    async def _metrics(self) -> Response:
+        merged: dict[str, Metric] = {}
+        with contextlib.suppress(TimeoutError, *_REPLICA_LOST):
+            answers = self._replicas.broadcast("metrics")
+            for families in await answers.results_async(timeout_s=_HEALTH_PATIENCE, return_exceptions=True):
+                for family in families if isinstance(families, list) else ():
+                    if merged.setdefault(family.name, family) is not family:
+                        merged[family.name].samples += family.samples
+        text = prometheus_client.generate_latest(_Collected(list(merged.values())))
+        return Response(text, media_type=prometheus_client.CONTENT_TYPE_LATEST)
+
+
+class _Collected(prometheus_client.CollectorRegistry):
+    def __init__(self, families: list[Metric]) -> None:
+        super().__init__()
+        self._families = families
+
+    def collect(self) -> list[Metric]:
+        return self._families

@@ -1,0 +1,140 @@
+"""What the routes take. A field that is not listed is refused, so none is ever dropped."""
+
+from typing import Annotated, Any, Literal
+
+from pydantic import BaseModel, ConfigDict, Field, model_validator
+
+from pipelines.options import MAX_LOGPROBS
+from pipelines.serve.settings import MAX_ITEMS, MAX_N, MAX_STOP_LENGTH, MAX_STOPS
+
+Ids = Annotated[list[int], Field(min_length=1, fail_fast=True)]
+Texts = Annotated[list[str], Field(min_length=1, max_length=MAX_ITEMS, fail_fast=True)]
+Inputs = str | Texts | Ids | Annotated[list[Ids], Field(min_length=1, max_length=MAX_ITEMS, fail_fast=True)]
+Stop = Annotated[str, Field(min_length=1, max_length=MAX_STOP_LENGTH)]
+Empty = Annotated[list[Any], Field(max_length=0, description="Not supported; may only be empty.")]
+WITHOUT_EFFECT: Any = Field(None, description="Accepted; it has no bearing on the result.")
+
+
+def as_list(inputs: Any) -> list[Any]:
+    return [inputs] if isinstance(inputs, str) or isinstance(inputs[0], int) else list(inputs)
+
+
+class Strict(BaseModel):
+    model_config = ConfigDict(extra="forbid", strict=True, allow_inf_nan=False)
+
+    @model_validator(mode="before")
+    @classmethod
+    def _null_is_unset(cls, given: Any) -> Any:
+        return {name: value for name, value in given.items() if value is not None} if isinstance(given, dict) else given
+
+
+class ForModel(Strict):
+    model: str | None = Field(None, description="If given, the served model's name.")
+    user: str | None = WITHOUT_EFFECT
+
+
+class StreamOptions(Strict):
+    include_usage: bool = False
+    include_obfuscation: Literal[False] = False
+
+
+class SchemaSpec(Strict):
+    schema_: dict[str, Any] = Field(alias="schema")
+    name: str | None = WITHOUT_EFFECT
+    description: str | None = WITHOUT_EFFECT
+    strict: bool | None = Field(None, description="The schema is always followed.")
+
+
+class ResponseFormat(Strict):
+    type: Literal["text", "json_object", "json_schema"]
+    json_schema: SchemaSpec | None = None
+
+
+class Generation(ForModel):
+    """Fields that share a name with a generation option are passed on as they are."""
+
+    max_tokens: int | None = Field(None, ge=0)
+    min_tokens: int | None = Field(None, ge=0)
+    n: int = Field(1, ge=1, le=MAX_N)
+    stream: bool = False
+    stream_options: StreamOptions | None = None
+    stop: Stop | Annotated[list[Stop], Field(max_length=MAX_STOPS)] | None = None
+    seed: int | None = None
+    temperature: float | None = Field(None, ge=0, description="0 is greedy. Unset: the model's own, else 1 for a decoder.")
+    top_p: float | None = Field(None, ge=0, le=1)
+    top_k: int | None = Field(None, ge=-1, description="0 or -1 for all tokens.")
+    min_p: float | None = Field(None, ge=0, le=1)
+    presence_penalty: float = Field(0, ge=-2, le=2)
+    frequency_penalty: float = Field(0, ge=-2, le=2)
+    repetition_penalty: float | None = Field(None, gt=0)
+    logit_bias: dict[Annotated[str, Field(pattern=r"^[0-9]{1,9}$")], float] | None = None
+    ignore_eos: bool = False
+    no_repeat_ngram_size: int | None = Field(None, ge=0)
+    num_beams: int | None = Field(None, ge=1)
+    length_penalty: float | None = None
+    early_stopping: bool | Literal["never"] | None = None
+    response_format: ResponseFormat | None = None
+
+
+class CompletionRequest(Generation):
+    prompt: Inputs
+    echo: bool = False
+    logprobs: int | None = Field(None, ge=0, le=MAX_LOGPROBS)
+    suffix: str | None = None
+    best_of: int | None = Field(None, description="Not supported; may only equal n.")
+    truncate: bool = Field(False, description="Cut an encoder-decoder's over-long prompt.")
+    target: str | None = Field(None, description="For an encoder-decoder: score this text instead of generating one.")
+
+
+class TextPart(Strict):
+    type: Literal["text"]
+    text: str
+
+
+class Message(Strict):
+    role: Literal["system", "developer", "user", "assistant"]
+    content: str | list[TextPart]
+    name: str | None = None
+    tool_calls: Empty | None = None
+    annotations: Empty | None = None
+
+
+class ChatRequest(Generation):
+    messages: list[Message] = Field(min_length=1, fail_fast=True)
+    max_completion_tokens: int | None = Field(None, ge=0)
+    logprobs: bool = False
+    top_logprobs: int | None = Field(None, ge=0, le=MAX_LOGPROBS)
+    tools: Empty | None = None
+    tool_choice: Literal["none", "auto"] | None = WITHOUT_EFFECT
+    parallel_tool_calls: bool | None = WITHOUT_EFFECT
+    modalities: list[Literal["text"]] | None = WITHOUT_EFFECT
+    store: Literal[False] = False
+    metadata: dict[str, Any] | None = WITHOUT_EFFECT
+    service_tier: str | None = WITHOUT_EFFECT
+    prompt_cache_key: str | None = WITHOUT_EFFECT
+    safety_identifier: str | None = WITHOUT_EFFECT
+
+
+class EmbeddingRequest(ForModel):
+    input: Inputs
+    encoding_format: Literal["float", "base64"] = "float"
+    dimensions: int | None = Field(None, ge=1)
+    prompt_name: str | None = None
+    truncate: bool = Field(True, description="If false, an over-long text is refused rather than cut.")
+
+
+class RerankRequest(ForModel):
+    query: str
+    documents: Texts
+    top_n: int | None = Field(None, ge=1)
+    truncate: bool = Field(True, description="If false, an over-long pair is refused rather than cut.")
+    return_documents: Literal[False] = False
+
+
+class TokenizeRequest(ForModel):
+    prompt: str
+    add_special_tokens: bool = True
+
+
+class DetokenizeRequest(ForModel):
+    tokens: list[int] = Field(fail_fast=True)
