@@ -110,7 +110,9 @@ class KVCacheManager(ABC):
         pages = sequence.pages[: pages_for(sequence.length)]
         for page in pages:
             self.pool.share(page)
-        return replace(sequence, keys=list(sequence.keys), pages=pages, source=sequence.source and self.fork(sequence.source))
+        return replace(
+            sequence, keys=list(sequence.keys), pages=pages, source=sequence.source and self.fork(sequence.source)
+        )
 
     def rewind(self, sequence: CachedSequence, length: int) -> None:
         """Keeps the first `length` positions, and gives back any pages reserved beyond them."""

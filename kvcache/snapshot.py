@@ -17,7 +17,12 @@ from kvcache.prefix import Tokens, chain, root_key
 
 FORMAT = "max-pipelines-cache"
 VERSION = "1"
-_SCORE_FIELDS = {"token": "next_tokens", "logprob": "next_logprobs", "top_ids": "top_ids", "top_logprobs": "top_logprobs"}
+_SCORE_FIELDS = {
+    "token": "next_tokens",
+    "logprob": "next_logprobs",
+    "top_ids": "top_ids",
+    "top_logprobs": "top_logprobs",
+}
 Tensors = dict[str, np.ndarray]
 
 
@@ -62,7 +67,9 @@ def dump(cache: PagedKVCacheManager, path: Path, fingerprint: str, max_position:
     """Returns how many positions it wrote."""
     pages = list(_pages(cache, math.inf if max_position is None else max_position))
     count = sum(len(tokens) for tokens, _, _ in pages)
-    tensors: Tensors = {name: np.empty(shape, kind) for name, (kind, shape) in _tensor_types(cache.params, count).items()}
+    tensors: Tensors = {
+        name: np.empty(shape, kind) for name, (kind, shape) in _tensor_types(cache.params, count).items()
+    }
     tensors["parents"][:] = np.arange(count) - 1
     row = 0
     for tokens, page, parent in pages:

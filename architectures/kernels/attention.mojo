@@ -239,7 +239,8 @@ struct AttentionOp:
             dim,
             raw[DType.int32](offsets.unsafe_ptr()),
             raw[DType.int32](lengths.unsafe_ptr()),
-            Optional(raw[DType.float32](rotation.unsafe_ptr())) if rotates else None,
+            raw[DType.float32](rotation.unsafe_ptr()),
+            rotates,
             Norm(norm, raw[DType.float32](norm_weights.unsafe_ptr()), eps),
         )
         Attention(

@@ -63,7 +63,8 @@ struct Heads(ImplicitlyCopyable):
     var dim: Int
     var offsets: IntPtr  # [sequences + 1]: where each sequence's rows start
     var lengths: IntPtr  # [sequences]: keys of each sequence, with those of these rows
-    var rotation: Optional[FloatPtr]  # [rows, dim]
+    var rotation: FloatPtr  # [rows, dim]
+    var rotates: Bool  # An Optional that is always None here crashes MAX 26.7's compiler.
     var norm: Norm  # Its weights are [query or key, dim].
 
     @always_inline
@@ -87,8 +88,8 @@ struct Heads(ImplicitlyCopyable):
         else:
             var gains = self.norm.weights.unsafe_offset(self.dim if is_key else 0)
             Norm(self.norm.kind, gains, self.norm.eps).apply(target, source, self.dim)
-        if self.rotation:
-            rotate(target, self.rotation.value().unsafe_offset(row * self.dim), self.dim)
+        if self.rotates:
+            rotate(target, self.rotation.unsafe_offset(row * self.dim), self.dim)
 
     @no_inline
     def store(self, pages: Pages, sequence: Int, head: Int, part: Int = 0, parts: Int = 1):
@@ -152,6 +153,7 @@ struct StoreOp:
             dim,
             raw[DType.int32](offsets.unsafe_ptr()),
             raw[DType.int32](lengths.unsafe_ptr()),
-            None,
+            source,
+            False,
             Norm(NO_NORM, source, 0),
         ).store_all(Pages(pool, table, Int(layer[0])), lengths.dim_size(0), Crew(crew))

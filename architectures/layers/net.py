@@ -58,8 +58,7 @@ class Net(ABC):
         """
         # Only parts that a checkpoint stores in different types stay apart; these have no residual.
         parts = [
-            self._product(x, piece, f"{piece}.bias", norm, activation, residual)
-            for piece in pieces(name, self.tensors)
+            self._product(x, piece, f"{piece}.bias", norm, activation, residual) for piece in pieces(name, self.tensors)
         ]
         return parts[0] if len(parts) == 1 else ops.concat(parts, axis=-1)
 

@@ -40,7 +40,9 @@ class GGUFFile:
         self._tensors = {tensor.name: tensor for tensor in self._reader.tensors}
         self.family = self.get("general.architecture")
         if self.family not in _FAMILIES:
-            raise CheckpointError(f"GGUF architecture {self.family!r} is not supported; these are: {', '.join(_FAMILIES)}")
+            raise CheckpointError(
+                f"GGUF architecture {self.family!r} is not supported; these are: {', '.join(_FAMILIES)}"
+            )
         if self.get("split.count", 1) > 1:
             raise CheckpointError(f"{path} is one part of a split GGUF file; merge the parts first")
         if self._setting("expert_count", 0):

@@ -39,7 +39,9 @@ def text_column(names: Sequence[str], column: str | None) -> int:
         return named[0]
     listed = ", ".join(repr(names[i]) for i in found or named)
     if found:
-        raise InputError(f"more than one column could hold the text ({listed}); choose one with --column, or rename one")
+        raise InputError(
+            f"more than one column could hold the text ({listed}); choose one with --column, or rename one"
+        )
     wanted = repr(column) if column else " or ".join(USUAL_COLUMNS)
     raise InputError(f"no column is named {wanted}; choose one of {listed} with --column")
 

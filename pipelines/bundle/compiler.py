@@ -25,7 +25,8 @@ def compile_plan(plan: GraphPlan, gpu_target: str | None, output: Path) -> None:
     child = subprocess.run([sys.executable, "-P", "-c", _CHILD], input=job, capture_output=True, check=False)
     if child.returncode:
         ending = "\n".join(child.stderr.decode(errors="replace").splitlines()[-25:])
-        cause = "it was killed, perhaps for lack of memory" if child.returncode == -signal.SIGKILL else f"\n{ending}"
+        killed = child.returncode == -signal.SIGKILL
+        cause = "it was killed, perhaps for lack of memory" if killed else f"status {child.returncode}\n{ending}"
         raise PipelinesError(f"MAX could not compile the model: {cause}")
 
 

@@ -44,7 +44,9 @@ def named_arrays(plan: GraphPlan, recipes: Mapping[str, Recipe], given: Mapping[
     elif _HEAD not in given:
         spellings.pop(_HEAD, None)
     used = {name: spelling for name, spelling in spellings.items() if name in known}
-    aliases = {name for name in given if name == _HEAD or (name.endswith("embed_tokens.weight") and "shared.weight" in used)}
+    aliases = {
+        name for name in given if name == _HEAD or (name.endswith("embed_tokens.weight") and "shared.weight" in used)
+    }
     if unknown := sorted(given.keys() - used.values() - aliases):
         raise PipelinesError(f"the model has no weight named {unknown[0]}; names are those of its checkpoint")
     return {name: Stored.of(np.asarray(given[spelling])) for name, spelling in used.items()}

@@ -26,7 +26,9 @@ _GROUP = 256
     flag("--text", str, "Repeatable.", multiple=True),
     *shared.FILES,
     flag("--pooling", click.Choice(POOLINGS), "[default: the model's; else cls]"),
-    flag("--normalize/--no-normalize", bool, "Scale each vector to length 1. [default: as the model does]", default=None),
+    flag(
+        "--normalize/--no-normalize", bool, "Scale each vector to length 1. [default: as the model does]", default=None
+    ),
     flag("--prompt-name", str, "Put one of the model's named prompts, such as query, before each text."),
     flag("--dimensions", int, "Keep only the first values of each vector."),
     flag("--no-truncate", bool, "Refuse an over-long text, rather than cut it."),
@@ -66,7 +68,14 @@ def command(model: str | None, text: tuple[str, ...], no_truncate: bool, **given
                     yield each if isinstance(each, Exception) else {"embedding": next(vectors).tolist()}
 
         manifest = embedder.model.bundle.weights.manifest
-        identity = ("embed", manifest.contents, manifest.encoding, embedder.model.max_length, no_truncate, sorted(given.items()))
+        identity = (
+            "embed",
+            manifest.contents,
+            manifest.encoding,
+            embedder.model.max_length,
+            no_truncate,
+            sorted(given.items()),
+        )
         failures = batch.run(process, print, identity, width)
         embedder.warn_of_cuts(cuts)
         seconds = time.perf_counter() - began

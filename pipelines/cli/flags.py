@@ -73,7 +73,9 @@ SAMPLING = (
     flag("--stop", str, "End before this text. Repeatable.", multiple=True),
 )
 FILES = (
-    flag("--input-file", str, "Text with one item a line, JSON Lines, CSV or TSV; - is standard input.", metavar="FILE"),
+    flag(
+        "--input-file", str, "Text with one item a line, JSON Lines, CSV or TSV; - is standard input.", metavar="FILE"
+    ),
     flag("--input-format", click.Choice(["text", "jsonl", "csv", "tsv"]), "[default: from the file's name]"),
     flag("--column", str, "The column or key with the text. [default: prompt, text, or the only one]"),
     flag("--encoding", str, "The input's text encoding. [default: detected]"),

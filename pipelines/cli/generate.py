@@ -48,7 +48,9 @@ _EARLY_STOPPING = {None: None, "true": True, "false": False, "never": "never"}
     *shared.SNAPSHOTS,
     *shared.MODEL,
 )
-def command(model: str | None, prompt: tuple[str, ...], load_cache: Path | None, save_cache: Path | None, **given: Any) -> None:
+def command(
+    model: str | None, prompt: tuple[str, ...], load_cache: Path | None, save_cache: Path | None, **given: Any
+) -> None:
     """Generates text. Options that are not set come from the model's generation config.
 
     \b

@@ -19,7 +19,9 @@ def journal_path(output: Path) -> Path:
 def check_output(output: Path, *, resume: bool) -> None:
     check_writable(output)
     if journal_path(output).exists() and not resume:
-        raise PipelinesError(f"{journal_path(output)} holds an unfinished run; add --resume, or delete it to start over")
+        raise PipelinesError(
+            f"{journal_path(output)} holds an unfinished run; add --resume, or delete it to start over"
+        )
 
 
 class Journal:

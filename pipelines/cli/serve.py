@@ -105,7 +105,9 @@ def _serve_replicas(
         path = options.save_to_serialized_model_path
         if path is None and bundle.graphs.path != bundle.weights.path:
             if address:
-                raise PipelinesError("a cluster needs a bundle that every node can read; give --model one that is exported")
+                raise PipelinesError(
+                    "a cluster needs a bundle that every node can read; give --model one that is exported"
+                )
             path = stack.enter_context(tempfile.TemporaryDirectory(prefix="replicas-", dir=cache_root()))
         if path is not None:
             export_bundle(bundle, Path(path))

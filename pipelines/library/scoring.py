@@ -42,7 +42,9 @@ def score_texts(
         for pair in pairs:
             parts: list[tuple[Request | Exception, int]]
             try:
-                parts = [(pair, 0)] if isinstance(pair, Exception) else [*_requests(builder, pair, size, stride, logprobs)]
+                parts = (
+                    [(pair, 0)] if isinstance(pair, Exception) else [*_requests(builder, pair, size, stride, logprobs)]
+                )
             except PipelinesError as error:
                 parts = [(error, 0)]
             plans.append([skip for _, skip in parts])

@@ -21,7 +21,9 @@ from pipelines.serve.service import Service, as_api_error
 def create_app(service: Service) -> ASGIApp:
     app = fastapi.FastAPI(title="max-pipelines", version=__version__, redoc_url=None, redirect_slashes=False)
     # The guard checks the key. This only tells the OpenAPI page about it.
-    router = fastapi.APIRouter(dependencies=[fastapi.Depends(HTTPBearer(auto_error=False))] if service.settings.api_key else [])
+    router = fastapi.APIRouter(
+        dependencies=[fastapi.Depends(HTTPBearer(auto_error=False))] if service.settings.api_key else []
+    )
     for add_routes in (add_generation_routes, add_encoding_routes, add_info_routes):
         add_routes(router, service)
     app.include_router(router)
@@ -66,10 +68,16 @@ def _counted(app: ASGIApp, service: Service) -> ASGIApp:
 
 def _describe(errors: list[Any]) -> ApiError:
     # Of a union's alternatives, the one that got furthest says most.
-    error = max(errors, key=lambda each: (not each["type"].endswith("_type"), sum(isinstance(p, int) for p in each["loc"])))
+    error = max(
+        errors, key=lambda each: (not each["type"].endswith("_type"), sum(isinstance(p, int) for p in each["loc"]))
+    )
     if error["type"] == "json_invalid":
         return ApiError(400, f"the body is not valid JSON: {error['ctx']['error']} at character {error['loc'][1]}")
-    parts = [str(part) for part in error["loc"][1:] if "[" not in str(part) and part not in ("str", "bool", "constrained-str")]
+    parts = [
+        str(part)
+        for part in error["loc"][1:]
+        if "[" not in str(part) and part not in ("str", "bool", "constrained-str")
+    ]
     param = ".".join(parts) or None
     if any("TextPart" in str(part) for part in error["loc"]):
         return ApiError(400, f"{param}: only text parts are supported", param=param)

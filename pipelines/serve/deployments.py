@@ -138,7 +138,9 @@ class Gateway:
         key = await run_in_threadpool(prefix_key, body, self._tokenizer) if body else None
         error = ApiError(503, "the replica that had this request was lost; try again")
         for _ in range(_ATTEMPTS):
-            answer = self._streams.remote({name: scope[name] for name in _SCOPE_KEYS if name in scope}, body, prefix=key)
+            answer = self._streams.remote(
+                {name: scope[name] for name in _SCOPE_KEYS if name in scope}, body, prefix=key
+            )
             start, begun = None, False
             try:
                 async for message in answer:

@@ -50,7 +50,9 @@ def _options(builder: RequestBuilder, body: schemas.Generation, **more: Any) -> 
     options = {name: value for name, value in body if name in _SAME_NAME}
     own = builder.defaults
     # OpenAI's default, where neither the model's config nor beam search has a say.
-    if body.temperature is None and not (own.samples or builder.has_encoder or (body.num_beams or own.options.num_beams or 1) > 1):
+    if body.temperature is None and not (
+        own.samples or builder.has_encoder or (body.num_beams or own.options.num_beams or 1) > 1
+    ):
         options["temperature"] = 1.0
     options |= {
         "max_new_tokens": body.max_tokens,
@@ -66,7 +68,9 @@ def _schema(wanted: schemas.ResponseFormat | None) -> dict[str, Any] | None:
     if wanted is None:
         return None
     if (wanted.type == "json_schema") != (wanted.json_schema is not None):
-        raise ApiError(400, "response_format has a json_schema if, and only if, that is its type", param="response_format")
+        raise ApiError(
+            400, "response_format has a json_schema if, and only if, that is its type", param="response_format"
+        )
     return wanted.json_schema.schema_ if wanted.json_schema else {"type": "object"} if wanted.type != "text" else None
 
 
@@ -77,7 +81,9 @@ def _completion_requests(builder: RequestBuilder, body: schemas.CompletionReques
     if body.target is not None:
         others = body.model_fields_set - {"model", "user", "prompt", "target", "logprobs", "stream", "stream_options"}
         if others or not builder.has_encoder or not isinstance(prompts[0], str):
-            problem = f"does not go with {min(others)}" if others else "needs an encoder-decoder, and a prompt that is text"
+            problem = (
+                f"does not go with {min(others)}" if others else "needs an encoder-decoder, and a prompt that is text"
+            )
             raise ApiError(400, f"target {problem}", param="target")
         return [builder.target_request(prompt, body.target, body.logprobs or 0) for prompt in prompts]
     options = _options(builder, body, raw=True, logprobs=body.logprobs)
@@ -99,13 +105,17 @@ def _chat_requests(builder: RequestBuilder, body: schemas.ChatRequest) -> list[R
     messages = [
         {
             "role": "system" if message.role == "developer" else message.role,
-            "content": message.content if isinstance(message.content, str) else "\n".join(p.text for p in message.content),
+            "content": message.content
+            if isinstance(message.content, str)
+            else "\n".join(p.text for p in message.content),
             **({"name": message.name} if message.name else {}),
         }
         for message in body.messages
     ]
     logprobs = body.top_logprobs or 0 if body.logprobs else None
-    return [builder.build(messages, _options(builder, body, max_new_tokens=next(iter(lengths), None), logprobs=logprobs))]
+    return [
+        builder.build(messages, _options(builder, body, max_new_tokens=next(iter(lengths), None), logprobs=logprobs))
+    ]
 
 
 def _with_sampling(request: Request, **changes: Any) -> Request:
@@ -148,7 +158,9 @@ async def _answer(
 
     def respond() -> Response:
         choices = [form.whole(index, total) for index, total in enumerate(totals)]
-        return json_response({**envelope, "object": form.whole_object, "choices": choices, "usage": _usage(totals, body.n)})
+        return json_response(
+            {**envelope, "object": form.whole_object, "choices": choices, "usage": _usage(totals, body.n)}
+        )
 
     return await run_in_threadpool(respond) if sum(len(total.scored) for total in totals) > 1024 else respond()
 

@@ -16,18 +16,12 @@ from pipelines.options import LoadOptions, check_number, from_keywords
 from pipelines.serve.settings import API_KEY_VARIABLE, ServerSettings
 
 _APPLICATION = "pipelines"
-_QUIET = {
-    "RAY_USAGE_STATS_ENABLED": "0",
-    "RAY_ACCEL_ENV_VAR_OVERRIDE_ON_ZERO": "0",
-    "RAY_DISABLE_IMPORT_WARNING": "1",
-}
 
 
 def import_ray() -> Any:
     if importlib.util.find_spec("ray") is None:
         raise PipelinesError('replicas need Ray; in the checkout of max-pipelines, run: pip install ".[ray]"')
-    for name, value in _QUIET.items():
-        os.environ.setdefault(name, value)
+    os.environ.setdefault("RAY_USAGE_STATS_ENABLED", "0")
     import ray
     import ray.serve
 
@@ -49,7 +43,9 @@ def ray_application(arguments: Mapping[str, Any]) -> Any:
     return _application(Path(bundle), replicas, from_keywords(LoadOptions, given), ServerSettings(**serving), snapshot)
 
 
-def _application(bundle: Path, replicas: int, options: LoadOptions, settings: ServerSettings, snapshot: str | None) -> Any:
+def _application(
+    bundle: Path, replicas: int, options: LoadOptions, settings: ServerSettings, snapshot: str | None
+) -> Any:
     check_number("replicas", replicas, 1, whole=True)
     serve = import_ray().serve
     from pipelines.bundle.folder import Folder
@@ -100,8 +96,7 @@ def run_replicas(
         else:
             threads = options.threads or max(usable_cores() // replicas, 1)
             options = LoadOptions(**{**vars(options), "threads": threads})
-            # Stating that there are no TPUs keeps Ray from asking a cloud's metadata service about them.
-            local = {"num_cpus": replicas * threads, "resources": {"TPU": 0}, "_node_ip_address": "127.0.0.1"}
+            local = {"num_cpus": replicas * threads, "_node_ip_address": "127.0.0.1"}
             ray.init(address="local", include_dashboard=False, object_store_memory=256 * 2**20, **local, **quiet)
     except ConnectionError as error:
         raise PipelinesError(f"cannot reach Ray at {address}: {error}") from error

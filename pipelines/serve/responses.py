@@ -19,7 +19,14 @@ class ApiError(Exception):
         kind = {401: "authentication_error", 429: "rate_limit_error"}.get(self.status, "invalid_request_error")
         message = str(self).encode(errors="backslashreplace").decode()
         param = self.param and self.param.encode(errors="backslashreplace").decode()
-        return {"error": {"message": message, "type": kind if self.status < 500 else "server_error", "param": param, "code": self.code}}
+        return {
+            "error": {
+                "message": message,
+                "type": kind if self.status < 500 else "server_error",
+                "param": param,
+                "code": self.code,
+            }
+        }
 
     def response(self) -> Response:
         headers = {401: {"WWW-Authenticate": "Bearer"}, 429: {"Retry-After": "1"}, 503: {"Retry-After": "1"}}
@@ -37,7 +44,9 @@ def event(body: object) -> bytes:
 def documented(body: type, *, streams: bool = False) -> dict[str, Any]:
     """A route's arguments that describe its answers."""
     events = {"content": {"text/event-stream": {}}} if streams else {}
-    return {"responses": {200: {"model": body, **events}, "4XX": {"model": ErrorResponse}, "5XX": {"model": ErrorResponse}}}
+    return {
+        "responses": {200: {"model": body, **events}, "4XX": {"model": ErrorResponse}, "5XX": {"model": ErrorResponse}}
+    }
 
 
 class ErrorDetail(TypedDict):

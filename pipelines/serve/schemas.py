@@ -60,7 +60,9 @@ class Generation(ForModel):
     stream_options: StreamOptions | None = None
     stop: Stop | Annotated[list[Stop], Field(max_length=MAX_STOPS)] | None = None
     seed: int | None = None
-    temperature: float | None = Field(None, ge=0, description="0 is greedy. Unset: the model's own, else 1 for a decoder.")
+    temperature: float | None = Field(
+        None, ge=0, description="0 is greedy. Unset: the model's own, else 1 for a decoder."
+    )
     top_p: float | None = Field(None, ge=0, le=1)
     top_k: int | None = Field(None, ge=-1, description="0 or -1 for all tokens.")
     min_p: float | None = Field(None, ge=0, le=1)
