@@ -68,7 +68,7 @@ class Tokenizer:
             for part in shorter:
                 _cut(part, room // 2)
             _cut(longer, room - sum(map(len, shorter)))
-        return self.backend.post_process(*parts), length
+        return self.backend.post_process(parts[0], None if pair is None else parts[1]), length
 
     def decode(self, ids: Sequence[int]) -> str:
         return self.backend.decode(list(ids), skip_special_tokens=False)

@@ -2,7 +2,7 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Mapping
-from typing import Any
+from typing import Any, TypeAlias
 
 from max.dtype import DType
 from max.graph import DeviceRef, TensorType, TensorValue, ops
@@ -10,7 +10,7 @@ from max.graph import DeviceRef, TensorType, TensorValue, ops
 from architectures.plan import GraphPlan
 from architectures.weights.specs import pieces
 
-Value = TensorValue
+Value: TypeAlias = TensorValue
 
 
 class Net(ABC):

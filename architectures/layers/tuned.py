@@ -48,7 +48,14 @@ class TunedNet(Net):
     ) -> Value:
         # An encoder's keys are needed only within the op, so every layer puts them in the first one's place.
         return self._attend(
-            qkv, layer or 0, scale, causal=layer is not None, rotation=rotation, norms=head_norms, window=window, bias=bias
+            qkv,
+            layer or 0,
+            scale,
+            causal=layer is not None,
+            rotation=rotation,
+            norms=head_norms,
+            window=window,
+            bias=bias,
         )
 
     def cross_attention(self, queries: Value, *, layer: int, scale: float | None = None) -> Value:

@@ -13,10 +13,11 @@ from architectures.plan import GraphPlan
 from pipelines.errors import PipelinesError
 
 _CHILD = """
-import pickle, sys
+import os, pickle, sys
 sys.path[:] = pickle.load(sys.stdin.buffer)
 from pipelines.bundle.compiler import compile_here
 compile_here(*pickle.load(sys.stdin.buffer))
+os._exit(0)  # A thread of MAX may still be freeing the graphs, and aborts if Python shuts down under it.
 """
 
 

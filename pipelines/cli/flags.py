@@ -23,7 +23,7 @@ FOLDER = click.Path(file_okay=False, path_type=Path)
 
 def flag(names: str, kind: Any, text: str, **settings: Any) -> Flag:
     """`bool` makes a switch."""
-    typed = {"is_flag": True} if kind is bool else {"type": kind}
+    typed: dict[str, Any] = {"is_flag": True} if kind is bool else {"type": kind}
     if kind in (int, float):
         typed["metavar"] = "N" if kind is int else "X"
     return names, {**typed, "help": text, **settings}

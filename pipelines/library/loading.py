@@ -3,16 +3,14 @@
 import os
 import re
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from pipelines.bundle.export import check_target, export_bundle
 from pipelines.bundle.resolve import Bundle, resolve
 from pipelines.errors import OptionError, user_errors
+from pipelines.library.embedding_model import EmbeddingModel
+from pipelines.library.language_model import LanguageModel
 from pipelines.options import BUILD_OPTIONS, LoadOptions, PathLike, from_keywords
-
-if TYPE_CHECKING:
-    from pipelines.library.embedding_model import EmbeddingModel
-    from pipelines.library.language_model import LanguageModel
 
 
 def load(model: PathLike | None = None, **options: Any) -> Any:
@@ -33,16 +31,8 @@ def find(model: PathLike | None, options: LoadOptions) -> Bundle:
 
 
 @user_errors()
-def start(bundle: Bundle, options: LoadOptions) -> "LanguageModel | EmbeddingModel":
-    loaded: LanguageModel | EmbeddingModel
-    if bundle.plan.architecture.kind == "encoder":
-        from pipelines.library.embedding_model import EmbeddingModel
-
-        loaded = EmbeddingModel(bundle, options)
-    else:
-        from pipelines.library.language_model import LanguageModel
-
-        loaded = LanguageModel(bundle, options)
+def start(bundle: Bundle, options: LoadOptions) -> LanguageModel | EmbeddingModel:
+    loaded = (EmbeddingModel if bundle.plan.architecture.kind == "encoder" else LanguageModel)(bundle, options)
     if options.save_to_serialized_model_path is not None:
         export_bundle(bundle, Path(options.save_to_serialized_model_path))
     return loaded

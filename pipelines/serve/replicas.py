@@ -6,7 +6,7 @@ import os
 import signal
 import threading
 from collections.abc import Mapping
-from dataclasses import fields
+from dataclasses import fields, replace
 from pathlib import Path
 from typing import Any
 
@@ -70,8 +70,7 @@ def _application(
         **common,
     )
     gateway = serve.deployment(deployments.Gateway, ray_actor_options={"num_cpus": 0}, **common)
-    without_threads = LoadOptions(**{**vars(options), "threads": None})
-    return gateway.bind(replica.bind(path, without_threads, settings, snapshot), path, settings)
+    return gateway.bind(replica.bind(path, replace(options, threads=None), settings, snapshot), path, settings)
 
 
 def run_replicas(
@@ -95,14 +94,14 @@ def run_replicas(
             ray.init(address=address, **quiet)
         else:
             threads = options.threads or max(usable_cores() // replicas, 1)
-            options = LoadOptions(**{**vars(options), "threads": threads})
+            options = replace(options, threads=threads)
             local = {"num_cpus": replicas * threads, "_node_ip_address": "127.0.0.1"}
             ray.init(address="local", include_dashboard=False, object_store_memory=256 * 2**20, **local, **quiet)
     except ConnectionError as error:
         raise PipelinesError(f"cannot reach Ray at {address}: {error}") from error
     try:
         ray.serve.start(http_options={"host": listen[0], "port": listen[1]}, logging_config={"log_level": "WARNING"})
-        application = _application(bundle, replicas, options, settings, snapshot and str(snapshot.absolute()))
+        application = _application(bundle, replicas, options, settings, str(snapshot.absolute()) if snapshot else None)
         try:
             ray.serve.run(application, name=_APPLICATION, route_prefix="/")
         except RuntimeError as error:

@@ -43,7 +43,7 @@ def event(body: object) -> bytes:
 
 def documented(body: type, *, streams: bool = False) -> dict[str, Any]:
     """A route's arguments that describe its answers."""
-    events = {"content": {"text/event-stream": {}}} if streams else {}
+    events: dict[str, Any] = {"content": {"text/event-stream": {}}} if streams else {}
     return {
         "responses": {200: {"model": body, **events}, "4XX": {"model": ErrorResponse}, "5XX": {"model": ErrorResponse}}
     }

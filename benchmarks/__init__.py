@@ -1,0 +1,7 @@
+"""Times max-pipelines beside its peers. `make bench` runs it; docs/performance.md has the method."""
+
+from pathlib import Path
+
+STORE = Path(__file__).parent.parent / ".bench_cache"
+"""Built peers and converted models."""
+SMOL = "HuggingFaceTB/SmolLM2-{}-Instruct"

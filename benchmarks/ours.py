@@ -1,0 +1,172 @@
+"""max-pipelines, through its public interface. Each function sets a piece of work up and returns its measure."""
+
+import atexit
+import json
+import os
+import subprocess
+import sys
+import tempfile
+import time
+import urllib.request
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+from typing import Any
+
+import pipelines
+from benchmarks import SMOL, STORE, llama_cpp
+from benchmarks import workloads as work
+from benchmarks.workloads import Measure, rate, timed, token_ids
+
+SMALL = SMOL.format("135M")
+COMMAND = (sys.executable, "-m", "pipelines")
+_ONE_OP = """
+from max import driver, engine
+from max.dtype import DType
+from max.graph import DeviceRef, Graph, TensorType
+graph = Graph("one", lambda x: x + x, [TensorType(DType.float32, ["n"], DeviceRef.CPU())])
+engine.InferenceSession(devices=[driver.CPU()]).compile(graph)
+"""
+
+
+def _load(size: str = "135M", kind: str | None = None, **options: Any) -> pipelines.LanguageModel:
+    """With a `kind`, the very file that llama.cpp reads."""
+    return pipelines.load(
+        llama_cpp.model_file(size, kind) if kind else SMOL.format(size), prefix_cache=False, **options
+    )
+
+
+def _decoding(completion: pipelines.Completion) -> float:
+    return (len(completion.token_ids) - 1) / (completion.timing.total_s - completion.timing.first_token_s)
+
+
+def decode(
+    size: str = "135M", kind: str | None = None, *, depth: int = 1, speculate: bool = False, **options: Any
+) -> Measure:
+    model, new = _load(size, kind, speculate=speculate), work.DECODE // (4 if size == "1.7B" else 1)
+    return lambda: _decoding(model.generate(token_ids(depth), max_new_tokens=new + 1, ignore_eos=True, **options))
+
+
+def weights_read(size: str) -> Measure:
+    """GB/s while decoding: each token reads all the weights once."""
+    from huggingface_hub import hf_hub_download
+
+    speed = decode(size)
+    weights = Path(hf_hub_download(SMOL.format(size), "model.safetensors")).stat().st_size
+    return lambda: speed() * weights / 1e9
+
+
+def prefill(kind: str | None = None) -> Measure:
+    model = _load(kind=kind)
+    return rate(work.PREFILL, lambda: model.generate(token_ids(work.PREFILL), max_new_tokens=1))
+
+
+def score() -> Measure:
+    model = _load()
+    return rate(work.PREFILL, lambda: model.generate(token_ids(work.PREFILL), max_new_tokens=0, echo=True, logprobs=1))
+
+
+def rewrite(*, speculate: bool) -> Measure:
+    """Tokens a second while it writes a file again with one name changed."""
+    lines = [f"    total += price_{name} * count_{name}\n" for name in work.mixed_texts(20)[3].lower().split()]
+    model = _load(speculate=speculate)
+    file = model.detokenize(model.tokenize("def bill():\n    total = 0\n" + "".join(dict.fromkeys(lines)))[:300])
+    file = file.rpartition("\n")[0]
+    prompt = f"# Before\n{file}\n    return total\n\n# After renaming bill to invoice\ndef invoice():\n"
+    options: dict[str, Any] = {"raw": True, "max_new_tokens": 280, "ignore_eos": True}
+    expected = _load().generate(prompt, **options).token_ids
+
+    def measure() -> float:
+        completion = model.generate(prompt, **options)
+        assert completion.token_ids == expected
+        return _decoding(completion)
+
+    return measure
+
+
+def _server(*flags: str) -> Any:
+    """Returns a function that posts to a new server's completions route."""
+    process = subprocess.Popen([*COMMAND, "serve", "--model", SMALL, "--port", "0", *flags], stderr=subprocess.PIPE)
+    atexit.register(process.terminate)
+    assert process.stderr
+    address = next(line for line in process.stderr if line.startswith(b"Serving")).split()[-1].decode()
+
+    def post(**body: Any) -> bytes:
+        headers = {"Content-Type": "application/json"}
+        request = urllib.request.Request(f"{address}/v1/completions", json.dumps(body).encode(), headers)
+        with urllib.request.urlopen(request) as response:
+            return response.read()
+
+    return post
+
+
+def clients() -> Measure:
+    post, pool = _server("--no-prefix-cache"), ThreadPoolExecutor(work.CLIENTS)
+
+    def client(seed: int) -> bytes:
+        return post(prompt=token_ids(1, seed), max_tokens=work.DECODE, temperature=0, ignore_eos=True, stream=True)
+
+    return rate(work.CLIENTS * work.DECODE, lambda: list(pool.map(client, range(work.CLIENTS))))
+
+
+def four_choices(*flags: str) -> Measure:
+    """Seconds to score them after a context that the server has never seen."""
+    post, seeds = _server(*flags), iter(range(10**6))
+
+    def ask() -> None:
+        context = token_ids(400, next(seeds))
+        post(prompt=[context + token_ids(5, choice) for choice in range(4)], max_tokens=1, echo=True, logprobs=1)
+
+    return timed(ask)
+
+
+def long_prompt(*, restores: bool) -> Measure:
+    """Seconds from an empty cache to the first token of 2,000, reading a snapshot or not."""
+    model, prompt, path = pipelines.load(SMALL), token_ids(2000), STORE / "prompt.safetensors"
+    model.generate(prompt, max_new_tokens=1)
+    model.cache_dump(path)
+
+    def measure() -> float:
+        model.reset_cache()
+        return timed(lambda: (restores and model.cache_load(path), model.generate(prompt, max_new_tokens=1)))()
+
+    return measure
+
+
+def first_output(*command: str, empty_caches: bool = False) -> Measure:
+    """Seconds from a process's start to its first byte of output."""
+
+    def measure() -> float:
+        with tempfile.TemporaryDirectory(dir=STORE) as empty:
+            caches = dict.fromkeys(("PIPELINES_CACHE_DIR", "MODULAR_CACHE_DIR"), empty) if empty_caches else {}
+            began = time.perf_counter()
+            pipes: dict[str, Any] = {"stdout": subprocess.PIPE, "stderr": subprocess.DEVNULL}
+            with subprocess.Popen(command, env=os.environ | caches, **pipes) as process:
+                assert process.stdout
+                process.stdout.read(1)
+                seconds = time.perf_counter() - began
+                process.stdout.read()
+        assert process.returncode == 0
+        return seconds
+
+    return measure
+
+
+def first_token(*, empty_caches: bool = False) -> Measure:
+    flags = ("--model", SMALL, "--prompt", "Hello", "--max-new-tokens", "1")
+    return first_output(*COMMAND, "generate", *flags, empty_caches=empty_caches)
+
+
+def compile_one_op() -> Measure:
+    return first_output(sys.executable, "-c", _ONE_OP, empty_caches=True)
+
+
+def embed() -> Measure:
+    model, texts = pipelines.load(work.MINILM), work.mixed_texts()
+    return rate(len(texts), lambda: model.embed(texts))
+
+
+def translate(requests: int, beams: int) -> Measure:
+    model = pipelines.load(work.FLAN, prefix_cache=False)
+    sources = [token_ids(work.FLAN_IN, seed) for seed in range(requests)]
+    lengths = {"max_new_tokens": work.FLAN_OUT, "min_new_tokens": work.FLAN_OUT}
+    return rate(requests * work.FLAN_OUT, lambda: model.generate(sources, num_beams=beams, **lengths))

@@ -1,0 +1,63 @@
+"""Turns figures into a table and a chart."""
+
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from statistics import median
+
+from benchmarks.rows import Row
+
+OURS = "max-pipelines"
+HEADER = "| Work | Ours | Beside | Theirs | Ratio | Target | |\n|---|--:|---|--:|--:|--:|---|"
+
+
+def spread(figures: Sequence[float]) -> str:
+    """The median, and half the range as a share of it."""
+    middle = median(figures)
+    shown = f"{middle:.0f}" if middle >= 100 else f"{middle:.3g}"
+    return f"{shown} ±{(max(figures) - min(figures)) / 2 / middle:.0%}" if len(figures) > 1 else shown
+
+
+@dataclass(frozen=True)
+class Result:
+    row: Row
+    target: float
+    peer: str
+    ours: Sequence[float]
+    theirs: Sequence[float]
+
+    @property
+    def ratio(self) -> float:
+        return median(self.ours) / median(self.theirs)
+
+    @property
+    def met(self) -> bool:
+        return self.ratio <= self.target if self.row.unit == "s" else self.ratio >= self.target
+
+    def __str__(self) -> str:
+        work, target = f"{self.row.work} ({self.row.unit})", f"{'≤' if self.row.unit == 's' else '≥'} {self.target}"
+        cells = work, spread(self.ours), self.peer, spread(self.theirs), f"{self.ratio:.2f}", target
+        return f"| {' | '.join(cells)} | {'met' if self.met else '**missed**'} |"
+
+
+def results(row: Row, figures: Mapping[str, Sequence[float]]) -> Iterator[Result]:
+    for goal in row.goals:
+        peer = max(goal.peers, key=lambda name: median(figures[name]))
+        yield Result(row, goal.target, peer, figures[OURS], figures[peer])
+
+
+def draw_chart(found: Sequence[Result], path: Path) -> None:
+    """The rows that are rates."""
+    from matplotlib.figure import Figure
+
+    rates = [each for each in reversed(found) if each.row.unit != "s"]
+    figure = Figure(figsize=(9, 1.2 + 0.3 * len(rates)), layout="constrained")
+    axes = figure.subplots()
+    labels = [f"{each.row.work} / {each.peer}" for each in rates]
+    bars = axes.barh(labels, [each.ratio for each in rates], color=["#4c8dc9" if r.met else "#e39b3b" for r in rates])
+    axes.bar_label(bars, fmt="%.2f", label_type="center")
+    axes.scatter([each.target for each in rates], labels, marker="|", s=220, color="black", zorder=3)
+    axes.axvline(1, color="grey", linewidth=0.6)
+    axes.set_xlabel("Our speed over theirs. Black marks are targets; orange bars miss them.")
+    axes.margins(y=0.01)
+    figure.savefig(path, dpi=100)

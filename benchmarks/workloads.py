@@ -1,0 +1,42 @@
+"""The inputs that every engine gets, and how a piece of work becomes a figure."""
+
+import random
+import time
+from collections.abc import Callable
+from pydoc_data.topics import topics
+
+from pipelines.machine import usable_cores
+
+Measure = Callable[[], float]
+"""Does the work once, and gives its figure."""
+
+THREADS = usable_cores()
+PREFILL, DECODE, DEPTH, CLIENTS = 512, 128, 2048, 16
+FLAN, FLAN_IN, FLAN_OUT = "google/flan-t5-small", 115, 64
+MINILM = "sentence-transformers/all-MiniLM-L6-v2"
+PROSE = " ".join(" ".join(topics[name] for name in ("types", "specialnames")).split())
+"""From the reference manual that ships with Python."""
+
+
+def token_ids(count: int, seed: int = 0) -> list[int]:
+    return random.Random(seed).choices(range(100, 30000), k=count)
+
+
+def mixed_texts(count: int = 256) -> list[str]:
+    """Of 6 to 120 words."""
+    words, chance = [word for word in PROSE.split() if word.isalpha()], random.Random(0)
+    starts = (chance.randrange(len(words) - 120) for _ in range(count))
+    return [" ".join(words[start : start + chance.randint(6, 120)]) for start in starts]
+
+
+def timed(work: Callable[[], object]) -> Measure:
+    def measure() -> float:
+        began = time.perf_counter()
+        work()
+        return time.perf_counter() - began
+
+    return measure
+
+
+def rate(amount: float, work: Callable[[], object]) -> Measure:
+    return lambda: amount / timed(work)()
