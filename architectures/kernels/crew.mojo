@@ -1,7 +1,7 @@
 """Shares a kernel's jobs between threads.
 
 A decoding step is about five short kernels a layer, and handing each to MAX's thread pool costs as
-much as a small product. So a graph's first op borrows pool threads as helpers, which watch one cache
+much as a small product. So a graph's first kernel borrows pool threads as helpers, which watch one cache
 line for jobs, and its last op gives them back. A helper that is late or absent delays nothing: the
 thread that posts jobs takes them too.
 """
@@ -18,7 +18,7 @@ from std.sys import CompilationTarget, llvm_intrinsic, size_of
 comptime _POLITE_SPINS = 1024
 """After this many, a waiting thread offers its core to others."""
 comptime _PATIENT_SPINS = 64 * _POLITE_SPINS
-"""After this many between two kernels, a helper leaves: the graph may be queued behind it."""
+"""After this many between two kernels, a helper leaves: the graph may be queued behind it. The next kernel rehires."""
 
 
 trait Jobs:
@@ -47,6 +47,7 @@ struct _Board:
     var unclaimed: Atomic[Int64]  # Negative once the graph has ended
     var unfinished: Atomic[Int64]
     var busy: Atomic[Int64]
+    var hired: Atomic[Int64]
     var count: Int
     var address: Int
     var run: def(Int, Int) thin -> None
@@ -56,6 +57,7 @@ struct _Board:
         self.unclaimed = Atomic[Int64](0)
         self.unfinished = Atomic[Int64](0)
         self.busy = Atomic[Int64](0)
+        self.hired = Atomic[Int64](0)
         self.count = 0
         self.address = 0
         self.run = _no_job
@@ -87,6 +89,7 @@ __async def _help(address: Int):
             return
         idle = 0 if seen else idle + 1
         _pause(idle)
+    _ = board.hired.fetch_sub(1)
 
 
 struct Crew(TrivialRegisterPassable):
@@ -118,6 +121,9 @@ struct Crew(TrivialRegisterPassable):
         board.count = count
         board.unfinished.store(Int64(count - 1))
         board.unclaimed.store(Int64(count - 1))
+        for _ in range(Int(board.hired.load()), self.threads - 1):
+            _ = board.hired.fetch_add(1)
+            board.helpers.create_task(_help(self.address))
         run(address, 0)
         var spins = 0
         while board.unfinished.load():
@@ -140,8 +146,6 @@ struct HireOp:
         var threads = min(Int(memory[0]), parallelism_level())
         var address = Int(memory.unsafe_ptr()) + 8
         _board(address).unsafe_write(_Board())
-        for _ in range(threads - 1):
-            _board(address)[].helpers.create_task(_help(address))
         handle[0] = Int64(address)
         handle[1] = Int64(threads)
 
