@@ -13,12 +13,12 @@ typedef float Floats __attribute__((vector_size(WIDTH)));
 typedef int Ints __attribute__((vector_size(WIDTH)));
 
 // Reads `size` bytes as `streams` runs side by side.
-int read_memory(const char *start, size_t size, size_t streams) {
+int read_memory(const char *start, size_t size, size_t streams, int into_first_level) {
   Ints seen = {0};
   size_t run = size / streams;
   for (size_t at = 0; at < run; at += LINE)
     for (const char *line = start + at; line < start + size; line += run) {
-      __builtin_prefetch(line + AHEAD);
+      into_first_level ? __builtin_prefetch(line + AHEAD, 0, 3) : __builtin_prefetch(line + AHEAD, 0, 2);
       for (int i = 0; i < LINE / WIDTH; i++) seen ^= ((const Ints *)line)[i];
     }
   return seen[0] ^ seen[1];

@@ -18,25 +18,25 @@ def _library() -> ctypes.CDLL:
     flags = ("-O3", "-march=native", "-ffp-contract=fast", "-shared", "-fPIC")
     subprocess.run(["cc", *flags, Path(__file__).with_suffix(".c"), "-o", STORE / "limits.so"], check=True)
     library = ctypes.CDLL(str(STORE / "limits.so"))
-    library.read_memory.argtypes = ctypes.c_void_p, ctypes.c_size_t, ctypes.c_size_t
+    library.read_memory.argtypes = ctypes.c_void_p, ctypes.c_size_t, ctypes.c_size_t, ctypes.c_int
     library.multiply_add.argtypes, library.multiply_add.restype = (ctypes.c_size_t, ctypes.c_float), ctypes.c_double
     return library
 
 
 def bandwidth() -> Measure:
-    """GB/s, at the best number of streams for each thread."""
+    """GB/s, at the best number of streams for each thread and the better kind of prefetch."""
     library, pool = _library(), ThreadPoolExecutor(THREADS)
     memory = lazy_zeros((THREADS, _BYTES_A_THREAD), np.uint8)
     memory[:] = 1
 
-    def reading(streams: int) -> Measure:
+    def reading(streams: int, near: bool) -> Measure:
         def read(part: np.ndarray) -> None:
             for _ in range(4):
-                library.read_memory(part.ctypes.data, part.size, streams)
+                library.read_memory(part.ctypes.data, part.size, streams, near)
 
         return rate(4 * memory.size / 1e9, lambda: list(pool.map(read, memory)))
 
-    return lambda: max(reading(streams)() for streams in (1, 2, 4, 8))
+    return lambda: max(reading(streams, near)() for streams in (1, 2, 4) for near in (True, False))
 
 
 def arithmetic() -> Measure:

@@ -33,6 +33,12 @@ def fetch_soon(address: Int):
 
 
 @always_inline
+def fetch_nearby(address: Int):
+    """Into the second-level cache only. For a burst of lines this measured faster than `fetch_soon`."""
+    prefetch[PrefetchOptions().for_read().medium_locality()](BytePtr(unsafe_from_address=address))
+
+
+@always_inline
 def tile_height[tallest: Int](rows: Int) -> Int:
     """The shortest tile that holds `rows`. Only four heights are compiled."""
     return rows if rows <= 2 else (4 if rows <= 4 else tallest)

@@ -8,7 +8,7 @@ from std.math import ceildiv, fma
 from std.memory import bitcast
 from std.sys import CompilationTarget, llvm_intrinsic
 
-from .common import BytePtr, FEW_REGISTERS, FloatPtr, Floats, Ints, W, Words, fetch_soon, raw
+from .common import BytePtr, FEW_REGISTERS, FloatPtr, Floats, Ints, W, Words, fetch_nearby, raw
 from .panels import BLOCK, Q4_0, Q4_K, Q6_K, Q8_0, Strip, code_offset, scale_groups
 
 comptime INTEGER_RECORD = 48
@@ -90,7 +90,7 @@ def integer_tile[
         var words = raw[DType.int32](inputs).unsafe_offset(block * ROWS * RECORD)
         var floats = raw[DType.float32](words)
         comptime for line in range(LINES):
-            fetch_soon(ahead + block * pace + line * step)
+            fetch_nearby(ahead + block * pace + line * step)
         comptime for s in range(COUNT):
             var strip = first.beside(s)
             comptime for group in range(GROUPS):
