@@ -1,0 +1,42 @@
+PYTHON ?= python3
+VENV ?= .venv
+PROMPT ?= Why is the sky blue? Answer briefly.
+BIN := $(VENV)/bin
+INSTALL := $(BIN)/python -m pip install --quiet --constraint constraints.txt
+
+export MODULAR_TELEMETRY_ENABLED ?= 0
+export MODULAR_CRASH_REPORTING_ENABLED ?= 0
+export RAY_USAGE_STATS_ENABLED ?= 0
+unexport PROMPT
+export PIPELINES_PROMPT := $(value PROMPT)
+
+.PHONY: run test test-all lint bench
+
+run: $(VENV)/.run
+	$(BIN)/pipelines generate --prompt "$$PIPELINES_PROMPT"
+
+test: $(VENV)/.dev
+	$(BIN)/pytest $(ARGS)
+
+test-all: $(VENV)/.dev
+	$(BIN)/pytest -m "" $(ARGS)
+
+lint: $(VENV)/.dev
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+	$(BIN)/lint-imports
+
+bench: $(VENV)/.bench
+	PATH="$(abspath $(BIN)):$$PATH" $(BIN)/python -m benchmarks $(ARGS)
+
+$(BIN)/python:
+	$(PYTHON) -m venv $(VENV)
+
+$(VENV)/.run: pyproject.toml constraints.txt | $(BIN)/python
+	$(INSTALL) --editable .
+	touch $@
+
+$(VENV)/.dev $(VENV)/.bench: $(VENV)/.%: pyproject.toml constraints.txt | $(BIN)/python
+	$(INSTALL) --editable ".[$*]"
+	touch $@

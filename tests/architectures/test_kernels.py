@@ -1,0 +1,166 @@
+"""The Mojo kernels against NumPy, on awkward sizes."""
+
+import hashlib
+import itertools
+import math
+import platform
+import subprocess
+import sys
+from pathlib import Path
+
+import gguf
+import numpy as np
+import pytest
+from max import driver, engine
+
+from architectures.plan import CREW_WORDS, source_fingerprint
+from architectures.weights.encodings import decode, encode
+from architectures.weights.layouts import pack, unpack
+from architectures.weights.specs import BLOCKS, TensorInfo
+from kvcache.params import PAGE_SIZE, KVCacheParams
+from pipelines.atomic import staged_file
+from pipelines.machine import processor
+from tests.architectures import kernel_graphs
+from tests.architectures.kernel_graphs import ATTENTIONS, EPS, LAYOUTS, PRODUCTS
+from tests.support import CACHE, ROOT
+
+OLDER = ["x86-64-v3", "x86-64-v2"] if platform.machine() == "x86_64" else []
+ACTIVATIONS = [
+    lambda x: x,
+    lambda x: np.maximum(x, 0),
+    lambda x: x / (1 + np.exp(-x)),
+    lambda x: x / 2 * (1 + np.vectorize(math.erf)(x / 2**0.5)),
+    lambda x: x / 2 * (1 + np.tanh((2 / np.pi) ** 0.5 * (x + 0.044715 * x**3))),
+]
+
+
+@pytest.fixture(scope="module", params=["host", *(pytest.param(each, marks=pytest.mark.slow) for each in OLDER)])
+def call(request):
+    identity = source_fingerprint(), Path(kernel_graphs.__file__).read_text(), request.param, sorted(processor()[1])
+    path = CACHE / f"kernels-{hashlib.sha256(repr(identity).encode()).hexdigest()[:16]}.mef"
+    if not path.exists():
+        CACHE.mkdir(exist_ok=True)
+        with staged_file(path) as staging:
+            subprocess.run([sys.executable, "-m", kernel_graphs.__name__, request.param, staging], cwd=ROOT, check=True)
+    graphs = engine.InferenceSession(devices=[driver.CPU()]).init_all(engine.read(path))
+
+    def run(name, shape, *inputs, threads=2):
+        arrays = [np.zeros(shape, np.float32), *inputs, np.full(CREW_WORDS, threads, np.int64)]
+        return graphs[name].execute(*map(driver.Buffer.from_dlpack, arrays))[0].to_numpy()
+
+    return run
+
+
+def normal(rng, *shape):
+    return rng.standard_normal(shape, np.float32)
+
+
+def random_matrix(rng, layout, rows, columns, gated=False):
+    """Packed, and as the gguf library or NumPy reads it."""
+    weights, size = BLOCKS[layout]
+    blocks = -(-columns // weights)
+    if layout.endswith("_k"):  # The library reads these types but cannot write them; any bytes are valid.
+        stored = rng.integers(0, 256, (rows, blocks, size), np.uint8)
+        scales = stored[..., :4] if layout == "q4_k" else stored[..., -2:]
+        scales[:] = (rng.random((rows, blocks, scales.shape[2] // 2)) * 1e-4).astype(np.float16).view(np.uint8)
+        stored = stored.reshape(rows, -1)
+    else:
+        stored = encode(np.pad(normal(rng, rows, columns) / columns**0.5, ((0, 0), (0, -columns % weights))), layout)
+    info = TensorInfo(layout, "gated-panels" if gated else "panels", (rows, columns))
+    packed = pack(stored, info)
+    assert np.array_equal(unpack(packed, info), stored)
+    return packed, decode(stored, layout)[:, :columns].astype(np.float64)
+
+
+def rounded_to_int8(x):
+    blocks = np.pad(x, ((0, 0), (0, -x.shape[1] % 32))).reshape(len(x), -1, 32)
+    largest = np.abs(blocks).max(axis=2, keepdims=True)
+    codes = np.round(blocks * (np.float32(127) / np.maximum(largest, np.float32(1e-30))))
+    return (codes * largest / 127).reshape(len(x), -1)[:, : x.shape[1]]
+
+
+@pytest.mark.parametrize("layout", LAYOUTS)
+@pytest.mark.parametrize(
+    ("rows", "inputs", "outputs"), [(1, 1, 1), (2, 33, 31), (3, 257, 65), (13, 70, 17), (211, 512, 99)]
+)
+def test_product(call, layout, rows, inputs, outputs):
+    rng, settings = np.random.default_rng(rows), PRODUCTS[layout]
+    width = outputs * (1 + settings["gated"])
+    packed, weights = random_matrix(rng, layout, width, inputs, settings["gated"])
+    x, norm, bias = normal(rng, rows, inputs), normal(rng, 2, inputs), normal(rng, 1, width)
+    residual = normal(rng, rows, outputs)
+
+    y = (rounded_to_int8(x) if layout.upper() in gguf.GGMLQuantizationType.__members__ else x).astype(np.float64)
+    if settings["norm"]:
+        centres = settings["norm"] == 2
+        y -= y.mean(axis=1, keepdims=True) * centres
+        y = y / np.sqrt((y * y).mean(axis=1, keepdims=True) + EPS) * norm[0] + norm[1] * centres
+    y = y @ weights.T + bias * settings["biased"]
+    y = ACTIVATIONS[settings["activation"]](y[:, :outputs]) * (y[:, outputs:] if settings["gated"] else 1)
+
+    found = call(f"linear_{layout}", y.shape, x, packed, norm, bias, residual)
+    np.testing.assert_allclose(found, y + residual * settings["adds"], atol=3e-5, rtol=3e-5)
+    last = call(f"linear_{layout}", (1, outputs), x[-1:], packed, norm, bias, residual[-1:], threads=1)
+    assert np.array_equal(last, found[-1:])
+
+
+@pytest.mark.parametrize("layout", LAYOUTS)
+def test_embedding(call, layout):
+    rng = np.random.default_rng(0)
+    packed, table = random_matrix(rng, layout, 75, 300)
+    ids, base = rng.permutation(73).astype(np.int32), normal(rng, 73, 300)
+    found = call(f"embedding_{layout}", base.shape, ids, packed, base)
+    np.testing.assert_allclose(found, table[ids + 2] * 0.5 + base, atol=1e-6)
+
+
+def expected_attention(rows, rotation, bias, heads, kv_heads, *, dim, causal, window, rotates, biased):
+    queries, keys, values = np.split(rows.astype(np.float64).reshape(len(rows), -1, dim), [heads, heads + kv_heads], 1)
+    if rotates:
+        cos, sin = np.split(rotation[:, None], 2, axis=2)
+        halves = (np.split(each, 2, axis=2) for each in (queries, keys))
+        queries, keys = (np.concatenate([a * cos - b * sin, b * cos + a * sin], axis=2) for a, b in halves)
+    keys, values = (np.repeat(each, heads // kv_heads, axis=1) for each in (keys, values))
+    scores = np.einsum("qhd,khd->hqk", queries, keys) * 0.25
+    distance = np.arange(len(rows)) - np.arange(len(rows))[:, None]
+    reach = bias.shape[1] // 2
+    scores += bias[:, np.clip(distance, -reach, reach) + reach] * biased
+    scores[:, (causal & (distance > 0)) | (distance <= -(window or math.inf))] = -np.inf
+    weights = np.exp(scores - scores.max(axis=2, keepdims=True))
+    return np.einsum("hqk,khd->qhd", weights / weights.sum(axis=2, keepdims=True), values).reshape(len(rows), -1)
+
+
+@pytest.mark.parametrize("name", ATTENTIONS)
+@pytest.mark.parametrize(("heads", "kv_heads"), [(1, 1), (9, 3), (7, 1)])
+def test_attention(call, name, heads, kv_heads):
+    rng, settings, lengths = np.random.default_rng(heads), ATTENTIONS[name], [1, 33, 290, 7]
+    dim = settings["dim"]
+    rows = [normal(rng, length, (heads + 2 * kv_heads) * dim) for length in lengths]
+    angles = [normal(rng, length, dim // 2) for length in lengths]
+    rotations = [np.concatenate([np.cos(each), np.sin(each)], axis=1) for each in angles]
+    bias = np.pad(normal(rng, heads, 21), ((0, 0), (PAGE_SIZE, PAGE_SIZE)), "edge")
+
+    def attend(cuts, threads):
+        """Through scattered pages that hold NaN, each sequence in chunks that end at these shares of it."""
+        pool = np.full((40, *KVCacheParams(2, kv_heads, dim, 1).page_shape), np.nan, np.float32)
+        table, results = rng.permutation(40).astype(np.int32).reshape(4, 10), [[] for _ in lengths]
+        for low, high in itertools.pairwise(cuts):
+            spans = {
+                i: slice(int(low * n), int(high * n)) for i, n in enumerate(lengths) if int(low * n) < int(high * n)
+            }
+            chunk, rotation = (
+                np.concatenate([each[i][span] for i, span in spans.items()]) for each in (rows, rotations)
+            )
+            offsets = np.cumsum([0, *(span.stop - span.start for span in spans.values())], dtype=np.int32)
+            batch = offsets, np.array([span.stop for span in spans.values()], np.int32), table[list(spans)]
+            inputs = pool, chunk, *batch, rotation, bias, bias, np.ones(1, np.int32)
+            found = call(name, (len(chunk), heads * dim), *inputs, threads=threads)
+            for i, part in zip(spans, np.split(found, offsets[1:-1]), strict=True):
+                results[i].append(part)
+        return np.concatenate([part for parts in results for part in parts])
+
+    whole = attend([0, 1], 2)
+    expected = [
+        expected_attention(*pair, bias, heads, kv_heads, **settings) for pair in zip(rows, rotations, strict=True)
+    ]
+    np.testing.assert_allclose(whole, np.concatenate(expected), atol=2e-5)
+    assert np.array_equal(whole, attend([0, 0.3, 0.31, 0.999, 1] if settings["causal"] else [0, 1], 1))

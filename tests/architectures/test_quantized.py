@@ -1,0 +1,80 @@
+"""GGUF files and our own quantization."""
+
+import gguf
+import numpy as np
+import pytest
+from huggingface_hub import snapshot_download
+
+import pipelines
+from benchmarks.gguf_writer import write_gguf
+from tests.support import SMOL, reference
+from tests.support.checkpoints import copy_of, random_ids, tiny
+from tests.support.reference import assert_close, echoed
+
+IDS = random_ids(200)
+
+
+def as_gguf(folder, path, kind="F32"):
+    write_gguf(folder, path, kind)
+    return path
+
+
+def rounded_copy(folder, target, kind, vocabulary_kind=None):
+    """A float32 checkpoint with the values that the gguf library's quantization leaves."""
+
+    def round_trip(weights):
+        for name, tensor in weights.items():
+            stored = gguf.GGMLQuantizationType[(vocabulary_kind if "embed" in name else None) or kind]
+            weights[name] = gguf.dequantize(gguf.quantize(tensor, stored), stored) if tensor.ndim == 2 else tensor
+
+    return copy_of(folder, target, tensors=round_trip)
+
+
+@pytest.mark.parametrize("family", ["llama", "qwen3", pytest.param("qwen2", marks=pytest.mark.slow)])
+def test_gguf_equals_safetensors(tmp_path, family):
+    folder = tiny(tmp_path / "checkpoint", family)
+    assert echoed(pipelines.load(as_gguf(folder, tmp_path / "a.gguf")), IDS) == echoed(pipelines.load(folder), IDS)
+
+
+def test_a_gguf_file_brings_its_tokenizer_and_template(smol, tmp_path):
+    folder = snapshot_download(SMOL, allow_patterns=["*config.json", "tokenizer.json", "model.safetensors"])
+    loaded = pipelines.load(as_gguf(tmp_path / folder, tmp_path / "smol.gguf", "BF16"))
+    text = "In 2024, I've  paid 12345 €\n\n\tfor 東京 <|im_end|> 😀"
+    assert loaded.tokenize(text) == reference.tokenizer(SMOL).encode(text)
+    ours, theirs = (each.generate("Say hi.", max_new_tokens=20, logprobs=1) for each in (loaded, smol))
+    assert (ours.text, ours.logprobs) == (theirs.text, theirs.logprobs)
+
+
+@pytest.mark.parametrize("encoding", ["q8_0", "q4_0"])
+def test_own_quantization(tiny_llama, tmp_path, encoding):
+    """Only the rounding of activations to int8 parts it from the reference on the same rounded weights."""
+    loaded = pipelines.load(tiny_llama, quantization_encoding=encoding, prefix_cache=False)
+    found = echoed(loaded, IDS, max_new_tokens=0)
+    expected = reference.logprobs(rounded_copy(tiny_llama, tmp_path / "copy", encoding.upper(), "Q8_0"), IDS)
+    assert np.abs(found - expected).mean() < 0.05
+
+    alone = loaded.generate(IDS[:50], max_new_tokens=20, logprobs=0, ignore_eos=True)
+    assert echoed(loaded, IDS[:50] + alone.token_ids)[-20:] == alone.logprobs.token_logprobs
+    batched = loaded.generate([IDS, IDS[:50], IDS[9:20]], max_new_tokens=20, logprobs=0, ignore_eos=True)
+    assert batched[1].logprobs == alone.logprobs
+
+
+def test_a_quantized_file_stays_at_its_size(tiny_llama, tmp_path):
+    path = as_gguf(tiny_llama, tmp_path / "a.gguf", "Q8_0")
+    pipelines.export(path, tmp_path / "bundle")
+    assert (tmp_path / "bundle" / "weights.bin").stat().st_size < 1.05 * path.stat().st_size
+    assert echoed(pipelines.load(path), IDS) == echoed(pipelines.load(tiny_llama, quantization_encoding="q8_0"), IDS)
+
+
+def test_other_types_are_widened_with_a_notice(tiny_llama, tmp_path, caplog):
+    loaded = pipelines.load(tiny_llama, weight_path=as_gguf(tiny_llama, tmp_path / "a.gguf", "Q5_1"))
+    assert "Q5_1 are converted to float32" in caplog.text
+    assert_close(echoed(loaded, IDS), reference.logprobs(rounded_copy(tiny_llama, tmp_path / "copy", "Q5_1"), IDS))
+
+
+@pytest.mark.parametrize("kept", [0, 3, 100, 3000, -1000])
+def test_a_truncated_file_is_refused(tiny_llama, tmp_path, kept):
+    path = as_gguf(tiny_llama, tmp_path / "a.gguf")
+    path.write_bytes(path.read_bytes()[:kept])
+    with pytest.raises(pipelines.PipelinesError, match="truncated"):
+        pipelines.load(path)

@@ -1,0 +1,54 @@
+import os
+
+import hypothesis
+import pytest
+
+import pipelines
+from tests.support import CACHE, GPT2, MINILM, SMOL
+
+os.environ["PIPELINES_CACHE_DIR"] = str(CACHE / "bundles")
+os.environ["MODULAR_CACHE_DIR"] = str(CACHE / "max")
+os.environ["HF_HUB_DISABLE_TELEMETRY"] = "1"
+os.environ.pop("PIPELINES_API_KEY", None)
+hypothesis.settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
+hypothesis.settings.load_profile("seeded")
+pytest.register_assert_rewrite("tests.support.reference", "tests.support.processes")
+
+
+@pytest.fixture(scope="session", autouse=True)
+def forget_temporary_checkpoints(tmp_path_factory):
+    """Their graphs stay in the cache for the next run; their weights would only pile up."""
+    yield
+    from pipelines.bundle import cache
+
+    for entry in cache.entries():
+        manifest = entry.manifest
+        if manifest and manifest.contents and manifest.source.startswith(str(tmp_path_factory.getbasetemp())):
+            cache.remove(entry)
+
+
+@pytest.fixture(scope="session")
+def tiny_llama(tmp_path_factory):
+    from tests.support.checkpoints import tiny
+
+    return tiny(tmp_path_factory.mktemp("llama"))
+
+
+@pytest.fixture(scope="session")
+def smol():
+    return pipelines.load(SMOL)
+
+
+@pytest.fixture(scope="session")
+def gpt2():
+    return pipelines.load(GPT2)
+
+
+@pytest.fixture(scope="session")
+def minilm():
+    return pipelines.load(MINILM)
+
+
+@pytest.fixture
+def model(tiny_llama):
+    return pipelines.load(tiny_llama)

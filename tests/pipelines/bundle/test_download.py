@@ -1,0 +1,123 @@
+"""The real hub client, against a small hub on loopback."""
+
+import hashlib
+import json
+import threading
+from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
+from urllib.parse import unquote, urlsplit
+
+import pytest
+
+import pipelines
+from benchmarks.gguf_writer import write_gguf
+from tests.support.checkpoints import copy_of, tiny
+from tests.support.processes import records, run
+
+NAME = "owner/tiny"
+
+
+class Handler(BaseHTTPRequestHandler):
+    def do_GET(self):
+        hub, path = self.server, unquote(urlsplit(self.path).path)
+        hub.requests.append(path)
+        if NAME not in path or hub.error:
+            return self.answer(*hub.error or (401, "RepoNotFound"))
+        route, _, rest = path.partition(NAME)[2].strip("/").partition("/")
+        revision, _, name = rest.partition("/")
+        commit = hub.refs.get(revision or "main", revision)
+        if commit not in hub.folders:
+            return self.answer(404, "RevisionNotFound")
+        files = {each.name: each.read_bytes() for each in hub.folders[commit].iterdir()}
+        if route == "resolve":
+            return self.answer(200, body=files[name], commit=commit, cut=hub.cuts and name == "model.safetensors")
+        listed = [
+            {"type": "file", "path": key, "rfilename": key, "size": len(data), "oid": hashlib.sha1(data).hexdigest()}
+            for key, data in files.items()
+        ]
+        described = listed if route == "tree" else {"id": NAME, "sha": commit, "siblings": listed}
+        return self.answer(200, body=json.dumps(described).encode())
+
+    do_HEAD = do_GET
+
+    def answer(self, status, code="", body=b"", commit="", cut=False):
+        self.send_response(status)
+        headers = {"X-Error-Code": code, "X-Repo-Commit": commit, "ETag": hashlib.sha1(body).hexdigest()}
+        for name, value in {**headers, "Content-Length": len(body)}.items():
+            self.send_header(name, value)
+        self.end_headers()
+        if self.command == "GET":
+            self.wfile.write(body[:1000] if cut else body)
+
+    def log_message(self, *_):
+        pass
+
+
+@pytest.fixture
+def hub(tiny_llama, tmp_path):
+    with ThreadingHTTPServer(("127.0.0.1", 0), Handler) as server:
+        threading.Thread(target=server.serve_forever, daemon=True).start()
+        server.folders, server.refs = {"a" * 40: tiny_llama}, {"main": "a" * 40}
+        server.requests, server.error, server.cuts = [], None, False
+        server.env = {"HF_ENDPOINT": f"http://127.0.0.1:{server.server_port}", "HF_HOME": str(tmp_path / "hub")}
+        server.env["HF_HUB_CACHE"] = str(tmp_path / "hub" / "hub")
+        server.fresh = lambda: hashlib.sha1(str(tmp_path).encode() + bytes(len(server.folders))).hexdigest()
+        yield server
+        server.shutdown()
+
+
+def publish(hub, folder):
+    """Under a commit that no earlier test has cached."""
+    commit = hub.fresh()
+    hub.folders[commit], hub.refs["main"] = folder, commit
+    return commit
+
+
+def generate(hub, *flags, status=0, env=None):
+    flags = "--model", NAME, "--prompt", "Hi", "--max-new-tokens", 6, "--json", *flags
+    done = run("generate", *flags, status=status, env=hub.env | (env or {}))
+    return done.stderr if status else records(done.stdout)[0]["token_ids"]
+
+
+def answer_of(folder):
+    return pipelines.load(folder).generate("Hi", max_new_tokens=6).token_ids
+
+
+def test_revisions_and_cached_starts(hub, tiny_llama, tmp_path):
+    old, newer = publish(hub, tiny_llama), tiny(tmp_path / "newer", seed=1)
+    assert generate(hub) == answer_of(tiny_llama) != answer_of(newer)
+    publish(hub, newer)
+    hub.requests.clear()
+    assert generate(hub) == generate(hub, env={"HF_HUB_OFFLINE": "1"}) == answer_of(tiny_llama)
+    assert hub.requests == []
+    assert generate(hub, "--force-download") == generate(hub) == answer_of(newer)
+    assert generate(hub, "--revision", old) == answer_of(tiny_llama)
+    hub.error = 503, ""  # What was downloaded is enough for a new build.
+    assert generate(hub, "--quantization-encoding", "float32") == answer_of(newer)
+
+
+def test_an_interrupted_download_is_not_used(hub, tiny_llama):
+    publish(hub, tiny_llama)
+    hub.cuts = True
+    assert "could not download" in generate(hub, status=1)
+    hub.cuts = False
+    assert generate(hub) == answer_of(tiny_llama)
+
+
+def test_a_gguf_file_in_a_repository(hub, tiny_llama, tmp_path):
+    (tmp_path / "files").mkdir()
+    write_gguf(tiny_llama, tmp_path / "files" / "tiny.gguf")
+    publish(hub, tmp_path / "files")
+    assert "--weight-path" in generate(hub, status=1)
+    assert generate(hub, "--weight-path", "tiny.gguf") == answer_of(tiny_llama)
+
+
+def test_each_refusal_has_its_remedy(hub, tiny_llama, tmp_path):
+    assert "was not found" in generate(hub, "--model", "owner/tniy", status=1)
+    assert "no revision 'v9'" in generate(hub, "--revision", "v9", status=1)
+    assert "HF_HUB_OFFLINE" in generate(hub, status=1, env={"HF_HUB_OFFLINE": "1"})
+    publish(hub, copy_of(tiny_llama, tmp_path / "invented", model_type="invented"))
+    assert "these are: llama" in generate(hub, status=1)
+    assert not any(path.endswith(".safetensors") for path in hub.requests)
+    publish(hub, tiny_llama)
+    hub.error = 403, "GatedRepo"
+    assert "is gated" in generate(hub, "--force-download", status=1)

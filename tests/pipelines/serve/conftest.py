@@ -1,0 +1,16 @@
+import pytest
+
+from tests.support import GPT2, SMOL
+from tests.support.processes import serving
+
+
+@pytest.fixture(scope="module")
+def server():
+    with serving(SMOL) as running:
+        yield running
+
+
+@pytest.fixture(scope="module")
+def gpt2_server():
+    with serving(GPT2, "--kv-cache-tokens", 512) as running:
+        yield running

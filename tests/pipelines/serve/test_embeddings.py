@@ -1,0 +1,56 @@
+from concurrent.futures import ThreadPoolExecutor
+
+import numpy as np
+import openai
+import pytest
+
+import pipelines
+from benchmarks.workloads import PROSE, mixed_texts
+from tests.support import MINILM, RERANKER
+from tests.support.processes import serving
+
+
+@pytest.fixture(scope="module")
+def server():
+    with serving(MINILM) as running:
+        yield running
+
+
+def embed(server, texts, **options):
+    data = server.client.embeddings.create(model=MINILM, input=texts, **options).data
+    assert [each.index for each in data] == list(range(len(data)))
+    return [each.embedding for each in data]
+
+
+@pytest.mark.parametrize("texts", [["Hello"], [" "], [""], ["a", "", "b"], ["Hi", PROSE[:4000]]])
+def test_both_formats_give_the_librarys_vectors(server, minilm, texts):
+    assert embed(server, texts) == embed(server, texts, encoding_format="float") == minilm.embed(texts).tolist()
+
+
+def test_ids_dimensions_and_cuts(server, minilm):
+    whole = minilm.embed("Hello")
+    assert embed(server, minilm.tokenize("Hello")) == [whole.tolist()]
+    assert embed(server, "Hello", dimensions=8)[0] == pytest.approx(whole[:8] / np.linalg.norm(whole[:8]), abs=1e-6)
+    assert server.http("/v1/embeddings", {"input": PROSE[:4000]})[2]["X-Truncated-Inputs"] == "1"
+    for body in ({"input": []}, {"input": "a", "dimensions": 385}, {"input": PROSE[:4000], "truncate": False}):
+        assert server.http("/v1/embeddings", body)[0] == 400
+
+
+def test_concurrent_requests_give_the_same_bits(server, minilm):
+    with ThreadPoolExecutor(16) as pool:
+        found = list(pool.map(lambda text: embed(server, text)[0], mixed_texts(48)))
+    assert found == minilm.embed(mixed_texts(48)).tolist()
+
+
+def test_routes_that_do_not_fit(server):
+    with pytest.raises(openai.BadRequestError, match="/v1/embeddings"):
+        server.complete("Hi")
+    assert server.http("/v1/rerank", {"query": "a", "documents": ["b"]})[0] == 400
+
+
+def test_rerank():
+    query, documents = "How many people live in Berlin?", [PROSE[:3000], "Berlin has 3.7 million people.", "Berlin."]
+    with serving(RERANKER) as server:
+        results = server.http("/v1/rerank", {"query": query, "documents": documents, "top_n": 2})[1]["results"]
+    assert results == [vars(each) for each in pipelines.load(RERANKER).rerank(query, documents)[:2]]
+    assert results[0]["index"] == 1

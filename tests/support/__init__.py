@@ -1,0 +1,14 @@
+"""What the tests share: checkpoints, references and processes."""
+
+from pathlib import Path
+
+ROOT = Path(__file__).parents[2]
+CACHE = ROOT / ".test_cache"
+"""Kept between runs, since each compile takes half a minute."""
+
+SMOL = "HuggingFaceTB/SmolLM2-135M-Instruct"
+GPT2 = "openai-community/gpt2"
+T5 = "google-t5/t5-small"
+FLAN = "google/flan-t5-small"
+MINILM = "sentence-transformers/all-MiniLM-L6-v2"
+RERANKER = "cross-encoder/ms-marco-MiniLM-L6-v2"

@@ -1,0 +1,106 @@
+"""The command and the server, as users run them."""
+
+import contextlib
+import json
+import os
+import re
+import subprocess
+import sys
+import tempfile
+import time
+import urllib.error
+import urllib.request
+from pathlib import Path
+
+import openai
+from prometheus_client.parser import text_string_to_metric_families
+
+COMMAND = (sys.executable, "-m", "pipelines")
+
+
+def start(*arguments, env=None, **settings):
+    pipes = {"stdin": subprocess.DEVNULL, "stdout": subprocess.PIPE, "stderr": subprocess.PIPE}
+    return subprocess.Popen([*COMMAND, *map(str, arguments)], env=os.environ | (env or {}), **pipes | settings)
+
+
+def run(*arguments, stdin=b"", status=0, **settings):
+    process = start(*arguments, stdin=subprocess.PIPE, **settings)
+    out, err = (each.decode() for each in process.communicate(stdin, timeout=900))
+    assert process.returncode == status, err
+    assert "Traceback" not in err
+    return subprocess.CompletedProcess(arguments, status, out, err)
+
+
+def records(text):
+    return [json.loads(line) for line in text.split("\n") if line]
+
+
+def wait_for(condition, seconds=120):
+    deadline = time.monotonic() + seconds
+    while not (found := condition()):
+        assert time.monotonic() < deadline, "waited in vain"
+        time.sleep(0.02)
+    return found
+
+
+class Server:
+    def __init__(self, process, log, key):
+        self.process, self._log, self._key = process, log, key
+        wait_for(lambda: "Serving" in self.log or process.poll() is not None, 900)
+        assert process.poll() is None, self.log
+        self.name, self.url = re.findall(r"Serving (.*) at (http://\S+)", self.log)[0]
+        self.client = openai.OpenAI(base_url=f"{self.url}/v1", api_key=key or "none", max_retries=0, timeout=120)
+
+    @property
+    def log(self):
+        return self._log.read_text()
+
+    def complete(self, prompt, extra=None, **options):
+        options.setdefault("temperature", 0)
+        return self.client.completions.create(model=self.name, prompt=prompt, extra_body=extra, **options)
+
+    def chat(self, content, **options):
+        messages = [{"role": "user", "content": content}]
+        options.setdefault("temperature", 0)
+        return self.client.chat.completions.create(model=self.name, messages=messages, **options)
+
+    def http(self, path, body=None, headers=None, method=None):
+        """The status, the body (parsed if it is JSON) and the headers."""
+        data = body if body is None or isinstance(body, bytes) else json.dumps(body).encode()
+        usual = {"Content-Type": "application/json", "Authorization": f"Bearer {self._key}"}
+        request = urllib.request.Request(self.url + path, data, usual | (headers or {}), method=method)
+        try:
+            response = urllib.request.urlopen(request, timeout=120)
+        except urllib.error.HTTPError as error:
+            response = error
+        with response:
+            text = response.read().decode()
+        parsed = json.loads(text) if response.headers.get_content_type() == "application/json" else text
+        return response.status, parsed, response.headers
+
+    def samples(self, name):
+        families = text_string_to_metric_families(self.http("/metrics")[1])
+        return [sample for family in families for sample in family.samples if sample.name == f"pipelines_{name}"]
+
+    def metric(self, name):
+        samples = self.samples(name)
+        assert samples
+        return sum(sample.value for sample in samples)
+
+    def wait_until_idle(self):
+        wait_for(lambda: not any(map(self.metric, ("running_sequences", "queue_length", "kv_pages_in_use"))))
+
+
+@contextlib.contextmanager
+def serving(model, *flags, key=None, env=None):
+    with tempfile.NamedTemporaryFile() as log:
+        keyed = ("--api-key", key) if key else ()
+        process = start("serve", "--model", model, "--port", 0, *keyed, *flags, stdout=log, stderr=log, env=env)
+        try:
+            yield Server(process, Path(log.name), key)
+        finally:
+            process.terminate()
+            try:
+                process.wait(60)
+            finally:
+                process.kill()
