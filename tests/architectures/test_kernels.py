@@ -23,6 +23,7 @@ from pipelines.machine import processor
 from tests.architectures import kernel_graphs
 from tests.architectures.kernel_graphs import ATTENTIONS, EPS, LAYOUTS, PRODUCTS
 from tests.support import CACHE, ROOT
+from tests.support.reference import rounded_to_int8
 
 OLDER = ["x86-64-v3", "x86-64-v2"] if platform.machine() == "x86_64" else []
 ACTIVATIONS = [
@@ -70,13 +71,6 @@ def random_matrix(rng, layout, rows, columns, gated=False):
     packed = pack(stored, info)
     assert np.array_equal(unpack(packed, info), stored)
     return packed, decode(stored, layout)[:, :columns].astype(np.float64)
-
-
-def rounded_to_int8(x):
-    blocks = np.pad(x, ((0, 0), (0, -x.shape[1] % 32))).reshape(len(x), -1, 32)
-    largest = np.abs(blocks).max(axis=2, keepdims=True)
-    codes = np.round(blocks * (np.float32(127) / np.maximum(largest, np.float32(1e-30))))
-    return (codes * largest / 127).reshape(len(x), -1)[:, : x.shape[1]]
 
 
 @pytest.mark.parametrize("layout", LAYOUTS)

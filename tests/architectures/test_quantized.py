@@ -3,6 +3,7 @@
 import gguf
 import numpy as np
 import pytest
+import torch
 from huggingface_hub import snapshot_download
 
 import pipelines
@@ -47,11 +48,15 @@ def test_a_gguf_file_brings_its_tokenizer_and_template(smol, tmp_path):
 
 @pytest.mark.parametrize("encoding", ["q8_0", "q4_0"])
 def test_own_quantization(tiny_llama, tmp_path, encoding):
-    """Only the rounding of activations to int8 parts it from the reference on the same rounded weights."""
     loaded = pipelines.load(tiny_llama, quantization_encoding=encoding, prefix_cache=False)
     found = echoed(loaded, IDS, max_new_tokens=0)
-    expected = reference.logprobs(rounded_copy(tiny_llama, tmp_path / "copy", encoding.upper(), "Q8_0"), IDS)
-    assert np.abs(found - expected).mean() < 0.05
+    theirs = reference.model.__wrapped__(rounded_copy(tiny_llama, tmp_path / "copy", encoding.upper(), "Q8_0"))
+    for module in theirs.modules():
+        if isinstance(module, torch.nn.Linear):
+            module.register_forward_pre_hook(lambda _, x: torch.tensor(reference.rounded_to_int8(x[0][0].numpy()))[None])
+    expected = reference.picked(theirs(torch.tensor([IDS])).logits[0, :-1], IDS[1:])
+    # An activation that falls between two steps may round either way, so a few tokens differ more.
+    assert np.median(np.abs(found - expected)) < 1e-3
 
     alone = loaded.generate(IDS[:50], max_new_tokens=20, logprobs=0, ignore_eos=True)
     assert echoed(loaded, IDS[:50] + alone.token_ids)[-20:] == alone.logprobs.token_logprobs

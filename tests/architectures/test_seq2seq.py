@@ -12,6 +12,10 @@ slow = pytest.mark.slow
 SOURCES = ["translate English to German: The house is wonderful.", f"summarize: {PROSE[:1200]}"]
 
 
+def decode(name, ids):
+    return reference.tokenizer(name).decode(ids, skip_special_tokens=True, clean_up_tokenization_spaces=False)
+
+
 @pytest.fixture(scope="module")
 def t5():
     return pipelines.load(T5)
@@ -28,7 +32,7 @@ def test_greedy(name):
     for source, completion in zip(SOURCES, completions, strict=True):
         ids = reference.tokenizer(name).encode(source)
         assert completion.token_ids == reference.translate(name, ids, max_new_tokens=30)
-        assert completion.text == reference.tokenizer(name).decode(completion.token_ids, skip_special_tokens=True)
+        assert completion.text == decode(name, completion.token_ids)
         assert_close(completion.logprobs.token_logprobs, reference.target_logprobs(name, ids, completion.token_ids))
 
 
@@ -73,7 +77,7 @@ def test_bart_large_cnn_with_its_own_defaults():
     loaded, ids = pipelines.load(name), reference.tokenizer(name).encode(PROSE[:1500])
     expected = reference.translate(name, ids)
     assert len(expected) > 50
-    assert loaded.generate(PROSE[:1500]).text == reference.tokenizer(name).decode(expected, skip_special_tokens=True)
+    assert loaded.generate(PROSE[:1500]).text == decode(name, expected)
 
 
 def test_same_bits_alone_batched_and_imported(t5, tmp_path):
@@ -107,6 +111,13 @@ def test_a_long_source_is_refused_or_cut(t5):
 def test_an_id_without_a_piece_decodes():
     completion = pipelines.load(FLAN).generate("Hi", max_new_tokens=2, logit_bias={32127: 100}, logprobs=2)
     assert (completion.token_ids, completion.text) == ([32127, 32127], "")
+
+
+@slow
+def test_a_checkpoint_of_the_encoder_alone_embeds(tmp_path):
+    loaded = pipelines.load(tiny(tmp_path, "t5", auto="AutoModelForTextEncoding"))
+    expected = reference.hidden_states(tmp_path, loaded.tokenize("Hello"), "T5EncoderModel").mean(axis=0)
+    assert_close(loaded.embed("Hello", pooling="mean", normalize=False), expected)
 
 
 def test_the_encoder_alone(t5):

@@ -4,6 +4,7 @@ import contextlib
 import json
 import os
 import re
+import signal
 import subprocess
 import sys
 import tempfile
@@ -20,6 +21,8 @@ COMMAND = (sys.executable, "-m", "pipelines")
 
 def start(*arguments, env=None, **settings):
     pipes = {"stdin": subprocess.DEVNULL, "stdout": subprocess.PIPE, "stderr": subprocess.PIPE}
+    # A shell's background job ignores Ctrl-C, and its children would inherit that. They inherit no handler.
+    signal.signal(signal.SIGINT, signal.default_int_handler)
     return subprocess.Popen([*COMMAND, *map(str, arguments)], env=os.environ | (env or {}), **pipes | settings)
 
 

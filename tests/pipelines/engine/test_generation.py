@@ -45,7 +45,7 @@ def test_speculation_is_exact_and_saves_passes(smol, options, monkeypatch):
     extend = loaded._model.extend
     monkeypatch.setattr(loaded._model, "extend", lambda inputs: passes.append(1) or extend(inputs))
     assert loaded.generate(code * 4, **options).logprobs == smol.generate(code * 4, **options).logprobs
-    assert len(passes) < 30
+    assert len(passes) < options["max_new_tokens"]
 
 
 @given(st.integers(0, 99), st.floats(0.2, 3), st.integers(0, 50), st.floats(0.05, 1), st.floats(0, 0.9))

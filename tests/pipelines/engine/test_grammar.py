@@ -30,7 +30,7 @@ SCHEMAS = [
 def test_sampled_outputs_validate(smol):
     finished = 0
     for number, schema in enumerate(SCHEMAS):
-        prompts = [f"Give a short JSON example about {i + 2} friends." for i in range(10)]
+        prompts = [f"Give one short example of this JSON schema, for case {i}: {json.dumps(schema)}" for i in range(10)]
         for each in smol.generate(prompts, json_schema=schema, temperature=0.8, seed=number, max_new_tokens=200):
             if each.finish_reason == "stop":
                 jsonschema.validate(json.loads(each.text), schema)

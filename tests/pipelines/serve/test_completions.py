@@ -132,7 +132,7 @@ def test_logit_bias_and_response_formats(server):
     schema = {"type": "object", "properties": {"a": {"enum": [1]}}, "required": ["a"], "additionalProperties": False}
     wanted = {"type": "json_schema", "json_schema": {"name": "one", "schema": schema}}
     assert json.loads(server.chat("Hi", response_format=wanted).choices[0].message.content) == {"a": 1}
-    reply = server.chat("Give the capital of France as JSON.", response_format={"type": "json_object"}, max_tokens=200)
+    reply = server.chat('Repeat: {"ok": true}', response_format={"type": "json_object"}, max_tokens=200)
     assert isinstance(json.loads(reply.choices[0].message.content), dict)
 
 

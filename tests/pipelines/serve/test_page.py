@@ -1,5 +1,6 @@
 """The page, in headless Chromium."""
 
+import json
 import math
 import os
 import shutil
@@ -64,4 +65,4 @@ def test_probabilities_by_keyboard(page, smol):
     expect(page.locator("caption")).to_have_text(
         f'" Paris" had a probability of {math.exp(scores.token_logprobs[-2]):.1%}'
     )
-    expect(page.locator("tr td:first-child")).to_have_text([f'"{token}"' for token in scores.top_logprobs[-2]])
+    expect(page.locator("tr td:first-child")).to_have_text(list(map(json.dumps, scores.top_logprobs[-2])))
