@@ -10,7 +10,7 @@ from std.math import align_up, ceildiv
 from std.memory import stack_allocation
 
 from .activations import activate
-from .common import BytePtr, FloatPtr, Floats, Scratch, TILE_ROWS, W, load_up_to, raw
+from .common import BytePtr, FloatPtr, Floats, Scratch, TILE_ROWS, W, fetch_nearby, load_up_to, raw
 from .common import store_up_to, tile_height
 from .crew import Crew, Jobs
 from .float_tile import FLOAT_RECORD, float_tile
@@ -152,6 +152,7 @@ struct Product[layout: Int](Jobs):
                 var at = (first_row + r) * self.outputs + column
                 if self.residual:
                     value += load_up_to(self.residual.value().unsafe_offset(at), room)
+                    fetch_nearby(Int(self.residual.value().unsafe_offset(at + PANEL)))
                 store_up_to(self.result.unsafe_offset(at), value, room)
 
 

@@ -10,7 +10,7 @@ from extensibility import InputTensor
 from extensibility import _MutableInputTensor as MutableInputTensor
 from std.memory import stack_allocation
 
-from .common import FloatPtr, IntPtr, W, load_up_to, raw, store_up_to
+from .common import FloatPtr, IntPtr, W, fetch_soon, load_up_to, raw, store_up_to
 from .crew import Crew, Jobs
 from .norm import NO_NORM, Norm
 from .rope import rotate
@@ -79,10 +79,18 @@ struct Heads(ImplicitlyCopyable):
     def length(self, sequence: Int) -> Int:
         return Int(self.lengths[unsafe_offset=sequence])
 
+    @always_inline
+    def _head(self, row: Int, column: Int) -> FloatPtr:
+        """Also fetches the same head of a later row: the processor cannot foresee so long a stride."""
+        var head = self.rows.unsafe_offset(row * self.row_size + column)
+        for i in range(0, self.dim, 16):
+            fetch_soon(Int(head.unsafe_offset(4 * self.row_size + i)))
+        return head
+
     @no_inline
     def read(self, target: FloatPtr, row: Int, column: Int, is_key: Bool):
         """Copies a query or key head, normalized and rotated."""
-        var source = self.rows.unsafe_offset(row * self.row_size + column)
+        var source = self._head(row, column)
         if self.norm.kind == NO_NORM:
             copy(target, source, self.dim)
         else:
@@ -106,7 +114,7 @@ struct Heads(ImplicitlyCopyable):
             for d in range(self.dim):
                 keys[unsafe_offset=d * PAGE + slot] = key[unsafe_offset=d]
             var value = pages.values(sequence, head, position).unsafe_offset(slot * pages.width)
-            copy(value, self.rows.unsafe_offset(row * self.row_size + value_column), self.dim)
+            copy(value, self._head(row, value_column), self.dim)
 
     def store_all(self, pages: Pages, sequences: Int, crew: Crew):
         var parts = crew.threads if sequences < crew.threads else 1

@@ -53,7 +53,9 @@ def test_own_quantization(tiny_llama, tmp_path, encoding):
     theirs = reference.model.__wrapped__(rounded_copy(tiny_llama, tmp_path / "copy", encoding.upper(), "Q8_0"))
     for module in theirs.modules():
         if isinstance(module, torch.nn.Linear):
-            module.register_forward_pre_hook(lambda _, x: torch.tensor(reference.rounded_to_int8(x[0][0].numpy()))[None])
+            module.register_forward_pre_hook(
+                lambda _, x: torch.tensor(reference.rounded_to_int8(x[0][0].numpy()))[None]
+            )
     expected = reference.picked(theirs(torch.tensor([IDS])).logits[0, :-1], IDS[1:])
     # An activation that falls between two steps may round either way, so a few tokens differ more.
     assert np.median(np.abs(found - expected)) < 1e-3
