@@ -75,6 +75,6 @@ class InputFile:
         except InputError as error:
             return Row(id=row_id, place=place, problem=str(error))
         text = record[names[index]]
-        if not isinstance(text, str) or not text.strip() or (index == at and self._column is None):
+        if not isinstance(text, str) or not text.strip():
             return Row(id=row_id, place=place, problem=f"its {names[index]!r} is empty or not a text")
         return Row(text, row_id, place)

@@ -35,7 +35,7 @@ def text_column(names: Sequence[str], column: str | None) -> int:
     if len(found) == 1:
         return found[0]
     named = [i for i, name in enumerate(names) if name.strip()]
-    if not found and column is None and len(named) == 1:
+    if not found and column is None and len(named) == 1 and id_column(names) is None:
         return named[0]
     listed = ", ".join(repr(names[i]) for i in found or named)
     if found:

@@ -92,6 +92,8 @@ def test_choosing_the_column(tmp_path, content, column):
         ("csv", "prompt,text\n1,2\n", "line 1: more than one column"),
         ("csv", 'id,text\n1,ok\n2,"open\n3,more\n', "line 3: a quotation mark is not closed"),
         ("csv", "My title\n\nquestion\nWhy?\n", "line 1: this may be a title"),
+        ("tsv", "id\nq1\n", "no column is named"),
+        ("jsonl", '{"id": "q1"}', "no column is named"),
         ("csv", "id,text\n", "holds no rows"),
         ("csv", b"PK\x03\x04\x14\x00\x06\x00\x08\x00\x00\x00!\x00\xff", "not a text file"),
         ("txt", "", "holds no rows"),
