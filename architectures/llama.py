@@ -38,6 +38,9 @@ def parse(hub: HubConfig) -> LlamaConfig:
         raise CheckpointError(f"head_dim {head_dim} is odd, but RoPE turns pairs")
     window = 0 if family == "llama" else hub.get("sliding_window") or 0
     layer_types = hub.get("layer_types") if window and family != "mistral" else None
+    rope = parse_rope(hub)
+    # Qwen's makers add YaRN to a config and leave its max_position_embeddings as it was.
+    stretched = int(rope.factor * rope.original_positions) if rope.scaling == "yarn" else 0
     return LlamaConfig(
         vocab_size=hub["vocab_size"],
         hidden_size=hub["hidden_size"],
@@ -48,9 +51,9 @@ def parse(hub: HubConfig) -> LlamaConfig:
         head_dim=head_dim,
         norm_eps=hub["rms_norm_eps"],
         activation=parse_activation(hub["hidden_act"]),
-        max_positions=hub["max_position_embeddings"],
+        max_positions=max(hub["max_position_embeddings"], stretched),
         tied=bool(hub["tie_word_embeddings"]),
-        rope=parse_rope(hub),
+        rope=rope,
         qkv_bias=family == "qwen2" or bool(hub.get("attention_bias")),
         out_bias=family != "qwen2" and bool(hub.get("attention_bias")),
         mlp_bias=bool(hub.get("mlp_bias")),

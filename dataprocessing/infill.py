@@ -9,6 +9,7 @@ _MARKERS = (
     ("<|fim_prefix|>", "<|fim_suffix|>", "<|fim_middle|>"),  # Qwen2.5-Coder
     ("<fim_prefix>", "<fim_suffix>", "<fim_middle>"),  # StarCoder's vocabulary
 )
+_DEEPSEEK_BOS = "<｜begin▁of▁sentence｜>"
 _ENDINGS = ("<|fim_pad|>", "<fim_pad>", "<|file_sep|>", "<file_sep>", "<|repo_name|>", "<|endoftext|>")
 
 
@@ -20,6 +21,8 @@ def infill_prompt(tokenizer: Tokenizer, prefix: str, suffix: str) -> tuple[list[
             before, after = (tokenizer.encode(text, add_special_tokens=False) for text in (prefix, suffix))
             framed = tokenizer.encoding("a")
             start = framed.ids[: framed.special_tokens_mask.index(0)] if 0 in framed.special_tokens_mask else []
+            # DeepSeek asks for its BOS in a setting that transformers does not read.
+            start = start or [found for found in [tokenizer.token_id(_DEEPSEEK_BOS)] if found is not None]
             endings = [found for token in _ENDINGS if (found := tokenizer.token_id(token)) is not None]
             return [*start, ids[0], *before, ids[1], *after, ids[2]], ids + endings
     raise InputError("this model has no fill-in-the-middle markers, so it cannot take a suffix; use a code model")

@@ -86,7 +86,8 @@ class Table:
         row = Row(id=cells[self._id] if self._id is not None and self._id < len(cells) else None, place=place)
         named = max(i for i, name in enumerate(header) if name.strip()) + 1
         # A separator in an unquoted text spills it into a cell that has no name.
-        if _filled(cells[named:]) or len(cells) <= self._text:
+        shifted = len(cells) > len(header) and self._text + 1 < named
+        if _filled(cells[named:]) or shifted or len(cells) <= self._text:
             return replace(row, problem=f"it has {len(cells)} cells, but the header has {named}; is a quote missing?")
         if not cells[self._text].strip():
             return replace(row, problem=f"its {header[self._text].strip()!r} is empty")
@@ -107,7 +108,11 @@ class Table:
         named = [(dialect, header) for dialect, sample in samples.items() for header in _headers(sample, column)]
         if named:
             dialect, header = max(named, key=lambda pair: len(pair[1][1]))
-            if header != samples[dialect][0]:
+            above = [line for line, _ in samples[dialect] if line < header[0]]
+            plainly_header = len(header[1]) > 1 and not any(cell.startswith(" ") for cell in header[1])
+            if column is None and len(above) > 1 and above[-1] + 1 == header[0] and not plainly_header:
+                raise InputError(f"line {header[0]}: this may be the header or a row; name the header with --column")
+            if above:
                 _log.warning("%s: the header is on line %d; what stands above it is skipped.", self._name, header[0])
             return dialect, header
         # With no name to go by, a separator is one that gives most records the same number of cells.

@@ -4,7 +4,7 @@ import logging
 from collections.abc import Iterable
 from pathlib import Path
 
-from huggingface_hub import HfApi, constants, errors, snapshot_download
+from huggingface_hub import HfApi, constants, errors, get_cached_repo_tree, snapshot_download
 
 from pipelines.atomic import check_space
 from pipelines.bundle.source import DESCRIPTION_FILES, Source
@@ -14,12 +14,21 @@ _TIMEOUT = 10
 _log = logging.getLogger("pipelines")
 
 
+def _cached_listing(name: str, commit: str) -> dict[str, int]:
+    """Tells a file that was never downloaded from one that the repository lacks. Not every download leaves one."""
+    try:
+        return {file.path: file.size for file in get_cached_repo_tree(name, revision=commit)}
+    except errors.CachedRepoTreeNotFoundError:
+        return {}
+
+
 class Repository:
     """One revision of a hub repository; or, if the hub cannot be reached, what the hub client has kept of it."""
 
     def __init__(self, source: Source, *, force: bool = False) -> None:
         self._source, self._force = source, force
         self._sizes: dict[str, int] = {}
+        self._unreachable: Exception | None = None
         commit = source.known_commit()
         try:
             info = HfApi().model_info(source.name, revision=source.revision, timeout=_TIMEOUT, files_metadata=True)
@@ -28,10 +37,18 @@ class Repository:
         except Exception as error:  # The client lets its HTTP library's errors through.
             if force or not commit or not (source.hub_folder() / "snapshots" / commit).is_dir():
                 raise self._explain(error) from error
+            self._unreachable, self._sizes = error, _cached_listing(source.name, commit)
         self.commit = str(commit)
         self.folder = source.hub_folder() / "snapshots" / self.commit
 
     def fetch_description(self) -> None:
+        if self._unreachable and not self._sizes:
+            _log.warning(
+                "The hub cannot be reached, so %s is built from the files that another program left in its cache. "
+                "If its template or its generation or pooling settings are not among them, results will differ; "
+                "--force-download builds it again once you are online.",
+                self._source.name,
+            )
         self.fetch(name for name in self._sizes if any(Path("/", name).match(f"/{each}") for each in DESCRIPTION_FILES))
 
     def fetch(self, names: Iterable[str]) -> None:
@@ -40,6 +57,8 @@ class Repository:
         missing = [name for name in wanted if self._force or not (self.folder / name).is_file()]
         if not missing and (not wanted or self._source.known_commit() == self.commit):
             return
+        if self._unreachable:
+            raise self._explain(self._unreachable) from self._unreachable
         self._source.hub_folder().mkdir(parents=True, exist_ok=True)
         check_space(self._source.hub_folder(), sum(self._sizes[name] for name in missing))
         _log.info("Downloading %s of %s ...", missing[0] if len(missing) == 1 else "files", self._source.name)

@@ -14,6 +14,8 @@ from pipelines.errors import PipelinesError
 
 def check_target(target: Path) -> None:
     """Only an empty folder, or a bundle with nothing else in it, may be replaced."""
+    if target.resolve() == Path.cwd() or target.is_mount():
+        raise PipelinesError(f"an export replaces its folder, and {target} is in use; name a new folder inside it")
     if not target.exists() or (target.is_dir() and not any(target.iterdir())):
         return
     try:

@@ -22,7 +22,7 @@ _SPLITS = {
     "deepseek-coder": [r"[\r\n]", r"\s?\p{L}+", r"\s?\p{P}+", "[\u4e00-\u9fa5\u0800-\u4e00\uac00-\ud7ff]+", r"\p{N}"],
 }
 _ROLES = {"bos_token": "bos", "eos_token": "eos", "unk_token": "unknown", "pad_token": "padding"}
-_TURN_ENDS = ("<|im_end|>", "<|eot_id|>", "<|end_of_text|>", "<|EOT|>")
+_TURN_ENDS = ("<|im_end|>", "<|eot_id|>", "<|eom_id|>", "<|end_of_text|>", "<|endoftext|>", "<|EOT|>")
 
 
 def _field(file: GGUFFile, key: str, default: Any = None) -> Any:
@@ -57,7 +57,11 @@ def read_gguf_vocabulary(file: GGUFFile) -> tuple[Vocabulary, dict[str, Any]]:
 
 
 def _byte_level(file: GGUFFile, tokens: list[str]) -> Tokenizer:
-    name = _field(file, "pre", "gpt-2")
+    name = _field(file, "pre", "" if file.family == "llama" else "qwen2")
+    if not name:
+        raise CheckpointError(
+            f"{file.path} does not say how text is split (tokenizer.ggml.pre); use a newer conversion"
+        )
     if name not in _SPLITS:
         raise CheckpointError(f"GGUF pre-tokenizer {name!r} is not supported; these are: {', '.join(_SPLITS)}")
     merges = [tuple(merge.split(" ", 1)) for merge in _field(file, "merges")]

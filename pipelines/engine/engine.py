@@ -24,10 +24,6 @@ class Engine:
         self.scheduler = Scheduler(model.cache, model.max_batch_size, model.options.max_num_steps or DEFAULT_STEPS)
         self._jobs: dict[Request, Job] = {}
 
-    @property
-    def busy(self) -> bool:
-        return bool(self._jobs)
-
     def add(self, request: Request) -> None:
         self._jobs[request] = Job(request, self.model.tokenizer, speculate=self.model.options.speculate)
         self.scheduler.add(self._jobs[request])

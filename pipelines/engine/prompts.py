@@ -147,7 +147,8 @@ class RequestBuilder:
             raise OptionError("num_beams", f"is {sampling.num_beams}, above the batch size of {model.max_batch_size}")
         count = self._room(prompt, source, sampling.num_beams, options.max_new_tokens)
         if options.max_new_tokens is None:
-            count = min(count, self.defaults.max_new_tokens(prompt) or count)
+            least = self._room(prompt, source, sampling.num_beams, options.min_new_tokens or 0)
+            count = min(count, max(self.defaults.max_new_tokens(prompt) or count, least))
         forced = [token for token in (sampling.forced_bos, sampling.forced_eos) if token is not None]
         model.checked_ids([*sampling.logit_bias, *forced])
         return replace(

@@ -50,7 +50,7 @@ class Transcript:
             if request.logprobs is not None:
                 self._hold(token, piece, self._scores.popleft() if scored else None)
             self._next += 1
-            if self._text.stopped or (generated and sampling.ends(token)):
+            if self._text.stopped or (generated and self._ends(token)):
                 self._finish("stop")
         if not self.finish_reason and self._next == len(request.tokens) + sampling.max_new_tokens:
             self._finish("length")
@@ -69,6 +69,13 @@ class Transcript:
             return None
         self._update = Update(self._request)
         return update
+
+    def _ends(self, token: int) -> bool:
+        """A special token adds no text, so a stop string that spells one is matched here."""
+        sampling, tokenizer = self._request.sampling, self._tokenizer
+        return sampling.ends(token) or (
+            tokenizer.is_special(token) and tokenizer.piece(token).decode() in sampling.stops
+        )
 
     def _hold(self, token: int, piece: bytes, score: TokenScore | None) -> None:
         top = []

@@ -76,6 +76,8 @@ class Embedder:
                 return self._task(prompt + text, None, reduce, truncate)
             if not isinstance(text, list | tuple | np.ndarray):
                 raise PipelinesError(f"expected text or token ids, not {type(text).__name__}")
+            if prompt:
+                raise PipelinesError(f"the prompt {prompt!r} can be put before text, but not before token ids")
             self._check_length(len(text), truncate=False)
             return Task(Segment(self.model.checked_ids(text)), reduce, truncated=False)
 

@@ -33,6 +33,7 @@ class PipelineModel:
         self.options = options
         self.config = bundle.plan.config
         self.kv_params = self.config.kv_params()
+        self.spare_memory = self._spare_memory()
         self.tokenizer = Tokenizer(bundle.weights.path / TOKENIZER, bundle.contents.special_tokens)
 
     def load_model(self) -> None:
@@ -57,8 +58,8 @@ class PipelineModel:
             usual = self.bundle.contents.token_limit or _LIMIT_OF_LAST_RESORT
         return chosen or min(usual or most, most)
 
-    def spare_memory(self) -> int:
-        """What is available beside the weights. Refuses weights that do not fit."""
+    def _spare_memory(self) -> int:
+        """What is available beside the weights, before they or any cache take it. Refuses weights that do not fit."""
         tensors = self.bundle.plan.tensors.values()
         widened = self.bundle.plan.strategy == "naive"
         weights = sum(4 * info.shape[0] * info.shape[1] if widened else info.size for info in tensors)

@@ -51,7 +51,7 @@ class DecoderModel(PipelineModel):
 
     def _pool_tokens(self, max_length: int, max_batch_size: int) -> int:
         """By default, a quarter of spare memory; up to three quarters if one whole sequence needs that."""
-        spare = self.spare_memory()
+        spare = self.spare_memory
         affordable = spare // self.estimate_kv_cache_size(PAGE_SIZE) * PAGE_SIZE
         one = (pages_for(max_length) + pages_for(self.max_source_length)) * PAGE_SIZE
         usual = min(one * max_batch_size, max(affordable // 4, min(one, affordable * 3 // 4)))

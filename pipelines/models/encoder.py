@@ -61,7 +61,6 @@ class EncoderModel(PipelineModel):
         self.refuse_options("which does not generate", *generating)
         self.max_length = self.length_limit("max_length", options.max_length, bundle.contents.token_limit)
         self.max_batch_size = options.max_batch_size
-        self.spare_memory()
         self.load_model()
         self._scratch = self.make_batcher(pages_for(max(TOKEN_BUDGET, self.max_length)) + self.max_batch_size)
 

@@ -99,6 +99,7 @@ class Message(Strict):
     name: str | None = None
     tool_calls: Empty | None = None
     annotations: Empty | None = None
+    parsed: Any = WITHOUT_EFFECT  # The official client adds this copy of the content to a reply.
 
 
 class ChatRequest(Generation):

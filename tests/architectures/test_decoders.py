@@ -65,6 +65,13 @@ def test_rope_types_and_spellings(tiny_llama, tmp_path, spelling):
     assert np.abs(reference.logprobs(folder, IDS) - reference.logprobs(tiny_llama, IDS)).max() > 0.1
 
 
+def test_yarn_lengthens_the_context(tiny_llama, tmp_path):
+    folder = copy_of(
+        tiny_llama, tmp_path / "copy", rope_parameters=None, rope_scaling=YARN, max_position_embeddings=256
+    )
+    assert_decoder_matches(pipelines.load(folder, max_length=1024), folder, IDS)
+
+
 def test_a_spare_head_changes_nothing_when_tied(tiny_llama, model, tmp_path):
     def add_head(weights):
         weights["lm_head.weight"] = weights["model.embed_tokens.weight"].copy()

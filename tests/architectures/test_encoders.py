@@ -98,6 +98,8 @@ def test_pooling_dense_layers_and_prompts(tiny_bert, tmp_path, mode):
     loaded, texts = pipelines.load(tmp_path), ["in the end", PROSE[:300]]
     for name in (None, "query"):
         assert_close(loaded.embed(texts, prompt_name=name), theirs.encode(texts, prompt_name=name), 1e-4)
+    with pytest.raises(pipelines.PipelinesError, match="not before token ids"):
+        loaded.embed([[5, 6]], prompt_name="query")
 
 
 def test_overrides(tiny_bert):

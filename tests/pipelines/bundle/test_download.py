@@ -2,6 +2,7 @@
 
 import hashlib
 import json
+import shutil
 import threading
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from urllib.parse import unquote, urlsplit
@@ -99,8 +100,16 @@ def test_an_interrupted_download_is_not_used(hub, tiny_llama):
     publish(hub, tiny_llama)
     hub.cuts = True
     assert "could not download" in generate(hub, status=1)
+    assert "HF_HUB_OFFLINE" in generate(hub, status=1, env={"HF_HUB_OFFLINE": "1"})
     hub.cuts = False
     assert generate(hub) == answer_of(tiny_llama)
+
+
+def test_a_cache_that_another_program_filled_is_not_taken_as_whole(hub, tiny_llama, tmp_path):
+    commit, kept = publish(hub, tiny_llama), tmp_path / "hub" / "hub" / "models--owner--tiny"
+    shutil.copytree(tiny_llama, kept / "snapshots" / commit)
+    flags = "--model", NAME, "--revision", commit, "--prompt", "Hi", "--max-new-tokens", 1
+    assert "--force-download" in run("generate", *flags, env=hub.env | {"HF_HUB_OFFLINE": "1"}).stderr
 
 
 def test_a_gguf_file_in_a_repository(hub, tiny_llama, tmp_path):

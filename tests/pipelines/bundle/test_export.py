@@ -127,6 +127,12 @@ def test_export_replaces_only_a_bundle(tiny_llama, bundle, tmp_path):
     assert (bundle / "notes.txt").read_text() == "mine"
 
 
+def test_export_never_replaces_the_working_folder(tiny_llama, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    with pytest.raises(pipelines.PipelinesError, match="a new folder inside it"):
+        pipelines.export(tiny_llama, ".")
+
+
 def test_a_failed_export_leaves_the_old_bundle(model, bundle, tiny_llama, tmp_path, monkeypatch):
     def fill_the_disk(source, target):
         target.write_bytes(b"half")

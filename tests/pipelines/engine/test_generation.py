@@ -110,6 +110,16 @@ def test_any_id_of_an_eos_list_ends_the_text(model, tiny_llama, tmp_path):
     assert loaded.generate([5], max_new_tokens=12, temperature=1.0, seed=0, ignore_eos=True).token_ids == free
 
 
+def test_a_special_token_can_be_a_stop_string(model):
+    ended = model.generate([5], logit_bias={0: 100}, stop="<s>", max_new_tokens=5)
+    assert (ended.token_ids, ended.finish_reason) == ([0], "stop")
+
+
+def test_a_minimum_lifts_the_configs_maximum(tiny_llama, tmp_path):
+    edit_json(copy_of(tiny_llama, tmp_path / "copy") / "generation_config.json", max_length=5)
+    assert len(pipelines.load(tmp_path / "copy").generate([5], min_new_tokens=9).token_ids) == 9
+
+
 def test_the_context_may_be_filled_but_not_exceeded(tiny_llama):
     loaded = pipelines.load(tiny_llama, max_length=50)
     assert len(loaded.generate(random_ids(40), ignore_eos=True).token_ids) == 10
@@ -128,17 +138,18 @@ def test_a_template_and_a_tokenizer_give_one_bos(tiny_llama, tmp_path):
 
 
 @pytest.mark.parametrize(
-    ("markers", "start"),
+    ("markers", "frame"),
     [
-        (("<｜fim▁begin｜>", "<｜fim▁hole｜>", "<｜fim▁end｜>"), [0]),
-        (("<|fim_prefix|>", "<|fim_suffix|>", "<|fim_middle|>"), []),
+        (("<｜begin▁of▁sentence｜>", "<｜fim▁begin｜>", "<｜fim▁hole｜>", "<｜fim▁end｜>"), None),
+        (("<s>", "<｜fim▁begin｜>", "<｜fim▁hole｜>", "<｜fim▁end｜>"), "<s> $A"),
+        (("<|fim_prefix|>", "<|fim_suffix|>", "<|fim_middle|>"), None),
     ],
 )
-def test_filling_in_the_middle(tiny_llama, model, tmp_path, markers, start):
-    tokenizer = byte_tokenizer(markers, frame="<s> $A" if start else None)
+def test_filling_in_the_middle(tiny_llama, model, tmp_path, markers, frame):
+    tokenizer = byte_tokenizer([marker for marker in markers if marker != "<s>"], frame=frame)
     save_tokenizer(copy_of(tiny_llama, tmp_path / "copy"), tokenizer)
     loaded = pipelines.load(tmp_path / "copy")
-    first, second, third = map(tokenizer.token_to_id, markers)
+    *start, first, second, third = map(tokenizer.token_to_id, markers)
     by_hand = [*start, first, *model.tokenize("def f("), second, *model.tokenize("):\n"), third]
     options = {"max_new_tokens": 6, "logprobs": 1}
     assert loaded.generate("def f(", suffix="):\n", **options).logprobs == loaded.generate(by_hand, **options).logprobs

@@ -72,7 +72,7 @@ def drive(engine, arrivals, departures=()):
         for action, plan in ((engine.add, arrivals), (engine.cancel, departures)):
             for each in (each for when, each in plan if when == step):
                 action(each)
-        if not engine.busy and step >= max(when for when, _ in arrivals):
+        if not (engine.scheduler.running or engine.scheduler.waiting) and step >= max(when for when, _ in arrivals):
             return {each: total for each, total in totals.items() if total.final}
         for update in engine.step():
             assert not update.error

@@ -5,6 +5,7 @@ from concurrent.futures import ThreadPoolExecutor
 
 import jsonschema
 import openai
+import pydantic
 import pytest
 
 from tests.support import SMOL, T5, reference
@@ -84,6 +85,19 @@ def test_content_parts(server, smol):
     assert reply == smol.generate("Hi", max_new_tokens=8).text
     with pytest.raises(openai.BadRequestError, match="only text parts"):
         server.chat([{"type": "image_url", "image_url": {"url": "data:,"}}])
+
+
+def test_a_parsed_reply_can_be_sent_back(server):
+    class Verdict(pydantic.BaseModel):
+        sure: bool
+
+    turns = [{"role": "user", "content": "Are you sure?"}]
+    for _ in range(2):
+        reply = (
+            server.client.chat.completions.parse(model=SMOL, messages=turns, response_format=Verdict).choices[0].message
+        )
+        assert isinstance(reply.parsed, Verdict)
+        turns += [reply, turns[0]]
 
 
 def test_routes_that_do_not_fit_the_model(gpt2_server):
