@@ -15,7 +15,7 @@ _TABLES = {"scaling": scaling.report, "perplexity": accuracy.report}
 
 @click.command()
 @click.argument("names", nargs=-1, type=click.Choice([*ROWS, *_TABLES]))
-@click.option("--rounds", type=click.IntRange(1), default=5, show_default=True, help="Turns for each engine.")
+@click.option("--rounds", type=click.IntRange(1), default=3, show_default=True, help="Turns for each engine.")
 def main(names: tuple[str, ...], rounds: int) -> None:
     """Runs the named rows and tables, or all. Nothing else should be running."""
     STORE.mkdir(exist_ok=True)

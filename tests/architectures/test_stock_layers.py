@@ -52,6 +52,7 @@ def test_bart(tmp_path):
     assert_strategies_agree(tiny(tmp_path, "bart", auto="AutoModelForSeq2SeqLM"))
 
 
+@slow
 def test_encoder(minilm):
     naive, texts = pipelines.load(MINILM, cache_strategy="naive"), ["Hi", "A much longer text. " * 20, "Between"]
     assert_close(naive.embed(texts), minilm.embed(texts), 1e-4)
