@@ -24,7 +24,10 @@ def build_module(plan: GraphPlan) -> Graph:
         types = [input_type(each, device) for each in inputs.values()]
         with Graph(name, input_types=types, module=module, kernel_library=kernels) as graph:
             net = (TunedNet if tuned else StockNet)(plan, dict(zip(inputs, graph.inputs, strict=True)), device)
-            results = net.head() if name == "head" else [getattr(plan.architecture, name)(net, plan.config)]
+            if name == "head":
+                results = net.head(net.inputs["hidden"].tensor)
+            else:
+                results = net.with_head(getattr(plan.architecture, name)(net, plan.config))
             graph.output(*net.outputs(results))
     return graph
 

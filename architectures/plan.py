@@ -84,9 +84,12 @@ class GraphPlan:
         inputs["lengths"] = Input("int32", ("batch",))
         inputs["page_table"] = Input("int32", ("batch", "width"))
         inputs["pool"] = Input("float32", ("pages", *self.config.kv_params().page_shape), mutable=True)
+        if graph == "decode":
+            inputs["head_rows"] = Input("int32", ("rows",))
         if graph == "decode" and "encode" in self.graphs:
-            inputs["source_lengths"] = inputs["lengths"]
-            inputs["source_table"] = Input("int32", ("batch", "source_width"))
+            inputs["source_offsets"] = Input("int32", ("source_offsets",))
+            inputs["source_lengths"] = Input("int32", ("sources",))
+            inputs["source_table"] = Input("int32", ("sources", "source_width"))
         return inputs
 
     def _padded_inputs(self, graph: str) -> dict[str, Input]:

@@ -1,17 +1,21 @@
-"""What this machine offers: cores, memory and instructions."""
+"""What this machine offers: cores, memory, instructions and timers."""
 
 import contextlib
+import ctypes
 import functools
 import math
 import os
 import platform
 import re
 import subprocess
+import sys
+from collections.abc import Iterator
 from pathlib import Path
 
 _CGROUP = Path("/sys/fs/cgroup")
 # x86 lists much beside its instruction sets; these are the ones that a compiler may use unasked.
 _X86_INSTRUCTIONS = re.compile(r"s?sse|pni|avx|amx|apx|fma|f16c|bmi|abm|adx|popcnt|movbe|gfni|v?pclmul|xop|tbm")
+_SET_TIMER_SLACK, _GET_TIMER_SLACK = 29, 30  # Linux's numbers for prctl
 
 
 def _cgroup(name: str) -> list[int]:
@@ -26,6 +30,19 @@ def usable_cores() -> int:
     cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
     quota = _cgroup("cpu.max")
     return min(cores, math.ceil(quota[0] / quota[1])) if quota else cores
+
+
+def pin_threads(name: str, count: int) -> None:
+    """Gives each thread whose name starts so a core of its own, if there are exactly `count` of them and of cores."""
+    if sys.platform != "linux":
+        return
+    cores = sorted(os.sched_getaffinity(0))
+    with contextlib.suppress(OSError):  # Other threads may end meanwhile, and a sandbox may forbid this.
+        names = Path("/proc/self/task").glob("*/comm")
+        threads = sorted(int(path.parent.name) for path in names if path.read_bytes().startswith(name.encode()))
+        if len(threads) == len(cores) == count:
+            for thread, core in zip(threads, cores, strict=True):
+                os.sched_setaffinity(thread, {core})
 
 
 def available_memory() -> int:
@@ -51,6 +68,22 @@ def processor() -> tuple[str, frozenset[str]]:
     # With no list to go by, only the same model of processor fits.
     brand = subprocess.run(["sysctl", "-n", "machdep.cpu.brand_string"], capture_output=True, text=True, check=True)
     return name, frozenset([brand.stdout.strip()])
+
+
+@contextlib.contextmanager
+def relaxed_timers(seconds: float) -> Iterator[None]:
+    """Linux may wake this thread so much later from a timed wait. Threads that it starts meanwhile stay that way."""
+    if sys.platform != "linux":
+        yield
+        return
+    prctl = ctypes.CDLL(None).prctl
+    prctl.argtypes = ctypes.c_int, *[ctypes.c_ulong] * 4
+    before = prctl(_GET_TIMER_SLACK, 0, 0, 0, 0)
+    prctl(_SET_TIMER_SLACK, int(seconds * 1e9), 0, 0, 0)
+    try:
+        yield
+    finally:
+        prctl(_SET_TIMER_SLACK, max(before, 0), 0, 0, 0)
 
 
 def human_size(size: float) -> str:

@@ -1,32 +1,43 @@
 """Ragged, grouped attention over the paged cache, with an online softmax.
 
-A job is up to JOB_QUERIES (token, head) pairs that share a KV head, so each page is read once for
-all of them. Keys are taken in spans that start at multiples of SPAN, whatever the batch, and a
-masked key adds exactly zero: a query's bits do not depend on the queries beside it.
+A query's keys are taken a span at a time, each segment of spans gives its own sums, and those are merged
+in order. Spans and segments start at multiples of their sizes, whatever the batch, and a masked key adds
+exactly zero: a query's bits depend neither on the queries beside it nor on which thread took a segment.
 """
 
-import extensibility
-from extensibility import InputTensor, OutputTensor
-from extensibility import _MutableInputTensor as MutableInputTensor
 from std.math import align_down, ceildiv, fma, iota
 from std.memory import stack_allocation
 
-from .common import FloatPtr, Floats, LOWEST, TILE_ROWS, W, decay, fetch_soon, raw
+from .common import FEW_REGISTERS, FloatPtr, Floats, LOWEST, W, decay, fetch_nearby, raw
 from .common import store_up_to, tile_height
-from .crew import Crew, Jobs
-from .norm import Norm
 from .pages import Heads, MAX_DIM, PAGE, Pages
 
+comptime TILE_ROWS = 6 if FEW_REGISTERS else 8
+"""Queries in a full tile: two accumulators each, with registers left for the operands."""
 comptime JOB_QUERIES = 6 * TILE_ROWS
 comptime SPAN = 4 * PAGE
+comptime SEGMENT = 4 * SPAN
 
-# A query's working memory is a record of floats that starts with the query itself. Its odd size
-# spreads the records over the cache's sets.
-comptime _MIXED = MAX_DIM  # The weighted sum of values so far
-comptime _SCORES = 2 * MAX_DIM  # This span's scores, then its softmax weights
-comptime _TOTAL = _SCORES + SPAN  # The sum of weights so far, lane by lane
+# A query's sums, as floats. They start with the weighted sum of values so far.
+comptime _TOTAL = MAX_DIM  # The sum of weights so far, lane by lane
 comptime _TOP = _TOTAL + 16  # The highest score so far
-comptime _RECORD = _TOP + 32
+comptime SUMS = _TOP + 32
+# Its working memory is a record that starts with them. The odd sizes spread records over the cache's sets.
+comptime _QUERY = SUMS
+comptime _SCORES = _QUERY + MAX_DIM  # This span's scores, then its softmax weights
+comptime _RECORD = _SCORES + SPAN
+
+
+@fieldwise_init
+struct Queries(ImplicitlyCopyable):
+    """Some of one sequence's (token, head) pairs for a KV head, and keys that they see."""
+
+    var sequence: Int
+    var first: Int
+    var count: Int
+    var first_key: Int
+    var end_key: Int
+    var last: Bool  # They see no keys beyond these.
 
 
 @no_inline
@@ -43,7 +54,7 @@ def _multiply_add(
                     acc[i] = target.unsafe_load[width=W](i // 2 * _RECORD + i % 2 * W)
             for i in range(depth):
                 comptime for line in range(ceildiv(W, 8)):
-                    fetch_soon(ahead + i * 8 * W + line * 64)
+                    fetch_nearby(ahead + i * 8 * W + line * 64)
                 var low = right.unsafe_load[width=W](i * stride)
                 var high = right.unsafe_load[width=W](i * stride + W)
                 comptime for r in range(ROWS):
@@ -66,19 +77,16 @@ struct Attention(ImplicitlyCopyable):
     var bias: Optional[FloatPtr]  # [heads, 2 * reach + 1], by key position less query position
     var reach: Int  # The last PAGE entries at each end of a bias row are equal.
 
-    @no_inline
-    def run(self, sequences: Int, stores: Bool, crew: Crew):
-        var starts = List[Tuple[Int, Int]](capacity=sequences)
-        for sequence in range(sequences):
-            # A causal sequence's last queries cost the most, so they go first.
-            for job in reversed(range(ceildiv(self.heads.count(sequence) * self.group, JOB_QUERIES))):
-                starts.append((sequence, job * JOB_QUERIES))
-        # Where no job reads what another writes, as in decoding, one hand-off serves for both.
-        var stores_in_job = stores and len(starts) == sequences
-        if stores and not stores_in_job:
-            self.heads.store_all(self.pages, sequences, crew)
-        var count = len(starts) * self.pages.kv_heads
-        crew.run(_Queries(self, starts^, stores_in_job), count)
+    @always_inline
+    def query_count(self, sequence: Int) -> Int:
+        return self.heads.count(sequence) * self.group
+
+    @always_inline
+    def queries(self, sequence: Int, first: Int) -> Queries:
+        """As many as a job takes, with all their keys."""
+        var count = min(JOB_QUERIES, self.query_count(sequence) - first)
+        var end_key = self._end_key(sequence, self._position(sequence, first + count - 1))
+        return Queries(sequence, first, count, self._first_key(self._position(sequence, first)), end_key, True)
 
     @always_inline
     def _position(self, sequence: Int, query: Int) -> Int:
@@ -93,35 +101,60 @@ struct Attention(ImplicitlyCopyable):
         return position + 1 if self.causal else self.heads.length(sequence)
 
     @no_inline
-    def attend(self, sequence: Int, kv_head: Int, first: Int):
+    def gather(self, sums: FloatPtr, queries: Queries, kv_head: Int):
+        """Fills [queries, SUMS] from the keys that `queries` names."""
         var records = raw[DType.float32](stack_allocation[JOB_QUERIES * _RECORD, DType.float32, alignment=64]())
-        var count = min(JOB_QUERIES, self.heads.count(sequence) * self.group - first)
-        var dim = self.heads.dim
+        var sequence = queries.sequence
+        var count = queries.count
+        self.pages.fetch_keys(sequence, kv_head, queries.first_key)
         var padded = count - count % TILE_ROWS + tile_height[TILE_ROWS](count % TILE_ROWS)
         for q in range(padded):
-            var query = first + min(q, count - 1)
-            var record = records.unsafe_offset(q * _RECORD)
+            var query = queries.first + min(q, count - 1)
             var row = self.heads.first_row(sequence) + query // self.group
-            self.heads.read(record, row, (kv_head * self.group + query % self.group) * dim, False)
+            var column = (kv_head * self.group + query % self.group) * self.heads.dim
+            self.heads.read(records.unsafe_offset(q * _RECORD + _QUERY), row, column, False)
+
+        self._clear(sums, SUMS, count)
+        for segment in range(align_down(queries.first_key, SEGMENT), queries.end_key, SEGMENT):
+            self._clear(records, _RECORD, padded)
+            for span in range(segment, min(segment + SEGMENT, queries.end_key), SPAN):
+                for q in range(0, count, TILE_ROWS):
+                    var tile = records.unsafe_offset(q * _RECORD)
+                    self._span(tile, sequence, kv_head, queries.first + q, min(TILE_ROWS, count - q), span)
+            self.merge(sums, records, _RECORD, count)
+
+    @always_inline
+    def _clear(self, sums: FloatPtr, stride: Int, count: Int):
+        for at in range(0, count * stride, stride):
             for i in range(0, self.pages.width, W):
-                record.unsafe_store(_MIXED + i, Floats(0))
-            record.unsafe_store(_TOTAL, Floats(0))
-            record[unsafe_offset=_TOP] = LOWEST
+                sums.unsafe_store(at + i, Floats(0))
+            sums.unsafe_store(at + _TOTAL, Floats(0))
+            sums[unsafe_offset=at + _TOP] = LOWEST
 
-        var first_key = self._first_key(self._position(sequence, first))
-        var end_key = self._end_key(sequence, self._position(sequence, first + count - 1))
-        for span in range(align_down(first_key, SPAN), end_key, SPAN):
-            for q in range(0, count, TILE_ROWS):
-                var tile = records.unsafe_offset(q * _RECORD)
-                self._span(tile, sequence, kv_head, first + q, min(TILE_ROWS, count - q), span)
-
+    @no_inline
+    def merge(self, sums: FloatPtr, later: FloatPtr, stride: Int, count: Int):
+        """Adds the sums of later keys, which lie `stride` apart. Adding cleared ones, or to them, is exact."""
         for q in range(count):
-            var record = records.unsafe_offset(q * _RECORD)
-            var row = self.heads.first_row(sequence) + (first + q) // self.group
-            var head = (row * self.pages.kv_heads + kv_head) * self.group + (first + q) % self.group
-            var share = 1 / record.unsafe_load[width=W](_TOTAL).reduce_add()
+            var ours = sums.unsafe_offset(q * SUMS)
+            var theirs = later.unsafe_offset(q * stride)
+            var top = max(ours[unsafe_offset=_TOP], theirs[unsafe_offset=_TOP])
+            var kept = decay(Floats(ours[unsafe_offset=_TOP] - top))
+            var added = decay(Floats(theirs[unsafe_offset=_TOP] - top))
+            ours[unsafe_offset=_TOP] = top
+            for i in range(0, self.heads.dim + W, W):
+                var at = i if i < self.heads.dim else _TOTAL
+                ours.unsafe_store(at, fma(theirs.unsafe_load[width=W](at), added, ours.unsafe_load[width=W](at) * kept))
+
+    @no_inline
+    def write(self, sums: FloatPtr, queries: Queries, kv_head: Int):
+        var dim = self.heads.dim
+        for q in range(queries.count):
+            var token, member = divmod(queries.first + q, self.group)
+            var row = self.heads.first_row(queries.sequence) + token
+            var head = (row * self.pages.kv_heads + kv_head) * self.group + member
+            var share = 1 / sums.unsafe_load[width=W](q * SUMS + _TOTAL).reduce_add()
             for i in range(0, dim, W):
-                var value = record.unsafe_load[width=W](_MIXED + i) * share
+                var value = sums.unsafe_load[width=W](q * SUMS + i) * share
                 store_up_to(self.result.unsafe_offset(head * dim + i), value, dim - i)
 
     @always_inline
@@ -135,25 +168,32 @@ struct Attention(ImplicitlyCopyable):
         var height = tile_height[TILE_ROWS](count)
         var dim = self.heads.dim
         var width = self.pages.width
-        # Scoring a page fetches its values; mixing them fetches the keys of a span later.
+        var queries = tile.unsafe_offset(_QUERY)
+        # Each page of keys or values fetches the one that is read next.
         for page in range(start, end, PAGE):
             var keys = self.pages.keys(sequence, kv_head, page)
+            var next = self.pages.values(sequence, kv_head, start)
+            if page + PAGE < end:
+                next = self.pages.keys(sequence, kv_head, page + PAGE)
             for i in range(0, PAGE, 2 * W):
                 var scores = tile.unsafe_offset(_SCORES + page - span + i)
-                var ahead = Int(keys.unsafe_offset(PAGE * width + i * dim))
-                _multiply_add(scores, tile, keys.unsafe_offset(i), PAGE, dim, height, False, ahead)
+                var ahead = Int(next.unsafe_offset(i * dim))
+                _multiply_add(scores, queries, keys.unsafe_offset(i), PAGE, dim, height, False, ahead)
         for q in range(count):
             var head = kv_head * self.group + (first + q) % self.group
             var position = self._position(sequence, first + q)
             self._soften(tile.unsafe_offset(q * _RECORD), sequence, head, position, span, start, end)
         for page in range(start, end, PAGE):
             var values = self.pages.values(sequence, kv_head, page)
-            var later = self.pages.keys(sequence, kv_head, min(page + SPAN, last_key))
+            var next = self.pages.keys(sequence, kv_head, min(page + PAGE, last_key))
+            if page + PAGE < end:
+                next = next.unsafe_offset(PAGE * width)
+            var depth = min(PAGE, end - page)
             var weights = tile.unsafe_offset(_SCORES + page - span)
             for i in range(0, dim, 2 * W):
-                var mixed = tile.unsafe_offset(_MIXED + i)
-                var ahead = Int(later.unsafe_offset(i * PAGE))
-                _multiply_add(mixed, weights, values.unsafe_offset(i), width, min(PAGE, end - page), height, True, ahead)
+                var mixed = tile.unsafe_offset(i)
+                var ahead = Int(next.unsafe_offset(i * PAGE))
+                _multiply_add(mixed, weights, values.unsafe_offset(i), width, depth, height, True, ahead)
 
     @no_inline
     def _soften(self, record: FloatPtr, sequence: Int, head: Int, position: Int, span: Int, start: Int, end: Int):
@@ -181,76 +221,10 @@ struct Attention(ImplicitlyCopyable):
             var shrink = decay(Floats(earlier - top))
             record[unsafe_offset=_TOP] = top
             total *= shrink
-            for i in range(_MIXED, _MIXED + self.heads.dim, W):
+            for i in range(0, self.heads.dim, W):
                 record.unsafe_store(i, record.unsafe_load[width=W](i) * shrink)
         for key in range(start, end, W):
             var weight = decay(scores.unsafe_load[width=W](key) - top)
             scores.unsafe_store(key, weight)
             total += weight
         record.unsafe_store(_TOTAL, total)
-
-
-@fieldwise_init
-struct _Queries(Jobs):
-    var attention: Attention
-    var starts: List[Tuple[Int, Int]]  # A sequence, and the first of its queries
-    var stores: Bool
-
-    def job(self, index: Int):
-        ref pages = self.attention.pages
-        var start = self.starts[index // pages.kv_heads]
-        if self.stores:
-            self.attention.heads.store(pages, start[0], index % pages.kv_heads)
-        self.attention.attend(start[0], index % pages.kv_heads, start[1])
-
-
-@extensibility.register("pipelines_attention")
-struct AttentionOp:
-    """If `stores`, rows hold queries, keys and values; if not, queries for keys already cached."""
-
-    @staticmethod
-    def execute[
-        dim: Int,
-        scale: Float32,
-        stores: Bool,
-        causal: Bool,
-        window: Int,
-        rotates: Bool,
-        norm: Int,
-        eps: Float32,
-        biased: Bool,
-    ](
-        result: OutputTensor[dtype=DType.float32, rank=2, ...],
-        pool: MutableInputTensor[dtype=DType.float32, rank=5, ...],
-        rows: InputTensor[dtype=DType.float32, rank=2, ...],
-        offsets: InputTensor[dtype=DType.int32, rank=1, ...],
-        lengths: InputTensor[dtype=DType.int32, rank=1, ...],
-        table: InputTensor[dtype=DType.int32, rank=2, ...],
-        rotation: InputTensor[dtype=DType.float32, rank=2, ...],
-        norm_weights: InputTensor[dtype=DType.float32, rank=2, ...],
-        bias: InputTensor[dtype=DType.float32, rank=2, ...],
-        layer: InputTensor[dtype=DType.int32, rank=1, ...],
-        crew: InputTensor[dtype=DType.int64, rank=1, ...],
-    ):
-        var pages = Pages(pool, table, Int(layer[0]))
-        var heads = Heads(
-            raw[DType.float32](rows.unsafe_ptr()),
-            rows.dim_size(1),
-            dim,
-            raw[DType.int32](offsets.unsafe_ptr()),
-            raw[DType.int32](lengths.unsafe_ptr()),
-            raw[DType.float32](rotation.unsafe_ptr()),
-            rotates,
-            Norm(norm, raw[DType.float32](norm_weights.unsafe_ptr()), eps),
-        )
-        Attention(
-            raw[DType.float32](result.unsafe_ptr()),
-            heads,
-            pages,
-            result.dim_size(1) // dim // pages.kv_heads,
-            scale,
-            causal,
-            window,
-            Optional(raw[DType.float32](bias.unsafe_ptr())) if biased else None,
-            bias.dim_size(1) // 2,
-        ).run(lengths.dim_size(0), stores, Crew(crew))

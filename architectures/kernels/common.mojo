@@ -16,8 +16,6 @@ comptime IntPtr = Raw[DType.int32]
 comptime BytePtr = Raw[DType.uint8]
 
 comptime FEW_REGISTERS = CompilationTarget.is_x86() and W < 16
-comptime TILE_ROWS = 6 if FEW_REGISTERS else 8
-"""Rows in a full tile: two accumulators each, with registers left for the operands."""
 
 comptime LOWEST = Float32(-3.0e38)
 
@@ -34,8 +32,28 @@ def fetch_soon(address: Int):
 
 @always_inline
 def fetch_nearby(address: Int):
-    """Into the second-level cache only. For a burst of lines this measured faster than `fetch_soon`."""
+    """Into the second-level cache only, which can await more lines at once: for bursts, and for short runs."""
     prefetch[PrefetchOptions().for_read().medium_locality()](BytePtr(unsafe_from_address=address))
+
+
+@always_inline
+def fetch_once(address: Int):
+    """Past the outer caches, which then keep the interpreter, MAX and the activations from step to step."""
+    prefetch[PrefetchOptions().for_read().no_locality()](BytePtr(unsafe_from_address=address))
+
+
+@always_inline
+def fetch_to_write(address: Int):
+    prefetch[PrefetchOptions().for_write().high_locality()](BytePtr(unsafe_from_address=address))
+
+
+@fieldwise_init
+struct Ahead(TrivialRegisterPassable):
+    """The weights that a tile fetches for later tiles while it works."""
+
+    var address: Int
+    var pace: Int  # Bytes for each block of inputs
+    var once: Bool  # Only one tile will read them, and at once.
 
 
 @always_inline
@@ -62,6 +80,12 @@ def store_up_to(target: FloatPtr, value: Floats, count: Int):
     else:
         for lane in range(count):
             target[unsafe_offset=lane] = value[lane]
+
+
+@always_inline
+def copy(target: FloatPtr, source: FloatPtr, size: Int):
+    for i in range(0, size, W):
+        store_up_to(target.unsafe_offset(i), load_up_to(source.unsafe_offset(i), size - i), size - i)
 
 
 @always_inline

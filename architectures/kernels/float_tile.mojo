@@ -2,11 +2,15 @@
 
 from std.math import fma
 
-from .common import BytePtr, FloatPtr, Floats, W, fetch_soon, raw
-from .panels import BLOCK, FLOAT32, Strip
+from .common import Ahead, BytePtr, FEW_REGISTERS, FloatPtr, Floats, W, fetch_once, fetch_soon, raw
+from .panels import BLOCK, FLOAT32, STRIPS, Strip
 
 comptime FLOAT_RECORD = BLOCK * 4
 """Bytes that one row's block of inputs takes."""
+comptime PAIRS_PANELS = STRIPS == 1
+"""Where a panel is only two vectors wide, a tile takes two: each input that it loads then serves four sums."""
+comptime FLOAT_ROWS = 6 if FEW_REGISTERS or PAIRS_PANELS else 8
+"""Rows in a full tile, which leaves registers for the operands."""
 
 
 @always_inline
@@ -15,30 +19,31 @@ def float_tile[
 ](
     sums: FloatPtr,  # [COUNT, ROWS, 2, W]
     inputs: BytePtr,  # [blocks, ROWS] records
-    first: Strip[layout],  # The tile takes COUNT strips of this one's panel.
+    first: Strip[layout],  # The tile takes COUNT strips from this one on.
     blocks: Int,
-    ahead: Int,  # The tile prefetches from this address on, `pace` bytes a block.
-    pace: Int,
+    ahead: Ahead,
 ):
     var acc = Array[Floats, COUNT * ROWS * 2](fill=Floats(0))
     var x = raw[DType.float32](inputs)
-    var next = ahead
-    var step = pace // BLOCK
+    var next = ahead.address
+    var step = ahead.pace // BLOCK
     for block in range(blocks):
         for pair in range(0, BLOCK, 2):
             comptime for i in range(2):
-                fetch_soon(next)
-                comptime if layout == FLOAT32:
-                    fetch_soon(next + 64)
+                comptime for line in range(2 if layout == FLOAT32 else 1):
+                    if ROWS <= 2 and ahead.once:
+                        fetch_once(next + 64 * line)
+                    else:
+                        fetch_soon(next + 64 * line)
+                var weights = Array[Floats, COUNT * 2](fill=Floats(0))
                 comptime for s in range(COUNT):
-                    var strip = first.beside(s)
-                    var low = strip.floats[0](block * BLOCK + pair + i)
-                    var high = strip.floats[1](block * BLOCK + pair + i)
-                    comptime for r in range(ROWS):
-                        comptime at = (s * ROWS + r) * 2
-                        var value = Floats(x[unsafe_offset=r * BLOCK + pair + i])
-                        acc[at] = fma(value, low, acc[at])
-                        acc[at + 1] = fma(value, high, acc[at + 1])
+                    weights[2 * s] = first.beside[s]().floats[0](block * BLOCK + pair + i)
+                    weights[2 * s + 1] = first.beside[s]().floats[1](block * BLOCK + pair + i)
+                comptime for r in range(ROWS):
+                    var value = Floats(x[unsafe_offset=r * BLOCK + pair + i])
+                    comptime for w in range(COUNT * 2):
+                        comptime at = (w // 2 * ROWS + r) * 2 + w % 2
+                        acc[at] = fma(value, weights[w], acc[at])
                 next += step
         x = x.unsafe_offset(ROWS * BLOCK)
     comptime for i in range(COUNT * ROWS * 2):

@@ -8,7 +8,7 @@ from std.math import ceildiv, fma
 from std.memory import bitcast
 from std.sys import CompilationTarget, llvm_intrinsic
 
-from .common import BytePtr, FEW_REGISTERS, FloatPtr, Floats, Ints, W, Words, fetch_nearby, raw
+from .common import Ahead, BytePtr, FEW_REGISTERS, FloatPtr, Floats, Ints, W, Words, fetch_nearby, raw
 from .panels import BLOCK, Q4_0, Q4_K, Q6_K, Q8_0, Strip, code_offset, scale_groups
 
 comptime INTEGER_RECORD = 48
@@ -77,22 +77,21 @@ def integer_tile[
     inputs: BytePtr,
     first: Strip[layout],
     blocks: Int,
-    ahead: Int,
-    pace: Int,
+    ahead: Ahead,
 ):
     """Takes the arguments of `float_tile`."""
     comptime GROUPS = scale_groups(layout)
     comptime RECORD = INTEGER_RECORD // 4
     comptime LINES = 17 if layout == Q8_0 else (14 if layout == Q6_K else 9)
     var acc = Array[Floats, COUNT * ROWS * 2](fill=Floats(0))
-    var step = min(ceildiv(pace, LINES), 64)
+    var step = min(ceildiv(ahead.pace, LINES), 64)
     for block in range(blocks):
         var words = raw[DType.int32](inputs).unsafe_offset(block * ROWS * RECORD)
         var floats = raw[DType.float32](words)
         comptime for line in range(LINES):
-            fetch_nearby(ahead + block * pace + line * step)
+            fetch_nearby(ahead.address + block * ahead.pace + line * step)
         comptime for s in range(COUNT):
-            var strip = first.beside(s)
+            var strip = first.beside[s]()
             comptime for group in range(GROUPS):
                 var dots = Array[Ints, ROWS * 2](fill=Ints(0))
                 comptime for i in range(ROWS * 2):

@@ -10,7 +10,7 @@ from extensibility import InputTensor
 from extensibility import _MutableInputTensor as MutableInputTensor
 from std.memory import stack_allocation
 
-from .common import FloatPtr, IntPtr, W, fetch_soon, load_up_to, raw, store_up_to
+from .common import FloatPtr, IntPtr, copy, fetch_nearby, fetch_soon, raw
 from .crew import Crew, Jobs
 from .norm import NO_NORM, Norm
 from .rope import rotate
@@ -52,6 +52,12 @@ struct Pages(ImplicitlyCopyable):
     @always_inline
     def values(self, sequence: Int, head: Int, position: Int) -> FloatPtr:
         return self.keys(sequence, head, position).unsafe_offset(PAGE * self.width)
+
+    @always_inline
+    def fetch_keys(self, sequence: Int, head: Int, position: Int):
+        var keys = self.keys(sequence, head, position)
+        for i in range(0, PAGE * self.width, 16):
+            fetch_nearby(Int(keys.unsafe_offset(i)))
 
 
 @fieldwise_init
@@ -105,10 +111,13 @@ struct Heads(ImplicitlyCopyable):
         var key = raw[DType.float32](stack_allocation[MAX_DIM, DType.float32, alignment=64]())
         var count = self.count(sequence)
         var value_column = self.row_size - (pages.kv_heads - head) * self.dim
-        for i in range(count * part // parts, count * (part + 1) // parts):
+        var first = count * part // parts
+        for i in range(first, count * (part + 1) // parts):
             var row = self.first_row(sequence) + i
             var position = self.length(sequence) - count + i
             var slot = position & (PAGE - 1)
+            if i == first or slot == 0:
+                pages.fetch_keys(sequence, head, position)
             self.read(key, row, value_column - pages.kv_heads * self.dim, True)
             var keys = pages.keys(sequence, head, position)
             for d in range(self.dim):
@@ -130,12 +139,6 @@ struct _Store(Jobs):
     def job(self, index: Int):
         for head in range(self.pages.kv_heads):
             self.heads.store(self.pages, index // self.parts, head, index % self.parts, self.parts)
-
-
-@always_inline
-def copy(target: FloatPtr, source: FloatPtr, size: Int):
-    for i in range(0, size, W):
-        store_up_to(target.unsafe_offset(i), load_up_to(source.unsafe_offset(i), size - i), size - i)
 
 
 @extensibility.register("pipelines_store")

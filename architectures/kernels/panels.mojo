@@ -42,17 +42,20 @@ def scale_groups(layout: Int) -> Int:
 @fieldwise_init
 struct Strip[layout: Int](TrivialRegisterPassable):
     var panel: BytePtr
+    var panel_bytes: Int
     var lane: Int
 
     @staticmethod
     @always_inline
     def at(weights: BytePtr, panel_bytes: Int, index: Int) -> Self:
         var panel = Int(UInt(index) // UInt(STRIPS))
-        return Self(weights.unsafe_offset(panel * panel_bytes), (index - panel * STRIPS) * W)
+        return Self(weights.unsafe_offset(panel * panel_bytes), panel_bytes, (index - panel * STRIPS) * W)
 
     @always_inline
-    def beside(self, strips: Int) -> Self:
-        return Self(self.panel, self.lane + strips * W)
+    def beside[strips: Int](self) -> Self:
+        """A later strip, counting from the first of a panel."""
+        var panel = self.panel.unsafe_offset(strips // STRIPS * self.panel_bytes)
+        return Self(panel, self.panel_bytes, self.lane + strips % STRIPS * W)
 
     @always_inline
     def floats[half: Int](self, input: Int) -> Floats:

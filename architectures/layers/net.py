@@ -92,10 +92,14 @@ class Net(ABC):
     def cross_attention(self, queries: Value, *, layer: int, scale: float | None = None) -> Value:
         """Attention to the source that `store_source` kept."""
 
-    def head(self) -> list[Value]:
-        """The logits of the rows that the caller chose."""
+    def head(self, hidden: Value) -> list[Value]:
+        """The logits."""
         matrix = "head" if "head" in self.tensors else "embeddings"
-        return [self._product(self.inputs["hidden"].tensor, matrix, "head.bias", None, None, None)]
+        return [self._product(hidden, matrix, "head.bias", None, None, None)]
+
+    def with_head(self, hidden: Value) -> list[Value]:
+        """A forward pass's hidden states and, if the graph is told of rows that need it, the head's results."""
+        return [hidden]
 
     @abstractmethod
     def outputs(self, results: list[Value]) -> list[Value]:

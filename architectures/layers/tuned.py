@@ -66,9 +66,9 @@ class TunedNet(Net):
         operands = [self.inputs["pool"], keys_and_values, *batch, self._number(layer), self._crew]
         ops.inplace_custom("pipelines_store", self.device, operands, parameters={"dim": self.config.head_dim})
 
-    def head(self) -> list[Value]:
+    def head(self, hidden: Value) -> list[Value]:
         """The logits, then each row's log-sum-exp, best ids and best logits."""
-        (logits,) = super().head()
+        (logits,) = super().head(hidden)
         rows = logits.shape[0]
         types = [
             TensorType(DType.float32, [rows], self.device),
@@ -77,6 +77,12 @@ class TunedNet(Net):
         ]
         summary = ops.custom("pipelines_scores", self.device, [logits, self._crew], types)
         return [logits, *(value.tensor for value in summary)]
+
+    def with_head(self, hidden: Value) -> list[Value]:
+        if "head_rows" not in self.inputs:
+            return [hidden]
+        rows = self.inputs["head_rows"].tensor
+        return [hidden, *self.head(self._call("rows", [hidden, rows], [rows.shape[0], hidden.shape[1]]))]
 
     def outputs(self, results: list[Value]) -> list[Value]:
         ops.inplace_custom("pipelines_dismiss", self.device, [self.inputs["crew"], results[-1]])
@@ -113,8 +119,8 @@ class TunedNet(Net):
         window: int = 0,
         bias: str | None = None,
     ) -> Value:
-        keys = ("source_lengths", "source_table") if to_source else ("lengths", "page_table")
-        batch = [self.inputs[name] for name in ("row_offsets", *keys)]
+        own, source = ("row_offsets", "lengths", "page_table"), ("source_offsets", "source_lengths", "source_table")
+        batch = [self.inputs[name] for name in (source if to_source else own)]
         optional = [self._or_unused(rotation), self._optional(norms), self._optional(bias)]
         result = TensorType(DType.float32, [rows.shape[0], self.config.heads * self.config.head_dim], self.device)
         return ops.inplace_custom(

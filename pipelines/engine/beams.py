@@ -5,9 +5,8 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from kvcache.params import TOP_SCORES
 from pipelines.engine.request import Sampling
-from pipelines.engine.sampling import ALL_BANNED, adjust, is_plain
+from pipelines.engine.sampling import ALL_BANNED, adjust, only_bans
 from pipelines.errors import PipelinesError
 from pipelines.models.context import TextContext
 from pipelines.models.logprobs import HeadOutputs
@@ -50,15 +49,18 @@ class BeamSearch:
         return [(parent, token) for _, parent, token in running]
 
     def _continuations(self, head: HeadOutputs, row: int, beam: TextContext, total: float) -> list[tuple[float, int]]:
-        if self._width <= TOP_SCORES and is_plain(self._sampling, beam.generated):
-            ids, scores = head.top_ids[row, : self._width], head.top_logits[row, : self._width] - head.normalizers[row]
-        else:
-            scores = head.logits[row] - head.normalizers[row]
-            adjust(scores, self._sampling, beam)
-            width = min(self._width, len(scores))
-            ids = np.flatnonzero((scores >= np.partition(scores, -width)[-width]) & (scores > -np.inf))
-            scores = scores[ids]
-        return list(zip((scores + total).tolist(), ids.tolist(), strict=True))
+        if (banned := only_bans(self._sampling, beam)) is not None:
+            totals = head.top_logits[row] - head.normalizers[row] + total
+            best = [
+                pair for pair in zip(totals.tolist(), head.top_ids[row].tolist(), strict=True) if pair[1] not in banned
+            ]
+            if len(best) >= self._width:
+                return best[: self._width]
+        scores = head.logits[row] - head.normalizers[row]
+        adjust(scores, self._sampling, beam)
+        width = min(self._width, len(scores))
+        ids = np.flatnonzero((scores >= np.partition(scores, -width)[-width]) & (scores > -np.inf))
+        return list(zip((scores[ids] + total).tolist(), ids.tolist(), strict=True))
 
     def _is_settled(self, best_running: float, length: int) -> bool:
         s = self._sampling

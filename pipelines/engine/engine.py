@@ -3,8 +3,6 @@
 import time
 from collections.abc import Sequence
 
-import numpy as np
-
 from pipelines.engine.job import Job
 from pipelines.engine.request import Request, Update
 from pipelines.engine.scheduler import Batch, Feed, Scheduler
@@ -63,7 +61,6 @@ class Engine:
     def _pass(self, inputs: ModelInputs, feeds: Sequence[Feed]) -> None:
         """One forward pass, and a choice of tokens wherever it reached the end of a sequence."""
         cache = self.model.cache
-        hidden = self.model.extend(inputs).hidden
         rows: list[int] = []
         choosers: list[tuple[Job, int]] = []
         end = 0
@@ -75,11 +72,11 @@ class Engine:
                 end += count
                 if chooses:
                     rows += range(end - 1 - len(context.draft), end)
-                if not context.generated:
-                    cache.publish(context.held, context.tokens)
-        if not rows:
+        head = self.model.extend(inputs, rows).head
+        for context in (context for feed in feeds for context in feed.job.contexts if not context.generated):
+            cache.publish(context.held, context.tokens)
+        if head is None:
             return
-        head = self.model.output_head(hidden if len(rows) == len(hidden) else hidden[np.array(rows)])
         for job, row in choosers:
             try:
                 gained = job.advance(head, row, cache)

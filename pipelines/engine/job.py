@@ -67,15 +67,16 @@ class Job:
 
     def _advance_beams(self, search: BeamSearch, head: HeadOutputs, row: int, cache: KVCacheManager) -> None:
         parents, prompt_length = self.contexts, len(self.request.tokens)
-        children = [
-            TextContext([*parents[parent].tokens, token], prompt_length, cache.fork(parents[parent].held))
-            for parent, token in search.advance(head, row, parents)
-        ]
+        childless = dict(enumerate(parents))
+        children = []
+        for parent, token in search.advance(head, row, parents):
+            held = childless.pop(parent).held if parent in childless else cache.fork(parents[parent].held)
+            children.append(TextContext([*parents[parent].tokens, token], prompt_length, held))
         if not children:
             # The winner goes on as a sequence of known tokens, to be written out and, if wanted, scored.
             winner = TextContext(search.best, prompt_length, cache.fork(parents[0].held))
             cache.rewind(winner.held, prompt_length)
             children, self.search, self.chooses = [winner], None, False
         self.contexts = children
-        for parent in parents:
-            cache.release(parent.held)
+        for context in childless.values():
+            cache.release(context.held)

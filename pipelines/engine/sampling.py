@@ -13,12 +13,17 @@ ALL_BANNED = "the options ban every token that could come next"
 _BLOCK = 256
 
 
-def is_plain(sampling: Sampling, generated: int) -> bool:
-    """Whether `adjust` would change nothing."""
+def only_bans(sampling: Sampling, context: TextContext) -> list[int] | None:
+    """The tokens that `adjust` would ban, if that is all it would do. The head's best tokens then keep their order."""
     s = sampling
     penalized = s.repetition_penalty != 1 or s.presence_penalty or s.frequency_penalty or s.logit_bias
-    banned = s.no_repeat_ngram_size or generated < s.min_new_tokens or _forced(s, generated) is not None
-    return not (penalized or banned)
+    return None if penalized or _forced(s, context.generated) is not None else _banned(s, context)
+
+
+def _banned(sampling: Sampling, context: TextContext) -> list[int]:
+    size = sampling.no_repeat_ngram_size
+    early = sampling.eos_ids if context.generated < sampling.min_new_tokens else ()
+    return [*early, *(_repeating(context.tokens, size) if size else ())]
 
 
 def _forced(sampling: Sampling, generated: int) -> int | None:
@@ -38,10 +43,7 @@ def adjust(scores: np.ndarray, sampling: Sampling, context: TextContext) -> None
     if (s.presence_penalty or s.frequency_penalty) and context.generated:
         seen, counts = np.unique(context.tokens[context.prompt_length :], return_counts=True)
         scores[seen] -= s.presence_penalty + s.frequency_penalty * counts
-    if s.no_repeat_ngram_size:
-        scores[_repeating(context.tokens, s.no_repeat_ngram_size)] = -np.inf
-    if context.generated < s.min_new_tokens:
-        scores[list(s.eos_ids)] = -np.inf
+    scores[_banned(s, context)] = -np.inf
     if (forced := _forced(s, context.generated)) is not None:
         scores[:] = -np.inf
         scores[forced] = 0
@@ -111,15 +113,16 @@ class Sampler:
 
     def choose(self, head: HeadOutputs, row: int, context: TextContext) -> int:
         sampling, logits = self._sampling, head.logits[row]
-        if self._grammar or not is_plain(sampling, context.generated):
+        banned = None if self._grammar else only_bans(sampling, context)
+        if banned is not None and not sampling.temperature and (best := int(head.top_ids[row, 0])) not in banned:
+            return best
+        if banned != []:
             logits = logits.copy()
             adjust(logits, sampling, context)
             if self._grammar:
                 logits[self._grammar.forbidden()] = -np.inf
             if logits.max() == -np.inf:
                 raise PipelinesError(ALL_BANNED)
-        elif not sampling.temperature:
-            return int(head.top_ids[row, 0])
         if sampling.temperature:
             ids, weights = weigh(logits, sampling)
             index = draw(weights, self._random.random())

@@ -1,6 +1,6 @@
 """What every kind of model has: a bundle, its compiled graphs, a tokenizer and a length limit."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 
 import numpy as np
@@ -14,6 +14,7 @@ from pipelines.errors import OptionError, PipelinesError
 from pipelines.machine import available_memory, human_size
 from pipelines.models.batching import Batcher, ModelInputs, PaddedBatcher, RaggedBatcher
 from pipelines.models.compiled import CompiledGraphs
+from pipelines.models.logprobs import HeadOutputs
 from pipelines.options import LoadOptions, check_number
 
 _LIMIT_OF_LAST_RESORT = 512
@@ -23,6 +24,8 @@ _LIMIT_OF_LAST_RESORT = 512
 class ModelOutputs:
     hidden: np.ndarray
     """The final hidden states, one row for each token of the inputs."""
+    head: HeadOutputs | None = None
+    """For the rows that the caller chose."""
 
 
 class PipelineModel:
@@ -39,8 +42,13 @@ class PipelineModel:
     def load_model(self) -> None:
         self.graphs = CompiledGraphs(self.bundle, self.options)
 
-    def execute(self, inputs: ModelInputs, batcher: Batcher) -> ModelOutputs:
-        return ModelOutputs(batcher.collect(inputs, self.graphs.run(inputs.graph, vars(inputs))))
+    def execute(self, inputs: ModelInputs, batcher: Batcher, head_rows: Sequence[int] = ()) -> ModelOutputs:
+        """A ragged graph ends with the output head, which saves a second execution for each token."""
+        results = self.graphs.run(inputs.graph, {**vars(inputs), "head_rows": np.array(head_rows, np.int32)})
+        hidden = batcher.collect(inputs, results)
+        if head_rows and isinstance(batcher, RaggedBatcher):
+            return ModelOutputs(hidden, HeadOutputs(*(result.to_numpy() for result in results[1:])))
+        return ModelOutputs(hidden)
 
     def make_batcher(self, pages: int, *, prefix_cache: bool = False) -> Batcher:
         """With a cache of its own."""

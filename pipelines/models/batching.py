@@ -33,6 +33,8 @@ class RaggedInputs(ModelInputs):
     lengths: np.ndarray
     page_table: np.ndarray
     pool: Buffer
+    source_offsets: np.ndarray | None = None
+    """Where the rows of each source start. Neighbours that share one, as beams do, read it together."""
     source_lengths: np.ndarray | None = None
     source_table: np.ndarray | None = None
 
@@ -81,8 +83,7 @@ class RaggedBatcher(Batcher):
     def decoder_inputs(self, sequences: Sequence[CachedSequence], chunks: Chunks) -> RaggedInputs:
         tokens, offsets = ragged_tokens(chunks)
         starts = [sequence.length for sequence in sequences]
-        sources = [sequence.source for sequence in sequences if sequence.source]
-        return RaggedInputs(
+        inputs = RaggedInputs(
             graph="decode",
             sequences=sequences,
             row_offsets=offsets,
@@ -91,14 +92,26 @@ class RaggedBatcher(Batcher):
             lengths=np.array([start + len(chunk) for start, chunk in zip(starts, chunks, strict=True)], np.int32),
             page_table=self.cache.page_table(sequences),
             pool=self._pool,
-            source_lengths=np.array([source.length for source in sources], np.int32) if sources else None,
-            source_table=self.cache.page_table(sources) if sources else None,
+        )
+        sources = [sequence.source for sequence in sequences if sequence.source]
+        if not sources:
+            return inputs
+        firsts = [i for i, source in enumerate(sources) if not i or source.pages != sources[i - 1].pages]
+        return replace(
+            inputs,
+            source_offsets=offsets[np.array([*firsts, len(sources)])],
+            source_lengths=np.array([sources[i].length for i in firsts], np.int32),
+            source_table=self.cache.page_table([sources[i] for i in firsts]),
         )
 
     def next_inputs(self, previous: ModelInputs, tokens: Sequence[int], row_offsets: np.ndarray) -> RaggedInputs:
         assert isinstance(previous, RaggedInputs)
-        ids, ends = np.array(tokens, np.int32), previous.lengths
-        return replace(previous, tokens=ids, row_offsets=row_offsets, positions=ends, lengths=ends + 1)
+        ids, ends, sources = np.array(tokens, np.int32), previous.lengths, previous.source_offsets
+        if sources is not None:
+            sources = row_offsets[previous.row_offsets.searchsorted(sources)]
+        return replace(
+            previous, tokens=ids, row_offsets=row_offsets, positions=ends, lengths=ends + 1, source_offsets=sources
+        )
 
     def encoder_inputs(
         self, sequences: Sequence[CachedSequence], chunks: Chunks, segments: Chunks | None, positions: Chunks | None

@@ -12,10 +12,12 @@ from architectures.plan import CREW_WORDS
 from architectures.weights.specs import HOST_PREFIX
 from pipelines.bundle.manifest import MEF
 from pipelines.bundle.resolve import Bundle
-from pipelines.machine import usable_cores
+from pipelines.machine import pin_threads, relaxed_timers, usable_cores
 from pipelines.options import LoadOptions
 
 _log = logging.getLogger("pipelines")
+_POOL_THREAD = "\N{FIRE} Thread"
+"""How MAX names the threads of its pool."""
 
 
 class CompiledGraphs:
@@ -31,7 +33,12 @@ class CompiledGraphs:
         cores = usable_cores()
         if options.threads and options.threads > cores:
             _log.warning("Using %d threads, not %d: this process may use no more cores.", cores, options.threads)
-        self._crew = Buffer.from_dlpack(np.full(CREW_WORDS, min(options.threads or cores, cores), np.int64))
+        threads = min(options.threads or cores, cores)
+        self._crew = Buffer.from_dlpack(np.full(CREW_WORDS, threads, np.int64))
+        if self._plan.strategy == "continuous":
+            # With no core to spare, one that slept while Python ran would wake on another's core and wait there.
+            pin_threads(_POOL_THREAD, threads)
+        self._has_run = False
         self.bind(bundle.weights.map_weights())
 
     def bind(self, weights: Mapping[str, np.ndarray]) -> None:
@@ -55,7 +62,13 @@ class CompiledGraphs:
 
     def run(self, graph: str, inputs: Mapping[str, Any]) -> list[Buffer]:
         buffers = [self._crew if name == "crew" else self._buffer(inputs[name]) for name in self._input_names[graph]]
-        return self._models[graph].execute(*buffers)
+        if self._has_run:
+            return self._models[graph].execute(*buffers)
+        # The first execution starts MAX's log thread, which polls every 100 µs for good, interrupting the kernels.
+        with relaxed_timers(0.5):
+            results = self._models[graph].execute(*buffers)
+        self._has_run = True
+        return results
 
     def _buffer(self, value: np.ndarray | Buffer) -> Buffer:
         if isinstance(value, Buffer):

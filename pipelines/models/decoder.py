@@ -70,12 +70,14 @@ class DecoderModel(PipelineModel):
         """Continues a batch whose pages were reserved beforehand, without asking the scheduler."""
         return self.batcher.next_inputs(previous, tokens, self._single_token_offsets[: len(tokens) + 1])
 
-    def extend(self, inputs: ModelInputs) -> ModelOutputs:
+    def extend(self, inputs: ModelInputs, head_rows: Sequence[int] = ()) -> ModelOutputs:
         """Executes, and extends each sequence's cache by its tokens."""
-        outputs = self.execute(inputs, self.batcher)
+        outputs = self.execute(inputs, self.batcher, head_rows)
         spans = itertools.pairwise(inputs.row_offsets.tolist())
         for sequence, (start, end) in zip(inputs.sequences, spans, strict=True):
             self.cache.commit(sequence, outputs.hidden[start:end])
+        if head_rows and outputs.head is None:
+            return ModelOutputs(outputs.hidden, self.output_head(outputs.hidden[np.array(head_rows)]))
         return outputs
 
     def output_head(self, hidden: np.ndarray) -> HeadOutputs:

@@ -75,7 +75,7 @@ def random_matrix(rng, layout, rows, columns, gated=False):
 
 @pytest.mark.parametrize("layout", LAYOUTS)
 @pytest.mark.parametrize(
-    ("rows", "inputs", "outputs"), [(1, 1, 1), (2, 33, 31), (3, 257, 65), (13, 70, 17), (211, 512, 99)]
+    ("rows", "inputs", "outputs"), [(1, 1, 1), (2, 33, 31), (3, 257, 65), (13, 70, 17), (211, 512, 99), (16, 96, 700)]
 )
 def test_product(call, layout, rows, inputs, outputs):
     rng, settings = np.random.default_rng(rows), PRODUCTS[layout]
@@ -124,9 +124,12 @@ def expected_attention(rows, rotation, bias, heads, kv_heads, *, dim, causal, wi
 
 
 @pytest.mark.parametrize("name", ATTENTIONS)
-@pytest.mark.parametrize(("heads", "kv_heads"), [(1, 1), (9, 3), (7, 1)])
-def test_attention(call, name, heads, kv_heads):
-    rng, settings, lengths = np.random.default_rng(heads), ATTENTIONS[name], [1, 33, 290, 7]
+@pytest.mark.parametrize(
+    ("heads", "kv_heads", "lengths"),
+    [(1, 1, [1, 33, 290, 7]), (9, 3, [1, 33, 290, 7]), (7, 1, [1, 33, 290, 7]), (3, 1, [1030, 530])],
+)
+def test_attention(call, name, heads, kv_heads, lengths):
+    rng, settings = np.random.default_rng(heads), ATTENTIONS[name]
     dim = settings["dim"]
     rows = [normal(rng, length, (heads + 2 * kv_heads) * dim) for length in lengths]
     angles = [normal(rng, length, dim // 2) for length in lengths]
@@ -135,8 +138,8 @@ def test_attention(call, name, heads, kv_heads):
 
     def attend(cuts, threads):
         """Through scattered pages that hold NaN, each sequence in chunks that end at these shares of it."""
-        pool = np.full((40, *KVCacheParams(2, kv_heads, dim, 1).page_shape), np.nan, np.float32)
-        table, results = rng.permutation(40).astype(np.int32).reshape(4, 10), [[] for _ in lengths]
+        pool = np.full((33 * len(lengths), *KVCacheParams(2, kv_heads, dim, 1).page_shape), np.nan, np.float32)
+        table, results = rng.permutation(len(pool)).astype(np.int32).reshape(-1, 33), [[] for _ in lengths]
         for low, high in itertools.pairwise(cuts):
             spans = {
                 i: slice(int(low * n), int(high * n)) for i, n in enumerate(lengths) if int(low * n) < int(high * n)
@@ -157,4 +160,6 @@ def test_attention(call, name, heads, kv_heads):
         expected_attention(*pair, bias, heads, kv_heads, **settings) for pair in zip(rows, rotations, strict=True)
     ]
     np.testing.assert_allclose(whole, np.concatenate(expected), atol=2e-5)
-    assert np.array_equal(whole, attend([0, 0.3, 0.31, 0.999, 1] if settings["causal"] else [0, 1], 1))
+    # Short chunks of long sequences are split by segments of keys. One of them crosses from a segment to the next.
+    cuts = [0, 0.3, 0.31, 0.99, 0.999, 1] if settings["causal"] else [0, 1]
+    assert all(np.array_equal(whole, attend(cuts, threads)) for threads in (1, 2))

@@ -43,7 +43,7 @@ def test_speculation_is_exact_and_saves_passes(smol, options, monkeypatch):
     options = {"raw": True, "max_new_tokens": 40, "logprobs": 2, **options}
     loaded, passes = pipelines.load(SMOL, speculate=True), []
     extend = loaded._model.extend
-    monkeypatch.setattr(loaded._model, "extend", lambda inputs: passes.append(1) or extend(inputs))
+    monkeypatch.setattr(loaded._model, "extend", lambda *inputs: passes.append(1) or extend(*inputs))
     assert loaded.generate(code * 4, **options).logprobs == smol.generate(code * 4, **options).logprobs
     assert len(passes) < options["max_new_tokens"]
 
@@ -84,6 +84,7 @@ def test_samples_follow_the_references_distribution(model, tiny_llama):
         {"no_repeat_ngram_size": 2},
         {"num_beams": 4},
         {"num_beams": 3, "no_repeat_ngram_size": 2},
+        {"num_beams": 8, "no_repeat_ngram_size": 1},  # The bans leave too few of the head's best tokens.
     ],
 )
 def test_options_as_in_transformers(gpt2, options):

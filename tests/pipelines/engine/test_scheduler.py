@@ -35,13 +35,14 @@ class StandIn(Seq2SeqModel):
         self._single_token_offsets = np.arange(batch_size + 1, dtype=np.int32)
         self.passes = []
 
-    def execute(self, inputs, batcher):
+    def execute(self, inputs, batcher, head_rows):
         self.passes.append(len(inputs.tokens))
         keys, hidden = self.cache.keys[:, 0, 0, :, 0], []
         for i, span in enumerate(itertools.pairwise(inputs.row_offsets)):
             table, source = inputs.page_table[i], []
             if inputs.source_table is not None:
-                source = keys[inputs.source_table[i]].ravel()[: inputs.source_lengths[i]].tolist()
+                shared = inputs.source_offsets.searchsorted(span[0], "right") - 1
+                source = keys[inputs.source_table[shared]].ravel()[: inputs.source_lengths[shared]].tolist()
             for token, position in zip(inputs.tokens[slice(*span)], inputs.positions[slice(*span)], strict=True):
                 keys[table[position // PAGE_SIZE], position % PAGE_SIZE] = token
                 hidden.append([state(keys[table].ravel()[: position + 1].tolist(), source)])

@@ -1,6 +1,9 @@
 """The runtime API and scoring, against transformers."""
 
 import gc
+import os
+import subprocess
+import sys
 from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
@@ -13,6 +16,18 @@ from tests.support.checkpoints import copy_of, random_ids, tiny
 from tests.support.reference import assert_close, echoed
 
 IDS = random_ids(90)
+PINNED = """
+import os, sys, pipelines
+pipelines.load(sys.argv[1], threads=int(sys.argv[2]))
+print(sum(len(os.sched_getaffinity(int(thread))) == 1 for thread in os.listdir("/proc/self/task")))
+"""
+IDLING = """
+import resource, sys, time, pipelines
+pipelines.load(sys.argv[1]).generate([5], max_new_tokens=1)
+before = resource.getrusage(resource.RUSAGE_SELF).ru_nvcsw
+time.sleep(0.5)
+print(resource.getrusage(resource.RUSAGE_SELF).ru_nvcsw - before)
+"""
 
 
 @pytest.fixture
@@ -28,6 +43,20 @@ def test_logits_and_hidden_states_after_a_rewind(smol):
         assert sequence.token_ids == ids[:41] + ids[:9]
     assert_close(result.logits, reference.logits(SMOL, ids[:41] + ids[:9])[-1:])
     assert_close(result.hidden_states, reference.hidden_states(SMOL, ids[:41] + ids[:9])[41:])
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="only Linux lets timers be relaxed")
+def test_an_idle_model_sleeps(tiny_llama):
+    """Left alone, a thread of MAX's wakes thousands of times a second."""
+    assert int(subprocess.check_output([sys.executable, "-c", IDLING, tiny_llama])) < 200
+
+
+@pytest.mark.skipif(
+    sys.platform != "linux" or len(os.sched_getaffinity(0)) != 2, reason="counts on a pool of two threads"
+)
+@pytest.mark.parametrize(("threads", "pinned"), [("2", 2), ("1", 0)])
+def test_threads_are_pinned_only_if_they_fill_the_cores(tiny_llama, threads, pinned):
+    assert int(subprocess.check_output([sys.executable, "-c", PINNED, tiny_llama, threads])) == pinned
 
 
 def test_a_real_model_after_a_weight_swap():
