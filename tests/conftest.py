@@ -10,6 +10,7 @@ os.environ["PIPELINES_CACHE_DIR"] = str(CACHE / "bundles")
 os.environ["MODULAR_CACHE_DIR"] = str(CACHE / "max")
 os.environ["HF_HUB_DISABLE_TELEMETRY"] = "1"
 os.environ.pop("PIPELINES_API_KEY", None)
+os.environ.pop("PYTHONDONTWRITEBYTECODE", None)  # Or each command that a test starts compiles our source again.
 hypothesis.settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
 hypothesis.settings.load_profile("seeded")
 pytest.register_assert_rewrite("tests.support.reference", "tests.support.processes")

@@ -21,7 +21,13 @@ def test_smollm2(name):
     for text in ("The capital of France is", "東京は日本の首都です。Москва — столица России. 😀"):
         assert loaded.tokenize(text) == reference.tokenizer(name).encode(text)
         assert_decoder_matches(loaded, name, loaded.tokenize(text), new=16)
-    assert_decoder_matches(loaded, name, reference.prose_ids(name, 2000))
+    assert_decoder_matches(loaded, name, reference.prose_ids(name, 600))
+
+
+@slow
+@pytest.mark.parametrize("name", [SMOL, "HuggingFaceTB/SmolLM2-360M-Instruct"])
+def test_smollm2_on_a_long_prompt(name):
+    assert_decoder_matches(pipelines.load(name), name, reference.prose_ids(name, 2000))
 
 
 @slow

@@ -96,6 +96,7 @@ def test_revisions_and_cached_starts(hub, tiny_llama, tmp_path):
     assert generate(hub, "--quantization-encoding", "float32") == answer_of(newer)
 
 
+@pytest.mark.slow  # The hub client waits between its retries.
 def test_an_interrupted_download_is_not_used(hub, tiny_llama):
     publish(hub, tiny_llama)
     hub.cuts = True

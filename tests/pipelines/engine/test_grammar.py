@@ -27,18 +27,20 @@ SCHEMAS = [
 ]
 
 
-def test_sampled_outputs_validate(smol):
+@pytest.mark.parametrize("cases", [2, pytest.param(10, marks=pytest.mark.slow)])
+def test_sampled_outputs_validate(smol, cases):
     finished = 0
     for number, schema in enumerate(SCHEMAS):
-        prompts = [f"Give one short example of this JSON schema, for case {i}: {json.dumps(schema)}" for i in range(10)]
+        prompts = [
+            f"Give one short example of this JSON schema, for case {i}: {json.dumps(schema)}" for i in range(cases)
+        ]
         for each in smol.generate(prompts, json_schema=schema, temperature=0.8, seed=number, max_new_tokens=200):
             if each.finish_reason == "stop":
                 jsonschema.validate(json.loads(each.text), schema)
                 finished += 1
             else:
                 assert (each.finish_reason, len(each.token_ids)) == ("length", 200)
-    print(f"{finished} of 100 finished")
-    assert finished >= 90
+    assert finished >= 0.9 * cases * len(SCHEMAS)
 
 
 @pytest.mark.parametrize(

@@ -25,11 +25,12 @@ ISOLATE = ["unshare", "--net", "--map-root-user", "sh", "-c", 'ip link set lo up
 isolated = pytest.mark.skipif(BUNDLE_VARIABLE not in os.environ, reason="runs inside test_in_a_network_of_their_own")
 
 
-def test_in_a_network_of_their_own(tmp_path):
+@pytest.mark.parametrize("marks", ["not slow", pytest.param("slow", marks=pytest.mark.slow)])
+def test_in_a_network_of_their_own(tmp_path, marks):
     if subprocess.run(["sh", "-c", '"$@"', "sh", *ISOLATE, "true"], check=False).returncode:
         pytest.skip("needs unshare and ip, and leave to make a network namespace")
     pipelines.export(SMOL, tmp_path / "bundle")
-    command = [*ISOLATE, sys.executable, "-m", "pytest", "-q", __file__, "-k", "isolated_"]
+    command = [*ISOLATE, sys.executable, "-m", "pytest", "-q", __file__, "-k", "isolated_", "-m", marks]
     environment = os.environ | {BUNDLE_VARIABLE: str(tmp_path / "bundle")}
     done = subprocess.run(command, env=environment, cwd=ROOT, capture_output=True, text=True, timeout=900, check=False)
     assert (done.returncode, "skipped" in done.stdout) == (0, False), done.stdout[-8000:]
@@ -85,6 +86,7 @@ def test_isolated_a_client_that_leaves_stops_its_work(replicas):
     assert replicas.metric("cancelled_sequences_total") == 1
 
 
+@pytest.mark.slow
 @isolated
 def test_isolated_a_killed_replica_comes_back_without_compiling(replicas, bundle, cache):
     def ask(seed):
@@ -107,6 +109,7 @@ def test_isolated_a_killed_replica_comes_back_without_compiling(replicas, bundle
     assert not list(cache.glob("graphs/*"))
 
 
+@pytest.mark.slow
 @isolated
 def test_isolated_joining_a_cluster_and_the_application_builder(bundle, tmp_path):
     import ray
