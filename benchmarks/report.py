@@ -58,6 +58,6 @@ def draw_chart(found: Sequence[Result], path: Path) -> None:
     axes.bar_label(bars, fmt="%.2f", label_type="center")
     axes.scatter([each.target for each in rates], labels, marker="|", s=220, color="black", zorder=3)
     axes.axvline(1, color="grey", linewidth=0.6)
-    axes.set_xlabel("Our speed over theirs. Black marks are targets; orange bars miss them.")
+    figure.supxlabel("Our speed over theirs. Black marks are targets; orange bars miss them.", fontsize="medium")
     axes.margins(y=0.01)
     figure.savefig(path, dpi=100)
