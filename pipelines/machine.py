@@ -12,24 +12,16 @@ import sys
 from collections.abc import Iterator
 from pathlib import Path
 
-_CGROUP = Path("/sys/fs/cgroup")
+from pipelines import cgroups
+
 # x86 lists much beside its instruction sets; these are the ones that a compiler may use unasked.
 _X86_INSTRUCTIONS = re.compile(r"s?sse|pni|avx|amx|apx|fma|f16c|bmi|abm|adx|popcnt|movbe|gfni|v?pclmul|xop|tbm")
 _SET_TIMER_SLACK, _GET_TIMER_SLACK = 29, 30  # Linux's numbers for prctl
 
 
-def _cgroup(name: str) -> list[int]:
-    """A control group's numbers; none where there is no such file or no limit."""
-    try:
-        return [int(word) for word in (_CGROUP / name).read_text().split()]
-    except (OSError, ValueError):
-        return []
-
-
 def usable_cores() -> int:
     cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
-    quota = _cgroup("cpu.max")
-    return min(cores, math.ceil(quota[0] / quota[1])) if quota else cores
+    return min([cores, *map(math.ceil, cgroups.cpu_limits())])
 
 
 def pin_threads(name: str, count: int) -> None:
@@ -49,9 +41,8 @@ def available_memory() -> int:
     import psutil
 
     available = psutil.virtual_memory().available
-    if limit := _cgroup("memory.max"):
-        available = min(available, limit[0] - psutil.Process().memory_info().rss)
-    return int(available)
+    own = psutil.Process().memory_info().rss
+    return int(min([available, *(limit - max(used, own) for limit, used in cgroups.memory_limits())]))
 
 
 @functools.cache
@@ -84,6 +75,13 @@ def relaxed_timers(seconds: float) -> Iterator[None]:
         yield
     finally:
         prctl(_SET_TIMER_SLACK, max(before, 0), 0, 0, 0)
+
+
+def skip_native_exit_handlers() -> None:
+    """Makes this process end, with its status, as soon as Python has shut down. Needs glibc."""
+    libc = ctypes.CDLL(None)
+    if hasattr(libc, "on_exit"):
+        libc.on_exit(libc._exit, None)  # Handlers run last first, and this one does not return.
 
 
 def human_size(size: float) -> str:
