@@ -1,85 +1,78 @@
-"""Works out a file's text encoding."""
+"""Turns a user's file into lines of text."""
 
-import codecs
 import logging
-import re
+import math
 from collections.abc import Iterator
 from pathlib import Path
+from typing import TYPE_CHECKING
 
 from dataprocessing.errors import InputError
 
-_MARKS = (
-    (codecs.BOM_UTF32_LE, "utf-32"),
-    (codecs.BOM_UTF32_BE, "utf-32"),
-    (codecs.BOM_UTF16_LE, "utf-16"),
-    (codecs.BOM_UTF16_BE, "utf-16"),
-    (codecs.BOM_UTF8, "utf-8"),
-)
-_UNDECODED = re.compile("[\udc80-\udcff]")
-_DECODED = re.compile("[^\x00-\x7f\udc80-\udcff]")
-# Western text has few accented letters in a row, and no quotation marks or symbols inside its words.
-_NOT_WESTERN = re.compile("[^\x00-\x7f\xa0]{5}|[a-z][ƒ†‡ˆ‰˜‚„ŠŒŽŸ¤¥¦¨¬¯¸¡¢¿][a-z]|[a-z][À-ÖØ-Þ][a-z]")
+if TYPE_CHECKING:
+    from charset_normalizer import CharsetMatch
+
+_ENCODINGS = ["utf_32", "utf_16", "utf_16_le", "utf_16_be", "utf_8", "cp1252"]
+"""In order of preference. The first two need a byte order mark."""
+_GIBBERISH = 0.8
+"""On charset-normalizer's scale of disorder."""
 _REMEDY = "save it as UTF-8, or name its encoding with --encoding"
 _log = logging.getLogger("pipelines")
 
 
-def lines(path: Path, encoding: str) -> Iterator[str]:
-    """With every kind of line ending read as a newline, and without byte order marks or DOS's end-of-file mark."""
-    with path.open(encoding=encoding) as file:
-        for line in file:
-            yield line.removeprefix("\ufeff").removesuffix("\x1a")
+class TextFile:
+    """May be read several times, and refuses to go on if it has changed in between."""
+
+    def __init__(self, path: Path, name: str, encoding: str | None = None) -> None:
+        self._path, self._name = path, name
+        self._stamp = self._current_stamp()
+        self._encoding = encoding or _detect(path.read_bytes(), name)
+
+    def lines(self) -> Iterator[str]:
+        """With every kind of line ending read as a newline, and without byte order marks or DOS's end-of-file mark."""
+        try:
+            with self._path.open(encoding=self._encoding) as file:
+                for number, line in enumerate(file, 1):
+                    self._check_unchanged()
+                    if "\0" in line:
+                        raise InputError(f"{self._name} is not a text file: line {number} holds a NUL; {_REMEDY}")
+                    yield line.removeprefix("\ufeff").removesuffix("\x1a")
+        except LookupError:
+            raise InputError(f"{self._encoding!r} is not the name of a text encoding") from None
+        except UnicodeError as error:
+            self._check_unchanged()
+            raise InputError(f"{self._name} is not valid {self._encoding} ({error}); {_REMEDY}") from None
+        self._check_unchanged()
+
+    def _current_stamp(self) -> tuple[int, ...]:
+        status = self._path.stat()
+        return status.st_ino, status.st_size, status.st_mtime_ns
+
+    def _check_unchanged(self) -> None:
+        if not self._path.exists() or self._current_stamp() != self._stamp:
+            raise InputError(f"{self._name} changed while it was being read; run the command again once it is final")
 
 
-def detect_encoding(path: Path, name: str, given: str | None = None) -> str:
-    """Reads the whole file, so that a fault in its last line is known before any work starts."""
-    with path.open("rb") as file:
-        start = file.read(4096)
-    encoding = given or next((each for mark, each in _MARKS if start.startswith(mark)), None) or _unmarked_utf16(start)
-    if encoding is None:
-        encoding = _utf8_or_western(path, name)
-    try:
-        with path.open(encoding=encoding, errors="surrogateescape") as file:
-            for number, line in enumerate(file, 1):
-                if "\0" in line:
-                    raise InputError(f"{name} is not a text file: line {number} holds a NUL; save it as text or CSV")
-                if _UNDECODED.search(line):
-                    raise InputError(f"{name}, line {number}: not valid {encoding}; {_REMEDY}")
-    except LookupError:
-        raise InputError(f"{encoding!r} is not the name of a text encoding") from None
-    except UnicodeError as error:
-        raise InputError(f"{name} is cut short or is not valid {encoding} ({error}); {_REMEDY}") from None
+def _detect(content: bytes, name: str) -> str:
+    from charset_normalizer import from_bytes
+
+    matches = from_bytes(content, steps=32, threshold=math.inf, cp_isolation=_ENCODINGS, preemptive_behaviour=False)
+    found = [encoding for match in matches for encoding in match.could_be_from_charset if _is_credible(encoding, match)]
+    if not found:
+        raise InputError(f"{name} is not a text file in UTF-8, UTF-16 or Windows-1252; {_REMEDY}")
+    encoding = min(found, key=_ENCODINGS.index)
+    if encoding == "cp1252":
+        _log.warning("%s is not UTF-8; reading it as Windows-1252. --encoding names another.", name)
     return encoding
 
 
-def _unmarked_utf16(start: bytes) -> str | None:
-    even, odd = start[::2].count(0), start[1::2].count(0)
-    if odd > len(start) // 32 and even <= odd // 8:
-        return "utf-16-le"
-    return "utf-16-be" if even > len(start) // 32 and odd <= even // 8 else None
-
-
-def _utf8_or_western(path: Path, name: str) -> str:
-    good = bad = foreign = None
-    with path.open(encoding="utf-8", errors="surrogateescape") as file:
-        for number, line in enumerate(file, 1):
-            if "\0" in line:
-                return "utf-8"  # The caller names it as binary.
-            if line.isascii():
-                continue
-            good = good or (number if _DECODED.search(line) else None)
-            if _UNDECODED.search(line):
-                bad = bad or number
-                western = line.encode(errors="surrogateescape").decode("cp1252", "surrogateescape")
-                foreign = foreign or (number if _NOT_WESTERN.search(western) else None)
-    if not bad:
-        return "utf-8"
-    if good:
-        raise InputError(f"{name} mixes encodings: line {good} is UTF-8, but line {bad} is not; {_REMEDY}")
-    if foreign:
-        raise InputError(f"{name}, line {foreign}: not UTF-8, and it does not look like Windows-1252; {_REMEDY}")
-    _log.warning("%s is not UTF-8 (line %d); reading it as Windows-1252. --encoding names another.", name, bad)
-    return "cp1252"
+def _is_credible(encoding: str, match: "CharsetMatch") -> bool:
+    """Two of the encodings can read almost any bytes."""
+    if encoding == "cp1252":
+        return match.chaos < _GIBBERISH and match.raw.decode(errors="ignore").isascii()  # Or part of it is UTF-8.
+    if encoding in ("utf_16_le", "utf_16_be"):
+        return "\n" in str(match) or "\r" in str(match) or max(str(match), default="") <= "\xff"
+    return True
 
 
 def read_text(path: Path, name: str, encoding: str | None = None) -> str:
-    return "".join(lines(path, detect_encoding(path, name, encoding)))
+    return "".join(TextFile(path, name, encoding).lines())

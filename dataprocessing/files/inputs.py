@@ -1,15 +1,23 @@
-"""Reads the items of a text, JSON Lines, CSV or TSV file, one at a time."""
+"""Reads the items of a text, JSON, JSON Lines, CSV or TSV file, one at a time."""
 
+import csv
+import itertools
 import json
+import logging
+import re
 from collections.abc import Iterator
 from pathlib import Path
+from typing import Any
 
 from dataprocessing.errors import InputError
-from dataprocessing.files import decoding
-from dataprocessing.files.rows import Row, id_column, text_column
-from dataprocessing.files.tables import Table
+from dataprocessing.files.decoding import TextFile
+from dataprocessing.files.rows import USUAL_COLUMNS, Row, id_column, text_column
+from dataprocessing.files.tables import SEPARATORS, Table
 
 _FORMAT_OF = {".jsonl": "jsonl", ".ndjson": "jsonl", ".json": "jsonl", ".csv": "csv", ".tsv": "tsv", ".tab": "tsv"}
+_ARRAY_START = re.compile(r'\[\s*(\{\s*(".*)?|".*"\s*[,\]])?$')
+_COLUMN_NAME = re.compile(r"([^\W\d][\w.-]*( [\w.-]+)?)?")
+_log = logging.getLogger("pipelines")
 
 
 class InputFile:
@@ -18,44 +26,75 @@ class InputFile:
     def __init__(
         self, path: Path, name: str, *, kind: str | None = None, column: str | None = None, encoding: str | None = None
     ) -> None:
-        self._path, self._name, self._column = path, name, column
-        self._encoding = decoding.detect_encoding(path, name, encoding)
-        self._kind = kind or _FORMAT_OF.get(Path(name).suffix.lower()) or self._guess()
+        self._name, self._column = name, column
+        self._lines = TextFile(path, name, encoding).lines
+        self._kind = kind or _FORMAT_OF.get(Path(name).suffix.lower()) or self._check_plain()
         if self._kind == "text" and column is not None:
             raise InputError(f"{name} is read as plain lines, which have no columns; set --input-format")
         tabular = self._kind in ("csv", "tsv")
         self._table = Table(self._lines, name, column, tabs=self._kind == "tsv") if tabular else None
-        self.count, usable, first = 0, 0, None
+        self.count, usable, first, gap = 0, 0, None, None
         for row in self:
+            if row.follows_blank and first:
+                gap = gap or row.place
             self.count, usable, first = self.count + 1, usable + (row.problem is None), first or row
         if not usable:
             raise InputError(f"{first.place}: {first.problem}" if first else f"{name} holds no rows")
+        if gap:
+            _log.warning("%s: blank rows, such as the one before this, are skipped and get no index.", gap)
 
     def __iter__(self) -> Iterator[Row]:
         if self._table:
-            yield from self._table
-            return
+            return iter(self._table)
+        first, *others = self._first_lines(2) or [""]
+        if self._kind != "text" and first.startswith("[") and not (others and _is_json(first)):
+            return self._array_rows()
+        return self._line_rows()
+
+    def _first_lines(self, count: int) -> list[str]:
+        return list(itertools.islice(filter(None, map(str.strip, self._lines())), count))
+
+    def _line_rows(self) -> Iterator[Row]:
+        previous = 0
         for number, line in enumerate(self._lines(), 1):
             place = f"{self._name}, line {number}"
             if not line.strip():
                 continue
             if self._kind == "text":
-                yield Row(line.removesuffix("\n"), place=place)
-            elif line.strip() in ("[", "{", "[{"):
-                raise InputError(f"{place}: this is one JSON document; JSON Lines has one whole object on each line")
+                yield Row(line.removesuffix("\n"), place=place, follows_blank=number > previous + 1)
+            elif line.strip() == "{" and not previous:
+                raise InputError(f"{place}: this is one JSON object; give an array of items, or one on each line")
             else:
                 yield self._json_row(line, place)
+            previous = number
 
-    def _lines(self) -> Iterator[str]:
-        return decoding.lines(self._path, self._encoding)
+    def _array_rows(self) -> Iterator[Row]:
+        text = "".join(self._lines())
+        try:
+            items = json.loads(text)
+        except (ValueError, RecursionError) as error:
+            raise InputError(f"{self._name} starts like a JSON array, but is not valid JSON: {error}") from None
+        for index, item in enumerate(items):
+            yield self._item_row(item, f"{self._name}, item {index}")
 
-    def _guess(self) -> str:
-        """A name that says nothing means plain lines, unless the first one is plainly a header or a record."""
-        first = next((line.strip() for line in self._lines() if line.strip()), "")
-        header = "\t" in first and {"prompt", "text"} & {cell.strip().casefold() for cell in first.split("\t")}
-        record = first.startswith('{"') and self._json_row(first, "").problem is None
-        if header or record:
-            kind = "tsv" if header else "jsonl"
+    def _check_plain(self) -> str:
+        """A name that says nothing means plain lines, unless the first ones are plainly JSON or a table."""
+        lines = self._first_lines(6)
+        first = "".join(lines[:1])
+        heads = [line[:2000] for line in lines]
+        kind = None
+        if (first.startswith("{") and _is_json(first)) or _ARRAY_START.match(first[:2000] + first[2000:][-2:]):
+            kind = "jsonl"
+        for separator in SEPARATORS:
+            rows = [next(csv.reader([line], delimiter=separator)) for line in heads]
+            table = "tsv" if separator == "\t" else "csv"
+            if _has_usual_header(rows):
+                kind = kind or table
+            elif not kind and len(rows) > 2 and len(rows[0]) > 1 and _is_header(rows, 0):
+                _log.warning(
+                    "%s is read as plain lines; if it is a table, set --input-format to %s.", self._name, table
+                )
+        if kind:
             raise InputError(f"{self._name} starts like a {kind} file; set --input-format to {kind}, or to text")
         return "text"
 
@@ -64,10 +103,13 @@ class InputFile:
             record = json.loads(line)
         except (ValueError, RecursionError) as error:
             return Row(place=place, problem=f"not valid JSON ({getattr(error, 'msg', 'too deep or too long')})")
+        return self._item_row(record, place)
+
+    def _item_row(self, record: Any, place: str) -> Row:
         if isinstance(record, str) and self._column is None:
             return Row(record, place=place)
         if not isinstance(record, dict):
-            return Row(place=place, problem="expected a JSON object")
+            return Row(place=place, problem="expected a JSON object or string")
         names = list(record)
         row_id = None if (at := id_column(names)) is None else record[names[at]]
         try:
@@ -78,3 +120,31 @@ class InputFile:
         if not isinstance(text, str) or not text.strip():
             return Row(id=row_id, place=place, problem=f"its {names[index]!r} is empty or not a text")
         return Row(text, row_id, place)
+
+
+def _is_json(line: str) -> bool:
+    try:
+        json.loads(line)
+    except (ValueError, RecursionError):
+        return False
+    return True
+
+
+def _is_header(rows: list[list[str]], number: int) -> bool:
+    """Whether a row holds only short names, and the next is as wide."""
+    cells = rows[number]
+    same_width = [len(row) for row in rows[number + 1 : number + 2]] == [len(cells)]
+    return same_width and all(_COLUMN_NAME.fullmatch(cell.strip()) for cell in cells)
+
+
+def _has_usual_header(rows: list[list[str]]) -> bool:
+    for number, cells in enumerate(rows):
+        names = {cell.strip().casefold() for cell in cells}
+        if len(cells) == 1:
+            found = number == 0 and names <= {*USUAL_COLUMNS} and len(rows) > 1
+        else:
+            plainly_first = number == 0 and not any(cell.startswith(" ") for cell in cells)
+            found = bool(names & {*USUAL_COLUMNS, "id"}) and (plainly_first or _is_header(rows, number))
+        if found:
+            return True
+    return False

@@ -16,6 +16,8 @@ class Row:
     """Its file and line."""
     problem: str | None = None
     """Why it has no text. The other rows go on."""
+    follows_blank: bool = False
+    """A blank row, which was skipped, stands before it."""
 
 
 def _plain(name: str) -> str:

@@ -11,12 +11,16 @@ from dataclasses import dataclass, replace
 from dataprocessing.errors import InputError
 from dataprocessing.files.rows import Row, id_column, matching, text_column
 
-_SEPARATORS = ",;\t|"
+SEPARATORS = ",;\t|"
 _NO_SEPARATOR = "\x1f"
 """For one column: a spreadsheet quotes only its own separator, and the file does not show which that was."""
 _SAMPLE = 50
 _log = logging.getLogger("pipelines")
 Record = tuple[int, list[str]]
+
+
+class _TableError(InputError):
+    """Its message starts with a line, and lacks the file's name."""
 
 
 @dataclass(frozen=True)
@@ -25,8 +29,8 @@ class _Dialect:
     quoted: bool = True
     spaced: bool = False
 
-    def records(self, lines: Iterable[str]) -> Iterator[Record]:
-        """Those that are not blank, each with its first line."""
+    def records(self, lines: Iterable[str], *, blanks: bool = False) -> Iterator[Record]:
+        """Each with its first line."""
         reader = csv.reader(
             lines,
             delimiter=self.separator,
@@ -37,15 +41,15 @@ class _Dialect:
         line = 1
         try:
             for cells in reader:
-                if _filled(cells) and not (line == 1 and re.fullmatch("sep=.?", "".join(cells))):
+                if (blanks or _filled(cells)) and not (line == 1 and re.fullmatch("sep=.?", "".join(cells))):
                     yield line, cells
                 line = reader.line_num + 1
         except csv.Error as error:
-            raise InputError(f"line {line}: a quotation mark is not closed, or text follows one ({error})") from None
+            raise _TableError(f"line {line}: a quotation mark is not closed, or text follows one ({error})") from None
 
     def sample(self, lines: Iterable[str]) -> list[Record]:
         found: list[Record] = []
-        with contextlib.suppress(InputError):
+        with contextlib.suppress(_TableError):
             for record in itertools.islice(self.records(lines), _SAMPLE):
                 found.append(record)
         return found
@@ -62,7 +66,7 @@ class Table:
         try:
             self._dialect, (self._start, self._header) = self._find_header(column, tabs)
             self._text = self._choose(column)
-        except InputError as error:
+        except _TableError as error:
             raise InputError(f"{name}, {error}") from None
         self._id = id_column(self._header)
         if len(self._header) == 1:
@@ -73,12 +77,17 @@ class Table:
             self._dialect = replace(self._dialect, quoted=False)
 
     def __iter__(self) -> Iterator[Row]:
-        width = len(self._header)
+        width, follows_blank = len(self._header), False
         try:
-            for line, cells in self._dialect.records(self._lines()):
-                if line > self._start and not (width > 1 and cells == self._header):
-                    yield self._row(cells, f"{self._name}, line {line}")
-        except InputError as error:
+            for line, cells in self._dialect.records(self._lines(), blanks=True):
+                if line <= self._start or (width > 1 and cells == self._header):
+                    continue
+                # An empty line has no cell. `""` is how a writer keeps the place of a lone column's empty one.
+                blank = not _filled(cells) and not (width == 1 and cells == [""])
+                if not blank:
+                    yield replace(self._row(cells, f"{self._name}, line {line}"), follows_blank=follows_blank)
+                follows_blank = blank
+        except _TableError as error:
             raise InputError(f"{self._name}, {error}") from None
 
     def _row(self, cells: list[str], place: str) -> Row:
@@ -97,13 +106,13 @@ class Table:
         try:
             index = text_column(self._header, column)
         except InputError as error:
-            raise InputError(f"line {self._start}: {error}") from None
+            raise _TableError(f"line {self._start}: {error}") from None
         if not matching(self._header, column):
             _log.warning("%s: taking line %d, %r, as the header.", self._name, self._start, self._header[index][:40])
         return index
 
     def _find_header(self, column: str | None, tabs: bool) -> tuple[_Dialect, Record]:
-        separators = "\t,;|" if tabs else _SEPARATORS
+        separators = "\t,;|" if tabs else SEPARATORS
         samples = {each: each.sample(self._lines()) for each in map(_Dialect, separators)}
         named = [(dialect, header) for dialect, sample in samples.items() for header in _headers(sample, column)]
         if named:
@@ -111,7 +120,7 @@ class Table:
             above = [line for line, _ in samples[dialect] if line < header[0]]
             plainly_header = len(header[1]) > 1 and not any(cell.startswith(" ") for cell in header[1])
             if column is None and len(above) > 1 and above[-1] + 1 == header[0] and not plainly_header:
-                raise InputError(f"line {header[0]}: this may be the header or a row; name the header with --column")
+                raise _TableError(f"line {header[0]}: this may be the header or a row; name the header with --column")
             if above:
                 _log.warning("%s: the header is on line %d; what stands above it is skipped.", self._name, header[0])
             return dialect, header
@@ -123,9 +132,9 @@ class Table:
         dialect = _Dialect(_NO_SEPARATOR, quoted=not tabs or bool(_Dialect(_NO_SEPARATOR).sample(self._lines())))
         first = list(itertools.islice(dialect.records(self._lines()), 2))
         if not first:
-            raise InputError("line 1: the file is empty")
+            raise _TableError("line 1: the file is empty")
         if column is None and len(first) == 2 and first[1][0] > first[0][0] + 1:
-            raise InputError(f"line {first[0][0]}: this may be a title or the header; name the header with --column")
+            raise _TableError(f"line {first[0][0]}: this may be a title or the header; name the header with --column")
         return dialect, first[0]
 
     def _quotes_are_sound(self) -> bool:
@@ -133,7 +142,7 @@ class Table:
         try:
             records = self._dialect.records(self._lines())
             return not any("\n" in cell and "\t" in cell for _, cells in records for cell in cells)
-        except InputError:
+        except _TableError:
             return False
 
 

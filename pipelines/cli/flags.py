@@ -74,11 +74,14 @@ SAMPLING = (
 )
 FILES = (
     flag(
-        "--input-file", str, "Text with one item a line, JSON Lines, CSV or TSV; - is standard input.", metavar="FILE"
+        "--input-file",
+        str,
+        "Text with one item a line, JSON, JSON Lines, CSV or TSV; - is standard input.",
+        metavar="FILE",
     ),
-    flag("--input-format", click.Choice(["text", "jsonl", "csv", "tsv"]), "[default: from the file's name]"),
+    flag("--input-format", click.Choice(["text", "jsonl", "json", "csv", "tsv"]), "[default: from the file's name]"),
     flag("--column", str, "The column or key with the text. [default: prompt, text, or the only one]"),
-    flag("--encoding", str, "The input's text encoding. [default: detected]"),
+    flag("--encoding", str, "The input's text encoding. [default: UTF-8, UTF-16 or Windows-1252]"),
     flag("--output-file", FILE, "Write JSON Lines here."),
     flag("--resume", bool, "Continue an interrupted run into --output-file."),
     flag("--json as_json", bool, "Print one JSON object for each item."),

@@ -9,6 +9,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from dataprocessing.errors import InputError
+from dataprocessing.files.decoding import read_text
 from dataprocessing.files.inputs import InputFile
 
 TEXTS = ["Café, s’il vous plaît", 'He said "no"; she left', "Costs 5 €"]
@@ -25,6 +26,7 @@ ROWS = [("id", "text"), *zip(IDS, TEXTS, strict=True)]
 CLEAN = {
     "txt": "".join(f"{text}\n" for text in TEXTS),
     "jsonl": "".join(json.dumps({"id": id, "text": text}, ensure_ascii=False) + "\n" for id, text in ROWS[1:]),
+    "json": json.dumps([{"id": id, "text": text} for id, text in ROWS[1:]], ensure_ascii=False, indent=1) + "\n",
     "csv": table(ROWS),
     "tsv": table(ROWS, "\t"),
 }
@@ -99,11 +101,21 @@ def test_choosing_the_column(tmp_path, content, column):
         ("csv", "id,text\n", "holds no rows"),
         ("csv", b"PK\x03\x04\x14\x00\x06\x00\x08\x00\x00\x00!\x00\xff", "not a text file"),
         ("txt", "", "holds no rows"),
-        ("txt", "é\n".encode() + "é\n".encode("cp1252"), "line 1 is UTF-8, but line 2 is not"),
-        ("txt", "ok\nПривет, мир\n".encode("cp1251"), "line 2.*--encoding"),
-        ("txt", "Hello\n".encode("utf-16")[:-1], "cut short"),
+        ("txt", "é\n".encode() + "é\n".encode("cp1252"), "--encoding"),
+        ("txt", "こんにちは、世界\n".encode("shift_jis"), "--encoding"),
+        ("csv", "id,text\n1,日本語のテキストです\n".encode("shift_jis"), "--encoding"),
+        ("txt", b"one\0 two\nthree\n!", "holds a NUL"),
+        ("txt", "ok\nПривет, мир\n".encode("cp1251"), "--encoding"),
+        ("txt", "Hello\n".encode("utf-16")[:-1], "not a text file"),
         ("txt", CLEAN["tsv"], "starts like a tsv file"),
-        ("jsonl", json.dumps([{"text": "a"}], indent=1), "one JSON document"),
+        ("txt", "id,text\nq1,Zoë\n", "set --input-format to csv"),
+        ("txt", "Survey\n\nID; Prompt\n1; Why?\n", "set --input-format to csv"),
+        ("txt", "text\nWhy?\n", "set --input-format to csv"),
+        ("txt", '{ "question": "Why?" }\n', "set --input-format to jsonl"),
+        ("txt", '["one", "two"]', "set --input-format to jsonl"),
+        ("txt", json.dumps([{"text": "a"}], indent=1), "set --input-format to jsonl"),
+        ("json", json.dumps({"text": ["a"]}, indent=1), "one JSON object"),
+        ("json", '[\n"a",\n"b" "c"]', "not valid JSON.*line 3"),
     ],
 )
 def test_an_ambiguous_or_broken_file_names_the_cause(tmp_path, suffix, content, message):
@@ -145,3 +157,63 @@ def test_any_bytes_give_rows_or_an_input_error(tmp_path_factory, content, suffix
         assert f"in.{suffix}" in str(error)
     else:
         assert all(row.problem or row.text.strip() for row in rows)
+
+
+@pytest.mark.parametrize(
+    "lines",
+    [
+        ["Hello, world", "Yes, please"],
+        ["[1] A note", "{braces}"],
+        ["Images, text, or sound?", "1,2"],
+        ["text"],
+        ["Explain", "SELECT id,text,x FROM t"],
+        ["Hi", "text, image, or audio"],
+        ['{"a": 1} means {x}'],
+    ],
+)
+def test_plain_lines_are_not_taken_for_a_table(tmp_path, lines):
+    assert [row.text for row in read(tmp_path, "txt", "\n".join(lines))] == lines
+
+
+def test_what_may_be_a_table_is_announced(tmp_path, caplog):
+    assert len(read(tmp_path, "txt", "review, stars\nFine, 4\nBad, 1\n")) == 3
+    assert "if it is a table, set --input-format to csv" in caplog.text
+
+
+def test_an_array_of_texts(tmp_path):
+    assert [row.text for row in read(tmp_path, "json", json.dumps(TEXTS))] == TEXTS
+
+
+def test_a_named_encoding(tmp_path, caplog):
+    content = "こんにちは、世界\n".encode("shift_jis")
+    with pytest.raises(InputError):
+        read(tmp_path, "txt", content)
+    assert read(tmp_path, "txt", content, encoding="shift_jis")[0].text == "こんにちは、世界"
+    assert not caplog.text
+
+
+@given(st.text(st.characters(codec="utf-8", exclude_characters="\0\r\x1a\ufeff")), st.sampled_from(["utf-8", "utf-16"]))
+def test_unicode_is_never_taken_for_another_encoding(tmp_path_factory, text, encoding):
+    path = tmp_path_factory.getbasetemp() / "any.txt"
+    path.write_bytes(text.encode(encoding))
+    assert read_text(path, "any.txt") == text
+
+
+def test_an_empty_cell_keeps_its_place_and_a_blank_line_is_announced(tmp_path, caplog):
+    rows = read(tmp_path, "csv", table([["text"], ["first"], [""], ["third"]]))
+    assert [(row.text, row.problem) for row in rows] == [("first", None), ("", "its 'text' is empty"), ("third", None)]
+    assert not caplog.text
+    assert len(read(tmp_path, "csv", "text\nfirst\n\nthird\n")) == 2
+    assert "in.csv, line 4: blank rows" in caplog.text
+
+
+@pytest.mark.parametrize("suffix", ["txt", "csv", "jsonl"])
+@pytest.mark.parametrize("replacement", [b"", b"\xff" * 99999, b"other\n" * 99999], ids=range(3))
+def test_a_file_that_changes_gives_no_further_row(tmp_path, suffix, replacement):
+    path = tmp_path / f"in.{suffix}"
+    path.write_text(CLEAN[suffix] * 1000)
+    rows = iter(InputFile(path, path.name))
+    assert next(rows).text == TEXTS[0]
+    path.write_bytes(replacement)
+    with pytest.raises(InputError, match="changed while it was being read"):
+        next(rows)
