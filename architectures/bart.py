@@ -6,14 +6,19 @@ from collections.abc import Collection
 from dataclasses import dataclass
 from typing import TYPE_CHECKING
 
-from architectures.config import Architecture, HubConfig, ModelConfig, parse_activation, require
-from architectures.weights.specs import Array, Spec, layer_norm, linear, table, vocabulary
+from architectures.config import Architecture, HubConfig, ModelConfig, parse_activation, require, with_own_tensors
+from architectures.weights.specs import Array, Spec, layer_norm, linear, table, untied_vocabularies, vocabulary
 from kvcache.params import KVCacheParams
 
 if TYPE_CHECKING:
     from architectures.layers.net import Net, Value
 
 _FIRST_POSITION = 2
+_TIED = {
+    "lm_head.weight": "head",
+    "decoder.embed_tokens.weight": "decoder.embeddings",
+    "encoder.embed_tokens.weight": "encoder.embeddings",
+}
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -25,6 +30,8 @@ class BartConfig(ModelConfig):
     decoder_layers: int
     decoder_intermediate_size: int
     embedding_scale: float
+    untied: tuple[str, ...] = ()
+    """Checkpoint tensors that differ from the shared embeddings."""
 
     def kv_params(self) -> KVCacheParams:
         return KVCacheParams(self.decoder_layers, self.kv_heads, self.head_dim, self.hidden_size)
@@ -51,11 +58,7 @@ def parse(hub: HubConfig) -> BartConfig:
 
 
 def names(stored: Collection[str]) -> dict[str, str]:
-    found = {name.removeprefix("model."): name for name in stored}
-    for spelling in ("encoder.embed_tokens.weight", "decoder.embed_tokens.weight", "lm_head.weight"):
-        if spelling in found:
-            found.setdefault("shared.weight", found[spelling])
-    return found
+    return {name.removeprefix("model."): name for name in stored}
 
 
 def _stack_weights(c: BartConfig, side: str, layers: int, inner: int) -> dict[str, Spec]:
@@ -86,6 +89,7 @@ def weights(c: BartConfig) -> dict[str, Spec]:
     row = (1, c.vocab_size)
     return {
         "embeddings": vocabulary("shared.weight", c),
+        **untied_vocabularies(_TIED, c.untied, c),
         "head.bias": Array({"final_logits_bias": row}, row, lambda bias: bias, optional=True),
         **_stack_weights(c, "encoder", c.layers, c.intermediate_size),
         **_stack_weights(c, "decoder", c.decoder_layers, c.decoder_intermediate_size),
@@ -93,7 +97,7 @@ def weights(c: BartConfig) -> dict[str, Spec]:
 
 
 def _stack(net: Net, c: BartConfig, side: str, layers: int) -> Value:
-    x = net.embed("embeddings", net.tokens, scale=c.embedding_scale)
+    x = net.embed(net.embeddings_of(side), net.tokens, scale=c.embedding_scale)
     x = net.norm(net.embed(f"{side}.positions", net.positions, shift=_FIRST_POSITION, onto=x), f"{side}.norm")
     for i in range(layers):
         name = f"{side}.{i}"
@@ -118,4 +122,13 @@ def decode(net: Net, c: BartConfig) -> Value:
     return _stack(net, c, "decoder", c.decoder_layers)
 
 
-BART = Architecture(config_type=BartConfig, parse=parse, weights=weights, encode=encode, decode=decode, names=names)
+BART = Architecture(
+    config_type=BartConfig,
+    parse=parse,
+    weights=weights,
+    encode=encode,
+    decode=decode,
+    names=names,
+    ties=("shared.weight", *_TIED),
+    untie=with_own_tensors,
+)

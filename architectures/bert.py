@@ -51,7 +51,7 @@ class BertConfig(ModelConfig):
 
 
 def parse(hub: HubConfig) -> BertConfig:
-    require(hub, position_embedding_type="absolute", is_decoder=False)
+    require(hub, position_embedding_type="absolute", is_decoder=False, is_causal=False)
     family = hub["model_type"]
     if family == "distilbert":
         hub = {

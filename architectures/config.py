@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Collection, Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import TYPE_CHECKING, Any, ClassVar, Generic, Literal, TypeVar
 
 from architectures.errors import CheckpointError
@@ -39,6 +39,8 @@ class ModelConfig:
     """Bundles store these fields by name: never rename one, and give a new one a default."""
 
     norm: ClassVar[Literal["rms", "layer"]]
+    relative_positions: ClassVar[bool] = False
+    """If so, `max_positions` is only the length that the model was trained on, and not a limit."""
 
     vocab_size: int
     hidden_size: int
@@ -78,6 +80,14 @@ def _as_stored(names: Collection[str]) -> dict[str, str]:
     return {name: name for name in names}
 
 
+def with_own_head(config: Any, names: tuple[str, ...]) -> Any:
+    return replace(config, tied=False)
+
+
+def with_own_tensors(config: Any, names: tuple[str, ...]) -> Any:
+    return replace(config, untied=names)
+
+
 @dataclass(frozen=True, kw_only=True)
 class Architecture(Generic[Config]):
     """One family of models. With `decode` it generates; with only `encode` it embeds."""
@@ -89,6 +99,10 @@ class Architecture(Generic[Config]):
     decode: Callable[[Net, Config], Value] | None = None
     names: Callable[[Collection[str]], dict[str, str]] = _as_stored
     """Maps the tensor names that `weights` uses to a checkpoint's own spellings of them."""
+    ties: tuple[str, ...] = ()
+    """The embeddings' name, then the tensors that may be tied to them, in the order that they stand in for them."""
+    untie: Callable[[Config, tuple[str, ...]], Config] = with_own_head
+    """The config of a checkpoint in which these tied tensors have values of their own."""
 
     @property
     def kind(self) -> Kind:

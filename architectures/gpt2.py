@@ -22,6 +22,7 @@ class GPT2Config(ModelConfig):
 
 def parse(hub: HubConfig) -> GPT2Config:
     require(hub, scale_attn_weights=True, scale_attn_by_inverse_layer_idx=False, add_cross_attention=False)
+    require(hub, is_causal=True)
     return GPT2Config(
         vocab_size=hub["vocab_size"],
         hidden_size=hub["n_embd"],
@@ -73,4 +74,11 @@ def decode(net: Net, c: GPT2Config) -> Value:
     return net.norm(x, "norm")
 
 
-GPT2 = Architecture(config_type=GPT2Config, parse=parse, weights=weights, decode=decode, names=names)
+GPT2 = Architecture(
+    config_type=GPT2Config,
+    parse=parse,
+    weights=weights,
+    decode=decode,
+    names=names,
+    ties=("wte.weight", "lm_head.weight"),
+)

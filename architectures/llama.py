@@ -31,13 +31,14 @@ class LlamaConfig(ModelConfig):
 
 
 def parse(hub: HubConfig) -> LlamaConfig:
-    require(hub, rope_interleaved=False)
+    require(hub, rope_interleaved=False, is_causal=True)
     family = hub["model_type"]
     head_dim = hub.get("head_dim") or hub["hidden_size"] // hub["num_attention_heads"]
     if head_dim % 2:
         raise CheckpointError(f"head_dim {head_dim} is odd, but RoPE turns pairs")
     window = 0 if family == "llama" else hub.get("sliding_window") or 0
     layer_types = hub.get("layer_types") if window and family != "mistral" else None
+    attention_bias = family in ("llama", "qwen3") and bool(hub.get("attention_bias"))
     rope = parse_rope(hub)
     # Qwen's makers add YaRN to a config and leave its max_position_embeddings as it was.
     stretched = int(rope.factor * rope.original_positions) if rope.scaling == "yarn" else 0
@@ -54,9 +55,9 @@ def parse(hub: HubConfig) -> LlamaConfig:
         max_positions=max(hub["max_position_embeddings"], stretched),
         tied=bool(hub["tie_word_embeddings"]),
         rope=rope,
-        qkv_bias=family == "qwen2" or bool(hub.get("attention_bias")),
-        out_bias=family != "qwen2" and bool(hub.get("attention_bias")),
-        mlp_bias=bool(hub.get("mlp_bias")),
+        qkv_bias=family == "qwen2" or attention_bias,
+        out_bias=attention_bias,
+        mlp_bias=family == "llama" and bool(hub.get("mlp_bias")),
         head_norms=family == "qwen3",
         window=window,
         full_layers=tuple(i for i, kind in enumerate(layer_types or ()) if kind == "full_attention"),
@@ -107,4 +108,10 @@ def decode(net: Net, c: LlamaConfig) -> Value:
     return net.norm(x, "norm")
 
 
-LLAMA = Architecture(config_type=LlamaConfig, parse=parse, weights=weights, decode=decode)
+LLAMA = Architecture(
+    config_type=LlamaConfig,
+    parse=parse,
+    weights=weights,
+    decode=decode,
+    ties=("model.embed_tokens.weight", "lm_head.weight"),
+)

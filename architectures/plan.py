@@ -107,11 +107,13 @@ class GraphPlan:
 
 
 @functools.cache
-def source_fingerprint() -> str:
-    """Identifies the kernels and the graph builders: a compiled file holds for one version of them."""
-    root = Path(__file__).parent
-    files = [*root.glob("*.py"), *root.glob("layers/*.py"), *root.glob("kernels/*.mojo")]
+def source_fingerprint(*others: Path) -> str:
+    """Identifies all source that can shape a graph: this package, the one that it imports, and the caller's files."""
+    root = Path(__file__).parents[1]
+    files = [path for package in ("architectures", "kvcache") for path in (root / package).rglob("*")]
     digest = hashlib.sha256()
-    for path in sorted([*files, root.parent / "kvcache" / "params.py"]):
-        digest.update(path.name.encode() + path.read_bytes())
+    for path in sorted([*files, *others]):
+        if path.suffix in (".py", ".mojo") and path.is_file():
+            digest.update(path.relative_to(root).as_posix().encode())
+            digest.update(hashlib.sha256(path.read_bytes()).digest())
     return digest.hexdigest()

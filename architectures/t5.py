@@ -6,13 +6,27 @@ from collections.abc import Collection
 from dataclasses import dataclass, field, replace
 from typing import TYPE_CHECKING
 
-from architectures.config import NOT_IN_GRAPH, UNBOUNDED, Architecture, HubConfig, ModelConfig, parse_activation
+from architectures.config import (
+    NOT_IN_GRAPH,
+    UNBOUNDED,
+    Architecture,
+    HubConfig,
+    ModelConfig,
+    parse_activation,
+    with_own_tensors,
+)
 from architectures.weights.positions import relative_bias
-from architectures.weights.specs import Spec, linear, stacked, vocabulary
+from architectures.weights.specs import Spec, linear, stacked, untied_vocabularies, vocabulary
 from kvcache.params import KVCacheParams
 
 if TYPE_CHECKING:
     from architectures.layers.net import Net, Value
+
+_TIED = {
+    "encoder.embed_tokens.weight": "encoder.embeddings",
+    "decoder.embed_tokens.weight": "decoder.embeddings",
+    "lm_head.weight": "head",
+}
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -20,12 +34,16 @@ class T5Config(ModelConfig):
     """`layers` counts the encoder's."""
 
     norm = "rms"
+    relative_positions = True
 
     decoder_layers: int
     gated: bool
     tied: bool
+    """As the config has it, which decides whether the head's input is scaled."""
     buckets: int = field(metadata=NOT_IN_GRAPH)
     max_distance: int = field(metadata=NOT_IN_GRAPH)
+    untied: tuple[str, ...] = ()
+    """Checkpoint tensors that differ from the shared embeddings, though the config ties them."""
 
     def kv_params(self) -> KVCacheParams:
         return KVCacheParams(max(self.decoder_layers, 1), self.kv_heads, self.head_dim, self.hidden_size)
@@ -52,11 +70,10 @@ def parse(hub: HubConfig) -> T5Config:
 
 
 def names(stored: Collection[str]) -> dict[str, str]:
-    """A saved model keeps one of the names under which it shares its embeddings."""
-    spellings = ("shared.weight", "encoder.embed_tokens.weight", "decoder.embed_tokens.weight")
-    shared = next((name for name in spellings if name in stored), None)
-    aliases = dict.fromkeys(("shared.weight", "lm_head.weight"), shared) if shared else {}
-    return aliases | {name: name for name in stored}
+    """Without a head of its own, even the untied form scores with its embeddings."""
+    shared = next((name for name in ("shared.weight", *_TIED) if name in stored), None)
+    head = {"lm_head.weight": shared} if shared else {}
+    return head | {name: name for name in stored}
 
 
 def _stack_weights(c: T5Config, side: str, layers: int) -> dict[str, Spec]:
@@ -89,6 +106,7 @@ def _stack_weights(c: T5Config, side: str, layers: int) -> dict[str, Spec]:
 
 def weights(c: T5Config) -> dict[str, Spec]:
     specs: dict[str, Spec] = {"embeddings": vocabulary("shared.weight", c)}
+    specs |= untied_vocabularies(_TIED, c.untied, c)
     specs |= _stack_weights(c, "encoder", c.layers)
     if c.decoder_layers:
         specs |= _stack_weights(c, "decoder", c.decoder_layers)
@@ -98,7 +116,7 @@ def weights(c: T5Config) -> dict[str, Spec]:
 
 
 def _stack(net: Net, c: T5Config, side: str, layers: int) -> Value:
-    x = net.embed("embeddings", net.tokens)
+    x = net.embed(net.embeddings_of(side), net.tokens)
     for i in range(layers):
         name = f"{side}.{i}"
         qkv = net.linear(x, f"{name}.qkv", norm=f"{name}.attention_norm")
@@ -123,5 +141,19 @@ def decode(net: Net, c: T5Config) -> Value:
     return _stack(net, c, "decoder", c.decoder_layers)
 
 
-T5 = Architecture(config_type=T5Config, parse=parse, weights=weights, encode=encode, decode=decode, names=names)
-T5_ENCODER = replace(T5, parse=lambda hub: replace(parse(hub), decoder_layers=0), decode=None)
+T5 = Architecture(
+    config_type=T5Config,
+    parse=parse,
+    weights=weights,
+    encode=encode,
+    decode=decode,
+    names=names,
+    ties=("shared.weight", *_TIED),
+    untie=with_own_tensors,
+)
+T5_ENCODER = replace(
+    T5,
+    parse=lambda hub: replace(parse(hub), decoder_layers=0),
+    decode=None,
+    ties=("shared.weight", "encoder.embed_tokens.weight"),
+)

@@ -17,6 +17,20 @@ from dataprocessing.tokenizer import check_text
 Message = Mapping[str, str]
 
 
+class BrokenTemplateError(InputError):
+    def __init__(self, fault: str) -> None:
+        super().__init__(f"the model's chat template is broken ({fault}); send a raw prompt instead")
+        self.fault = fault
+
+
+def check_messages(messages: Sequence[Message]) -> None:
+    for message in messages:
+        if not isinstance(message, Mapping) or not {"role", "content"} <= message.keys():
+            raise InputError("each message needs a 'role' and a 'content'")
+        check_text(message["role"])
+        check_text(message["content"])
+
+
 class _GenerationTag(Extension):
     """Templates mark the assistant's words for training; here the mark means nothing."""
 
@@ -45,16 +59,12 @@ class ChatTemplate:
         names = {"raise_exception": _refuse, "strftime_now": lambda form: datetime.now().strftime(form)}
         try:
             self._template = sandbox.from_string(source, {**special_tokens, **names})
-        except jinja2.TemplateError as error:
-            raise InputError(f"the model's chat template is broken ({error}); send a raw prompt instead") from error
+        except jinja2.TemplateSyntaxError as error:
+            raise BrokenTemplateError(f"line {error.lineno}: {error.message}") from error
 
     def render(self, messages: Sequence[Message]) -> str:
-        """The text to which the assistant's next turn is appended."""
-        for message in messages:
-            if not isinstance(message, Mapping) or not {"role", "content"} <= message.keys():
-                raise InputError("each message needs a 'role' and a 'content'")
-            check_text(message["content"])
+        """The text to which the assistant's next turn is appended. The messages have been checked."""
         try:
             return self._template.render(messages=messages, add_generation_prompt=True, tools=None, documents=None)
-        except (jinja2.TemplateError, TypeError, ValueError) as error:
+        except Exception as error:  # A template is a program, and may raise anything.
             raise InputError(f"the model's chat template refused these messages: {error}") from error

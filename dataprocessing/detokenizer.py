@@ -3,6 +3,9 @@
 import codecs
 from collections.abc import Sequence
 
+_FIRST_MARK, _MARKS = 0xD800, 0x800
+"""Surrogates stand for special tokens while stop strings are matched: no decoded text holds one."""
+
 
 class Detokenizer:
     """Holds back the bytes of an unfinished character, and text that may be the start of a stop string."""
@@ -11,6 +14,10 @@ class Detokenizer:
         self._stops = stops
         self._decoder = codecs.getincrementaldecoder("utf-8")("replace")
         self._held = ""
+        self._marks: dict[str, str] = {}
+        self._marked_stops = list(stops)
+        self._marked = ""  # The end of the text with its marks, as far back as a stop string could reach
+        self._reach = max(map(len, stops), default=0)
         self.released = 0
         """Characters returned so far."""
         self.decoded = 0
@@ -30,6 +37,17 @@ class Detokenizer:
         self.piece_start = self.decoded + abandons
         return self._release(self._decoder.decode(piece), may_stop=may_stop, final=False)
 
+    def push_special(self, spelling: str) -> str:
+        """For a token that adds no text, but that a stop string may spell out."""
+        self.piece_start = self.decoded
+        if spelling not in self._marks:
+            if len(self._marks) == _MARKS or not any(spelling in stop for stop in self._stops):
+                return ""
+            mark = self._marks[spelling] = chr(_FIRST_MARK + len(self._marks))
+            self._marked_stops = [stop.replace(spelling, mark) for stop in self._marked_stops]
+        self._marked += self._marks[spelling]
+        return self._release("", may_stop=True, final=False)
+
     def flush(self) -> str:
         return self._release(self._decoder.decode(b"", final=True), may_stop=True, final=True)
 
@@ -38,16 +56,23 @@ class Detokenizer:
             return ""
         self.decoded += len(decoded)
         text = self._held + decoded
+        marked = self._marked + decoded
         end = len(text)
         if may_stop and self._stops:
-            if found := [at for stop in self._stops if (at := text.find(stop)) >= 0]:
-                self.stopped = True
-                end = min(found)
-            elif not final:
-                end = min(_open_match(text, stop) for stop in self._stops)
+            views = [(text, self._stops), *([(marked, self._marked_stops)] if self._marks else [])]
+            tails = [view[at:] for view, stops in views for stop in stops if (at := view.find(stop)) >= 0]
+            self.stopped = bool(tails)
+            if not tails and not final:
+                tails = [view[_open_match(view, stop) :] for view, stops in views for stop in stops]
+            end -= max(map(_visible_length, tails), default=0)
+        self._marked = marked[-self._reach :] if may_stop and self._stops else ""
         self._held = text[end:]
         self.released += end
         return text[:end]
+
+
+def _visible_length(marked: str) -> int:
+    return len(marked.encode(errors="ignore").decode())
 
 
 def _open_match(text: str, stop: str) -> int:

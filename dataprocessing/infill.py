@@ -13,16 +13,13 @@ _DEEPSEEK_BOS = "<｜begin▁of▁sentence｜>"
 _ENDINGS = ("<|fim_pad|>", "<fim_pad>", "<|file_sep|>", "<file_sep>", "<|repo_name|>", "<|endoftext|>")
 
 
-def infill_prompt(tokenizer: Tokenizer, prefix: str, suffix: str) -> tuple[list[int], list[int]]:
-    """The prompt's ids, and the ids beside the model's usual ones that end a middle."""
+def infill_frame(tokenizer: Tokenizer, suffix: list[int]) -> tuple[list[int], list[int], list[int]]:
+    """The ids that go before a prefix, those that go after it, and those beside the usual ones that end a middle."""
     for markers in _MARKERS:
         ids = [found for marker in markers if (found := tokenizer.token_id(marker)) is not None]
         if len(ids) == len(markers):
-            before, after = (tokenizer.encode(text, add_special_tokens=False) for text in (prefix, suffix))
-            framed = tokenizer.encoding("a")
-            start = framed.ids[: framed.special_tokens_mask.index(0)] if 0 in framed.special_tokens_mask else []
-            # DeepSeek asks for its BOS in a setting that transformers does not read.
-            start = start or [found for found in [tokenizer.token_id(_DEEPSEEK_BOS)] if found is not None]
+            # A tokenizer that transformers 5 has saved again no longer asks for DeepSeek's BOS.
+            start = tokenizer.frame[0] or [found for found in [tokenizer.token_id(_DEEPSEEK_BOS)] if found is not None]
             endings = [found for token in _ENDINGS if (found := tokenizer.token_id(token)) is not None]
-            return [*start, ids[0], *before, ids[1], *after, ids[2]], ids + endings
+            return [*start, ids[0]], [ids[1], *suffix, ids[2]], ids + endings
     raise InputError("this model has no fill-in-the-middle markers, so it cannot take a suffix; use a code model")

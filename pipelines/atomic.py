@@ -2,6 +2,7 @@
 
 import contextlib
 import os
+import re
 import shutil
 from collections.abc import Iterator
 from pathlib import Path
@@ -10,10 +11,7 @@ from pipelines.errors import PipelinesError
 from pipelines.machine import human_size
 
 STAGING_SUFFIX = ".partial"
-
-
-def _sibling(target: Path) -> Path:
-    return target.with_name(f".{target.name}.{os.urandom(4).hex()}{STAGING_SUFFIX}")
+_WORKSPACE = re.compile(rf"\.(.+)\.[0-9a-f]{{8}}{re.escape(STAGING_SUFFIX)}", re.DOTALL)
 
 
 def sync(path: Path) -> None:
@@ -39,32 +37,66 @@ def check_writable(target: Path) -> None:
 
 
 @contextlib.contextmanager
+def workspace(target: Path) -> Iterator[Path]:
+    """A hidden folder beside the target, locked while it is in use. First removes any that killed processes left."""
+    import filelock
+
+    remove_abandoned(target.parent)
+    while True:
+        folder = target.with_name(f".{target.name}.{os.urandom(4).hex()}{STAGING_SUFFIX}")
+        folder.mkdir(parents=True)
+        lock = filelock.FileLock(folder / "lock", blocking=False)
+        # Until it is locked, another process may take it for an abandoned one.
+        with contextlib.suppress(filelock.Timeout, FileNotFoundError):
+            lock.acquire()
+            if (folder / "lock").exists():
+                break
+    try:
+        yield folder
+    finally:
+        try:
+            _discard(folder, target)
+        finally:
+            lock.release()
+
+
+def remove_abandoned(parent: Path) -> None:
+    import filelock
+
+    for folder in parent.glob(f".*{STAGING_SUFFIX}"):
+        if (named := _WORKSPACE.fullmatch(folder.name)) and folder.is_dir() and not folder.is_symlink():
+            # It may be in use, or another user's.
+            with contextlib.suppress(OSError), filelock.FileLock(folder / "lock", blocking=False):
+                _discard(folder, parent / named[1])
+
+
+def _discard(folder: Path, target: Path) -> None:
+    """A target that was moved aside and never replaced goes back first."""
+    if (folder / "old").exists() and (folder / "new").exists() and not target.exists():
+        (folder / "old").rename(target)
+    shutil.rmtree(folder, ignore_errors=True)
+
+
+@contextlib.contextmanager
 def staged_file(target: Path) -> Iterator[Path]:
     """Yields a path to write; it becomes the target if the block ends well."""
     check_writable(target)
-    staging = _sibling(target)
-    try:
+    with workspace(target) as folder:
+        staging = folder / "new"
         yield staging
         sync(staging)
         staging.replace(target)
-    finally:
-        staging.unlink(missing_ok=True)
 
 
 @contextlib.contextmanager
 def staged_folder(target: Path) -> Iterator[Path]:
     """Yields a folder to fill; it takes the target's place if the block ends well."""
-    staging, old = _sibling(target), _sibling(target)
-    staging.mkdir(parents=True)
-    try:
+    with workspace(target) as folder:
+        staging = folder / "new"
+        staging.mkdir()
         yield staging
         for path in [*staging.iterdir(), staging]:
             sync(path)
         if target.exists():
-            target.rename(old)
+            target.rename(folder / "old")
         staging.rename(target)
-    finally:
-        if old.exists() and not target.exists():
-            old.rename(target)
-        shutil.rmtree(staging, ignore_errors=True)
-        shutil.rmtree(old, ignore_errors=True)

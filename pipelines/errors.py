@@ -24,6 +24,17 @@ class OptionError(PipelinesError):
         return f"{self.option} {self.problem}"
 
 
+class ContextLengthError(PipelinesError):
+    """An input, or an input with the reply that it asks for, has more tokens than there is room for."""
+
+    def __init__(self, message: str, limit: int) -> None:
+        super().__init__(message, limit)
+        self.limit = limit
+
+    def __str__(self) -> str:
+        return str(self.args[0])
+
+
 @contextlib.contextmanager
 def user_errors() -> Iterator[None]:
     """Gives the errors of the packages below, and of the file system, the public type."""

@@ -4,8 +4,10 @@ import dataclasses
 import math
 import numbers
 import os
-from collections.abc import Mapping, Sequence
+import re
+from collections.abc import Hashable, Mapping, Sequence
 from dataclasses import dataclass
+from pathlib import Path
 from typing import Any, Literal, TypeVar
 
 from pipelines.errors import OptionError
@@ -23,6 +25,9 @@ BUILD_OPTIONS = (
 )
 """Those that decide what a bundle holds; the others are chosen each time it is run."""
 
+_SURROGATE = re.compile("[\ud800-\udfff]")
+_NOT_IN_A_PATH = re.compile("[\0\ud800-\udc7f\udd00-\udfff]")  # The other surrogates stand for undecodable bytes.
+
 PathLike = str | os.PathLike[str]
 Options = TypeVar("Options", "LoadOptions", "GenerationOptions")
 
@@ -36,8 +41,38 @@ def check_number(name: str, value: Any, low: float = -math.inf, high: float = ma
 
 
 def check_choice(name: str, value: object, choices: Sequence[object]) -> None:
-    if value is not None and value not in choices:
+    if value is not None and not (isinstance(value, Hashable) and value in choices):
         raise OptionError(name, f"must be one of {', '.join(map(str, choices))}, not {value!r}")
+
+
+def check_kind(name: str, value: object, kind: Any, described: str, *, optional: bool = True) -> None:
+    if not isinstance(value, kind) and not (optional and value is None):
+        raise OptionError(name, f"must be {described}, not {type(value).__name__}")
+
+
+def check_switch(name: str, value: Any) -> None:
+    """A text such as "false" would count as true."""
+    if value is not None and not (isinstance(value, Hashable) and value in (True, False)):
+        raise OptionError(name, f"must be True or False, not {value!r}")
+
+
+def checked_path(name: str, value: Any) -> Path:
+    check_kind(name, value, str | os.PathLike, "a path", optional=False)
+    if _NOT_IN_A_PATH.search(str(value)):
+        raise OptionError(name, "holds a character that no path can have")
+    return Path(value)
+
+
+def is_list(value: Any) -> bool:
+    """Whether it has items in an order, as a list, a tuple or an array has."""
+    indexed = hasattr(value, "__len__") and hasattr(value, "__getitem__") and getattr(value, "ndim", 1) > 0
+    return indexed and not isinstance(value, str | bytes | Mapping)
+
+
+def _check_switches(options: "LoadOptions | GenerationOptions") -> None:
+    for field in dataclasses.fields(options):
+        if field.type is bool:
+            check_switch(field.name, getattr(options, field.name))
 
 
 def from_keywords(kind: type[Options], keywords: Mapping[str, Any]) -> Options:
@@ -72,13 +107,21 @@ class LoadOptions:
     threads: int | None = None
 
     def __post_init__(self) -> None:
+        _check_switches(self)
+        check_kind("revision", self.revision, str, "text")
+        for path in self.weight_path if is_list(self.weight_path) else [self.weight_path]:  # type: ignore[union-attr]
+            checked_path("weight_path", path)
+        for name in ("serialized_model_path", "save_to_serialized_model_path"):
+            if getattr(self, name) is not None:
+                checked_path(name, getattr(self, name))
+        check_kind("devices", self.devices, str, "cpu, gpu or gpu:N")
         for name in ("max_length", "max_source_length", "kv_cache_tokens", "max_num_steps", "threads"):
             check_number(name, getattr(self, name), 1, whole=True)
         check_number("max_batch_size", self.max_batch_size, 1, MAX_BATCH_SIZE, whole=True)
         check_number("pad_to_multiple_of", self.pad_to_multiple_of, 1, 4096, whole=True)
         check_choice("quantization_encoding", self.quantization_encoding, ENCODINGS)
         check_choice("cache_strategy", self.cache_strategy, STRATEGIES)
-        kind, colon, number = str(self.devices).partition(":")
+        kind, colon, number = self.devices.partition(":")
         if self.devices != "cpu" and (kind != "gpu" or (colon and not number.isdecimal())):
             raise OptionError("devices", f"must be cpu, gpu or gpu:N, not {self.devices!r}")
         if self.gpu is not None and self.cache_strategy == "continuous":
@@ -127,6 +170,12 @@ class GenerationOptions:
     truncate: bool = False
 
     def __post_init__(self) -> None:
+        _check_switches(self)
+        for name in ("system", "suffix"):
+            check_kind(name, getattr(self, name), str, "text")
+        check_kind("json_schema", self.json_schema, Mapping, "a JSON object")
+        if not (isinstance(self.logit_bias, list | tuple) and not self.logit_bias):
+            check_kind("logit_bias", self.logit_bias, Mapping, "a dict from token ids to numbers")
         for name in ("max_new_tokens", "min_new_tokens", "top_k", "no_repeat_ngram_size", "decoder_start_token_id"):
             check_number(name, getattr(self, name), 0, whole=True)
         for name in ("forced_bos_token_id", "forced_eos_token_id"):
@@ -143,9 +192,12 @@ class GenerationOptions:
         check_number("logprobs", self.logprobs, 0, MAX_LOGPROBS, whole=True)
         check_choice("early_stopping", self.early_stopping, (True, False, "never"))
         for bias in (self.logit_bias or {}).values():
+            check_kind("logit_bias", bias, numbers.Real, "made of numbers", optional=False)
             check_number("logit_bias", bias, -100, 100)
         if not isinstance(self.stop, Sequence) or not all(isinstance(stop, str) and stop for stop in self.stops):
             raise OptionError("stop", "must be text that is not empty")
+        if any(_SURROGATE.search(stop) for stop in self.stops):
+            raise OptionError("stop", "is not valid Unicode: it holds a lone surrogate")
         if self.max_new_tokens is not None and (self.min_new_tokens or 0) > self.max_new_tokens:
             raise OptionError("min_new_tokens", f"is above the maximum of {self.max_new_tokens}")
 

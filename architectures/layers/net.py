@@ -35,6 +35,11 @@ class Net(ABC):
     def segments(self) -> Value:
         return self.inputs["segments"].tensor
 
+    def embeddings_of(self, side: str) -> str:
+        """The name of the encoder's or the decoder's token table. They seldom have their own."""
+        own = f"{side}.embeddings"
+        return own if own in self.tensors else "embeddings"
+
     @abstractmethod
     def embed(self, name: str, ids: Value, *, onto: Value | None = None, shift: int = 0, scale: float = 1.0) -> Value:
         """`table[ids + shift] * scale + onto`."""

@@ -12,6 +12,7 @@ from safetensors import SafetensorError, safe_open
 from architectures.errors import CheckpointError
 from architectures.weights.encodings import decode
 
+OTHER_FILE = "use another quantization of the model, such as Q4_K_M or Q8_0"
 _SAFETENSORS_TYPES = {"F64": "float64", "F32": "float32", "F16": "float16", "BF16": "bfloat16"}
 
 
@@ -34,6 +35,14 @@ class Stored:
     def floats(self) -> np.ndarray:
         assert self.dtype is not None
         return decode(self.rows(), self.dtype).reshape(self.shape)
+
+    def equals(self, other: "Stored") -> bool:
+        """By value, whatever their types."""
+        if self.shape != other.shape or None in (self.dtype, other.dtype):
+            return False
+        if self.dtype == other.dtype:
+            return np.array_equal(self.rows(), other.rows())
+        return np.array_equal(self.floats(), other.floats())
 
 
 def read_safetensors(paths: Iterable[Path]) -> dict[str, Stored]:

@@ -7,7 +7,7 @@ from collections.abc import Mapping
 import numpy as np
 
 from architectures.errors import CheckpointError
-from architectures.weights.checkpoint import Stored
+from architectures.weights.checkpoint import OTHER_FILE, Stored
 from architectures.weights.encodings import encode
 from architectures.weights.layouts import pack
 from architectures.weights.recipes import Recipe, array_recipe, matrix_recipes
@@ -79,4 +79,6 @@ def _part_rows(name: str, stored: Stored, spec: Matrix, dtype: str) -> np.ndarra
     except FloatingPointError:
         raise CheckpointError(f"tensor {name} has values too large for {dtype}; use another encoding") from None
     except NotImplementedError:
-        raise CheckpointError(f"tensor {name} cannot be converted to {dtype}") from None
+        raise CheckpointError(
+            f"tensor {name} is of the type {str(stored.dtype).upper()}, which is not supported; {OTHER_FILE}"
+        ) from None

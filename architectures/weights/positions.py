@@ -35,10 +35,11 @@ def parse_rope(hub: HubConfig) -> Rope:
     theta, scaling = float(given["rope_theta"]), given.get("rope_type", "default")
     if scaling not in _ROPE_TYPES:
         raise CheckpointError(f"RoPE type {scaling!r} is not supported; these are: {', '.join(_ROPE_TYPES)}")
+    divisors = tuple(hub.get("rope_divisors", ()))
     if scaling == "default":
-        return Rope(theta=theta, divisors=tuple(hub.get("rope_divisors", ())))
+        return Rope(theta=theta, divisors=divisors)
     if scaling == "linear":
-        return Rope(theta=theta, scaling=scaling, factor=given["factor"])
+        return Rope(theta=theta, scaling=scaling, factor=given["factor"], divisors=divisors)
     original = given["original_max_position_embeddings"]
     factor = given["factor"] or hub["max_position_embeddings"] / original
     yarn = scaling == "yarn"
@@ -51,6 +52,7 @@ def parse_rope(hub: HubConfig) -> Rope:
         fast_turns=(given.get("beta_fast") or 32) if yarn else given["high_freq_factor"],
         whole_ramp=given.get("truncate", True),
         magnitude=_yarn_magnitude(given, factor) if yarn else 1.0,
+        divisors=divisors,
     )
 
 

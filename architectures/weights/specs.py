@@ -103,6 +103,11 @@ def vocabulary(source: str, config: ModelConfig) -> Matrix:
     return Matrix({source: config.vocab_size}, config.hidden_size, role="vocabulary")
 
 
+def untied_vocabularies(names: Mapping[str, str], untied: Container[str], config: ModelConfig) -> dict[str, Spec]:
+    """Of these checkpoint tensors, given with our names for them, those that do not share the embeddings."""
+    return {name: vocabulary(source, config) for source, name in names.items() if source in untied}
+
+
 def table(source: str, rows: int, width: int) -> Matrix:
     return Matrix({source: rows}, width, role="table")
 

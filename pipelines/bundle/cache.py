@@ -14,7 +14,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Literal
 
-from pipelines.atomic import STAGING_SUFFIX, staged_folder
+from pipelines.atomic import STAGING_SUFFIX, remove_abandoned, staged_folder
 from pipelines.bundle.folder import Folder
 from pipelines.bundle.manifest import Manifest
 from pipelines.errors import PipelinesError
@@ -22,6 +22,7 @@ from pipelines.errors import PipelinesError
 Shelf = Literal["weights", "graphs"]
 _SHELVES: tuple[Shelf, ...] = ("weights", "graphs")
 _KEY_LENGTH = 24
+_ORIGIN = "origin.json"
 _log = logging.getLogger("pipelines")
 
 
@@ -55,7 +56,6 @@ def fetch(path: Path, fill: Callable[[Path], None], *, verify: bool = False, reb
 
 @contextlib.contextmanager
 def _locked(path: Path) -> Iterator[None]:
-    """Whoever holds the lock knows that a staging folder beside the entry was left by a killed build."""
     import filelock
 
     path.parent.mkdir(parents=True, exist_ok=True)
@@ -66,8 +66,7 @@ def _locked(path: Path) -> Iterator[None]:
         _log.info("Waiting for another process that is building the same model.")
         lock.acquire()
     try:
-        for leftover in path.parent.glob(f".{path.name}.*{STAGING_SUFFIX}"):
-            shutil.rmtree(leftover, ignore_errors=True)
+        remove_abandoned(path.parent)
         yield
     finally:
         lock.release()
@@ -79,6 +78,27 @@ class Entry:
     size: int
     manifest: Manifest | None
     """None if the entry is damaged, or its build has not ended."""
+    origin: list[str]
+    """For weights that were packed from files on this machine, where those are."""
+
+
+def record_origin(entry: Path, origin: list[str]) -> None:
+    (entry / _ORIGIN).write_text(json.dumps(origin))
+
+
+def _read_origin(entry: Path) -> list[str]:
+    try:
+        return list(json.loads((entry / _ORIGIN).read_text()))
+    except (OSError, ValueError):
+        return []
+
+
+def _size(entry: Path) -> int:
+    size = 0
+    for file in entry.rglob("*"):
+        with contextlib.suppress(OSError):  # Another process may be building or removing it.
+            size += file.stat().st_size if file.is_file() else 0
+    return size
 
 
 def entries() -> list[Entry]:
@@ -91,8 +111,27 @@ def entries() -> list[Entry]:
             manifest = None
             with contextlib.suppress(PipelinesError):
                 manifest = None if path.suffix else Manifest.read(path)
-            found.append(Entry(path, sum(file.stat().st_size for file in path.iterdir()), manifest))
+            found.append(Entry(path, _size(path), manifest, _read_origin(path)))
     return found
+
+
+def entries_of(model: str) -> list[Entry]:
+    """By the name that they were built under, or by any spelling of a local model's path."""
+    place = str(Path(model).expanduser().resolve())
+    built = [(entry, entry.manifest.source) for entry in entries() if entry.manifest]
+    names = {model, *(name for entry, name in built if place in entry.origin)}
+    here = [entry for entry, _ in built if place in entry.origin]
+    # Two folders may have gone by one relative name, so a path that is known counts for more than a name.
+    return here + [entry for entry, name in built if name in names and not (here and entry.origin)]
+
+
+def remove_outdated(current: Folder) -> None:
+    """Removes weights that were packed from earlier states of the same local files: nothing can find them again."""
+    origin = _read_origin(current.path)
+    for entry in entries() if origin else ():
+        same = entry.origin == origin and entry.manifest and entry.manifest.encoding == current.manifest.encoding
+        if same and entry.path != current.path:
+            remove(entry)
 
 
 def remove(entry: Entry) -> None:

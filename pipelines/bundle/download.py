@@ -41,6 +41,10 @@ class Repository:
         self.commit = str(commit)
         self.folder = source.hub_folder() / "snapshots" / self.commit
 
+    @property
+    def names(self) -> list[str]:
+        return list(self._sizes)
+
     def fetch_description(self) -> None:
         if self._unreachable and not self._sizes:
             _log.warning(

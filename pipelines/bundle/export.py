@@ -7,7 +7,7 @@ import msgspec
 
 from pipelines.atomic import check_space, staged_folder
 from pipelines.bundle.folder import Folder
-from pipelines.bundle.manifest import MANIFEST, MEF, Manifest
+from pipelines.bundle.manifest import FORMAT_VERSION, MANIFEST, MEF, Manifest
 from pipelines.bundle.resolve import Bundle
 from pipelines.errors import PipelinesError
 
@@ -36,6 +36,9 @@ def export_bundle(bundle: Bundle, target: Path, *, weights: bool = True) -> None
         check_space(staging, sum(record.size for record in files.values()))
         for name in files:
             shutil.copyfile((graphs if name == MEF else bundle.weights).path / name, staging / name)
-        msgspec.structs.replace(ours, files=files, graphs=graphs.manifest.graphs).write(staging)
+        manifest = msgspec.structs.replace(
+            ours, format_version=FORMAT_VERSION, files=files, graphs=graphs.manifest.graphs
+        )
+        manifest.write(staging)
         Folder.open(staging, verify=True)
         check_target(target)

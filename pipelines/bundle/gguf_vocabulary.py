@@ -1,13 +1,13 @@
-"""Rebuilds a tokenizer from the vocabulary in a GGUF file."""
+"""Rebuilds a tokenizer from the vocabulary in a GGUF file, and reads its generation settings."""
 
 from typing import Any
 
 from gguf import TokenType
-from tokenizers import AddedToken, Regex, Tokenizer, decoders, models, normalizers, pre_tokenizers, processors
+from tokenizers import AddedToken, Regex, Tokenizer, decoders, models, normalizers, pre_tokenizers
 
 from architectures.errors import CheckpointError
 from architectures.weights.gguf_file import GGUFFile
-from pipelines.bundle.description import Vocabulary
+from pipelines.bundle.vocabulary import Vocabulary, start_with
 
 _GPT2 = r"'s|'t|'re|'ve|'m|'ll|'d| ?\p{L}+| ?\p{N}+| ?[^\s\p{L}\p{N}]+|\s+(?!\S)|\s+"
 _MODERN = r"(?i:'s|'t|'re|'ve|'m|'ll|'d)|[^\r\n\p{L}\p{N}]?\p{L}+|%s| ?[^\s\p{L}\p{N}]+[\r\n]*|\s*[\r\n]+|\s+(?!\S)|\s+"
@@ -23,6 +23,7 @@ _SPLITS = {
 }
 _ROLES = {"bos_token": "bos", "eos_token": "eos", "unk_token": "unknown", "pad_token": "padding"}
 _TURN_ENDS = ("<|im_end|>", "<|eot_id|>", "<|eom_id|>", "<|end_of_text|>", "<|endoftext|>", "<|EOT|>")
+_SAMPLING = {"temp": "temperature", "top_k": "top_k", "top_p": "top_p", "min_p": "min_p"}
 
 
 def _field(file: GGUFFile, key: str, default: Any = None) -> Any:
@@ -49,11 +50,26 @@ def read_gguf_vocabulary(file: GGUFFile) -> tuple[Vocabulary, dict[str, Any]]:
     )
     adds_bos = _field(file, "add_bos_token", kind == "llama" or _field(file, "pre", "") == "llama-bpe")
     if adds_bos and "bos_token" in special:
-        start: Any = {"id": "bos", "ids": [ids["bos_token"]], "tokens": [special["bos_token"]]}
-        tokenizer.post_processor = processors.TemplateProcessing(single="bos $A", special_tokens=[start])
-    ends = [ids["eos_token"], _field(file, "eot_token_id", -1), *map(tokenizer.token_to_id, _TURN_ENDS)]
-    generation = {"eos_token_id": sorted({end for end in ends if end is not None and end >= 0})}
-    return Vocabulary(tokenizer, special, file.get("tokenizer.chat_template")), generation
+        start_with(tokenizer, special["bos_token"])
+    notices: tuple[str, ...] = ()
+    if _field(file, "add_eos_token", False):
+        notices = ("sets tokenizer.ggml.add_eos_token, which is ignored: it would end a prompt before its answer",)
+    named_ends = [_field(file, f"{key}_token_id", -1) for key in ("eos", "eot", "eom")]
+    ends = {end for end in (*named_ends, *map(tokenizer.token_to_id, _TURN_ENDS)) if end is not None and end >= 0}
+    vocabulary = Vocabulary(tokenizer, special, file.get("tokenizer.chat_template"), notices=notices)
+    return vocabulary, {"eos_token_id": sorted(ends), **_sampling(file)}
+
+
+def _sampling(file: GGUFFile) -> dict[str, Any]:
+    """A file has no `do_sample`, so any setting of the sampler asks for sampling."""
+    found = {name: file.decimal(f"general.sampling.{key}") for key, name in _SAMPLING.items()}
+    # llama.cpp turns a setting off with 0 or anything below it.
+    settings = {name: max(value, 0) for name, value in found.items() if value is not None}
+    if settings:
+        settings["do_sample"] = True
+    if penalty := file.decimal("general.sampling.penalty_repeat"):
+        settings["repetition_penalty"] = penalty
+    return settings
 
 
 def _byte_level(file: GGUFFile, tokens: list[str]) -> Tokenizer:
@@ -88,7 +104,9 @@ def _sentencepiece(file: GGUFFile, tokens: list[str], unknown: str | None) -> To
     ]
     tokenizer = Tokenizer(models.BPE(vocabulary, merges, unk_token=unknown, fuse_unk=True, byte_fallback=True))
     spaced = _field(file, "add_space_prefix", True)
-    tokenizer.pre_tokenizer = pre_tokenizers.Metaspace(prepend_scheme="first" if spaced else "never", split=False)
+    # The space goes before every run of text, even one that starts with a space or follows a special token.
+    prefix = [normalizers.Prepend("▁")] if spaced else []
+    tokenizer.normalizer = normalizers.Sequence([*prefix, normalizers.Replace(" ", "▁")])
     steps = [decoders.Replace("▁", " "), decoders.ByteFallback(), decoders.Fuse(), decoders.Strip(" ", int(spaced))]
     tokenizer.decoder = decoders.Sequence(steps)
     return tokenizer

@@ -25,7 +25,7 @@ def _wanted(plan: GraphPlan, gpu_target: str | None) -> Graphs:
         strategy=plan.strategy,
         device=plan.device,
         max_version=__version__,
-        kernel_fingerprint=source_fingerprint(),
+        kernel_fingerprint=source_fingerprint(Path(__file__).with_name("compiler.py")),
         platform=platform,
         cpu_features=sorted(features),
         gpu_target=gpu_target,

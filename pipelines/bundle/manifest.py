@@ -10,7 +10,9 @@ from architectures.plan import Device, Strategy
 from architectures.weights.specs import TensorInfo
 from pipelines.errors import PipelinesError
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2
+_READABLE_VERSIONS = (1, 2)
+"""Version 2 only adds fields, whose defaults are what version 1 meant."""
 MANIFEST = "manifest.json"
 WEIGHTS = "weights.bin"
 TOKENIZER = "tokenizer.json"
@@ -56,6 +58,20 @@ class Embedding(msgspec.Struct, frozen=True, kw_only=True):
     pool_prompt: bool = True
     prompts: dict[str, str] = msgspec.field(default_factory=dict)
     default_prompt: str | None = None
+    dimensions: int | None = None
+    """Vectors are cut to this many values after the last step."""
+    scores: bool = False
+    """The steps end in a cross-encoder's one logit."""
+    score_activation: str = "sigmoid"
+
+
+class Tokenizing(msgspec.Struct, frozen=True, kw_only=True):
+    """A tokenizer's settings that `tokenizer.json` has no place for."""
+
+    truncation_side: Literal["left", "right"] = "right"
+    split_special_tokens: bool = False
+    segment_ids: bool = True
+    """Whether the model is told which text of a pair a token belongs to."""
 
 
 class Contents(msgspec.Struct, frozen=True, kw_only=True):
@@ -68,6 +84,9 @@ class Contents(msgspec.Struct, frozen=True, kw_only=True):
     token_limit: int | None
     generation: dict[str, Any]
     embedding: Embedding | None
+    tokenizing: Tokenizing = Tokenizing()
+    notices: list[str] = msgspec.field(default_factory=list)
+    """What the checkpoint has and the bundle does not follow. Each continues a sentence after the model's name."""
 
 
 class Manifest(msgspec.Struct, frozen=True, kw_only=True):
@@ -93,9 +112,9 @@ class Manifest(msgspec.Struct, frozen=True, kw_only=True):
             raise PipelinesError(f"{folder} is not a bundle: it has no {MANIFEST}")
         try:
             fields = msgspec.json.decode(path.read_bytes(), type=dict[str, Any])
-            if fields.get("format_version") != FORMAT_VERSION:
+            if fields.get("format_version") not in _READABLE_VERSIONS:
                 raise PipelinesError(
-                    f"{path} has format version {fields.get('format_version')}, but this release reads version "
+                    f"{path} has format version {fields.get('format_version')}, but this release reads up to version "
                     f"{FORMAT_VERSION}; upgrade max-pipelines or export the model again"
                 )
             return msgspec.convert(fields, cls)

@@ -12,13 +12,12 @@ from architectures.weights.layouts import unpack
 from architectures.weights.packing import check_sources, make_tensor
 from architectures.weights.recipes import Recipe
 from architectures.weights.specs import Array
-from pipelines.bundle.build import read_checkpoint
+from pipelines.bundle.checkpoint import read_checkpoint
 from pipelines.bundle.folder import ALIGNMENT
 from pipelines.bundle.resolve import open_repository
 from pipelines.bundle.source import Source
 from pipelines.errors import PipelinesError
 
-_HEAD = "lm_head.weight"
 _log = logging.getLogger("pipelines")
 Tensors = Mapping[str, Stored]
 
@@ -34,21 +33,19 @@ def matching_checkpoint(plan: GraphPlan, name: str) -> Tensors:
 
 
 def named_arrays(plan: GraphPlan, recipes: Mapping[str, Recipe], given: Mapping[str, np.ndarray]) -> Tensors:
-    """Under the family's own names. Where embeddings are tied, the head's name stands for them."""
-    spellings = plan.architecture.names(given)
+    """Under the family's own names. Any tensor that is tied to the embeddings stands for them."""
     known = {name for recipe in recipes.values() for name in recipe.spec.sources}
-    if _HEAD in given and _HEAD not in known:
-        tied = spellings.setdefault(next(iter(recipes["embeddings"].spec.sources)), _HEAD)
-        if not np.array_equal(given[tied], given[_HEAD]):
-            raise PipelinesError("this model's input and output embeddings are tied, but two different ones are given")
-    elif _HEAD not in given:
-        spellings.pop(_HEAD, None)
-    used = {name: spelling for name, spelling in spellings.items() if name in known}
-    aliases = {
-        name for name in given if name == _HEAD or (name.endswith("embed_tokens.weight") and "shared.weight" in used)
-    }
-    if unknown := sorted(given.keys() - used.values() - aliases):
-        raise PipelinesError(f"the model has no weight named {unknown[0]}; names are those of its checkpoint")
+    spellings = plan.architecture.names(given)
+    if "lm_head.weight" not in given:  # T5 would let the embeddings stand in for it.
+        spellings.pop("lm_head.weight", None)
+    used: dict[str, str] = {}
+    for name, spelling in spellings.items():
+        tied = name in plan.architecture.ties and name not in known
+        if not tied and name not in known:
+            raise PipelinesError(f"the model has no weight named {spelling}; names are those of its checkpoint")
+        first = used.setdefault(plan.architecture.ties[0] if tied else name, spelling)
+        if first != spelling and not np.array_equal(given[first], given[spelling]):
+            raise PipelinesError(f"{first} and {spelling} are tied in this model, but they are given different values")
     return {name: Stored.of(np.asarray(given[spelling])) for name, spelling in used.items()}
 
 

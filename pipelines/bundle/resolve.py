@@ -1,6 +1,7 @@
 """From a model's name and the user's options to a bundle that is ready to run."""
 
 import functools
+import logging
 from collections.abc import Iterable
 from dataclasses import dataclass
 from pathlib import Path
@@ -21,6 +22,7 @@ if TYPE_CHECKING:
 
 PACKING_VERSION = 1
 """Raised when a checkpoint would be packed differently, so that cached entries are built again."""
+_log = logging.getLogger("pipelines")
 
 
 @dataclass(frozen=True)
@@ -76,7 +78,10 @@ def resolve(model: str | None, options: LoadOptions, gpu_target: str | None = No
         _check_naive(options, [info.dtype for info in plan.tensors.values()])
     elif options.pad_to_multiple_of is not None:
         raise OptionError("pad_to_multiple_of", "applies only to the naive cache strategy; continuous pads nothing")
-    return Bundle(model, weights, plan, offered, gpu_target)
+    bundle = Bundle(model, weights, plan, offered, gpu_target)
+    for notice in bundle.contents.notices:
+        _log.warning("%s %s.", model, notice)
+    return bundle
 
 
 def _local_gpu(number: int) -> str:
@@ -132,11 +137,17 @@ def _cached_contents(source: Source, encoding: str, options: LoadOptions) -> Fol
         return cache.entry_path("weights", FORMAT_VERSION, PACKING_VERSION, source.identity(commit), encoding)
 
     def fill(target: Path) -> None:
-        from pipelines.bundle.build import read_checkpoint, write_contents
+        from pipelines.bundle.build import write_contents
+        from pipelines.bundle.checkpoint import read_checkpoint
 
         write_contents(read_checkpoint(source, connect()), source.name, encoding, target)
+        cache.record_origin(target, source.origin())
 
     path = entry(None if source.local else source.known_commit())
-    if (force or not path.exists()) and (repository := connect()):
+    is_new = not path.exists()
+    if (force or is_new) and (repository := connect()):
         path = entry(repository.commit)
-    return cache.fetch(path, fill, verify=options.verify, rebuild=force)
+    folder = cache.fetch(path, fill, verify=options.verify, rebuild=force)
+    if is_new:
+        cache.remove_outdated(folder)
+    return folder

@@ -1,6 +1,6 @@
 """Reads the files in which sentence-transformers says how token states become one vector."""
 
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
@@ -8,8 +8,9 @@ from tokenizers import normalizers
 
 from architectures.errors import CheckpointError
 from architectures.weights.checkpoint import Stored, read_safetensors
-from pipelines.bundle.description import Vocabulary, read_json
+from pipelines.bundle.description import read_json
 from pipelines.bundle.manifest import Embedding, Step
+from pipelines.bundle.vocabulary import Vocabulary
 
 # Each pooling mode under its current name, with its older flag and our own name.
 _MODES = {
@@ -21,44 +22,106 @@ _MODES = {
     "lasttoken": ("pooling_mode_lasttoken", "last"),
 }
 _ACTIVATIONS = ("identity", "tanh", "relu", "sigmoid")
+_VECTOR = "sentence_embedding"
+_MODULES = "Transformer (in the top folder), then Pooling, then any of Dense, Normalize and Dropout"
+# The Transformer module's settings, with nested keys joined by dots.
+_LIMITS = (
+    "processing_kwargs.common.max_length",
+    "processing_kwargs.text.max_length",
+    "processor_kwargs.model_max_length",
+    "tokenizer_args.model_max_length",
+    "max_seq_length",
+)
+_USUAL_VALUES = {
+    "transformer_task": ("feature-extraction", "sequence-classification"),
+    "module_output_name": ("token_embeddings", "scores"),
+    "modality_config.text.method": ("forward",),
+    "modality_config.text.method_output_name": ("last_hidden_state", "logits"),
+    "processing_kwargs.text.truncation": (True, "longest_first"),
+}
+_WITHOUT_EFFECT = (
+    "unpad_inputs",
+    "padding",
+    "trust_remote_code",
+    "attn_implementation",
+    "dtype",
+    "torch_dtype",
+    "use_fast",
+    "padding_side",
+    "add_pooling_layer",
+)
+_ROLE_LIMITS = ("query_length", "document_length")
+
+
+@dataclass(frozen=True)
+class SentenceModel:
+    embedding: Embedding
+    tensors: dict[str, Stored]
+    """Those of its dense layers."""
+    vocabulary: Vocabulary
+    pools: bool = False
+    """If so, a classification head in the checkpoint is no part of it."""
 
 
 def _settings(folder: Path, pattern: str) -> dict[str, Any]:
     return next(map(read_json, sorted(folder.glob(pattern))), {})
 
 
-def read_embedding(folder: Path) -> tuple[Embedding, dict[str, Stored]]:
-    """The recipe, and the tensors of its dense layers."""
+def read_sentence_files(folder: Path, vocabulary: Vocabulary) -> SentenceModel:
+    """Every setting that changes a result is followed, or refused by name."""
     if not (folder / "modules.json").is_file():
-        return Embedding(), {}
-    pooling: dict[str, Any] = {"pooling_mode": "cls"}
+        return SentenceModel(Embedding(score_activation=_score_activation(folder, {}, [])), {}, vocabulary)
+    settings = _settings(folder, "config_sentence_transformers.json")
+    kind = settings.get("model_type", "SentenceTransformer")
+    if kind not in ("SentenceTransformer", "CrossEncoder"):
+        raise CheckpointError(f"a {kind} is not supported; a SentenceTransformer or a CrossEncoder is")
+    pooling, steps, tensors = _read_modules(folder, "scores" if kind == "CrossEncoder" else _VECTOR)
+    scores = kind == "CrossEncoder" and pooling is not None
+    widths = [step.outputs for step in steps if step.kind == "dense"]
+    if scores and widths[-1:] != [1]:
+        raise CheckpointError("a CrossEncoder that pools must end in a Dense module with one output")
+    dimensions = settings.get("truncate_dim")
+    if dimensions is not None and (type(dimensions) is not int or dimensions < 1):
+        raise CheckpointError(f"truncate_dim is {dimensions!r}; it must be a positive whole number")
+    embedding = Embedding(
+        pooling=["cls"] if pooling is None else _modes(pooling),
+        steps=steps,
+        pool_prompt=(pooling or {}).get("include_prompt", True),
+        prompts={name: text or "" for name, text in (settings.get("prompts") or {}).items()},
+        default_prompt=settings.get("default_prompt_name"),
+        dimensions=dimensions,
+        scores=scores,
+        score_activation=_score_activation(folder, settings, steps),
+    )
+    return SentenceModel(embedding, tensors, _adjusted(folder, vocabulary), pools=pooling is not None)
+
+
+def _read_modules(folder: Path, result: str) -> tuple[dict[str, Any] | None, list[Step], dict[str, Stored]]:
+    """The pooling's settings, the steps after it, and their tensors. `result` names what the last one must give."""
+    pooling = None
     steps: list[Step] = []
     tensors: dict[str, Stored] = {}
+    current = _VECTOR
     for module in read_json(folder / "modules.json", list):
         name, path = str(module.get("type")), folder / module.get("path", "")
         kind = name.rpartition(".")[2] if name.startswith("sentence_transformers.") else name
-        if kind == "Pooling":
+        if kind == "Dropout" or (kind == "Transformer" and path == folder):
+            continue
+        if kind == "Pooling" and pooling is None:
             pooling = read_json(path / "config.json")
-        elif kind == "Normalize":
-            steps.append(Step(kind="normalize"))
-        elif kind == "Dense":
-            found = read_safetensors([path / "model.safetensors"])
-            tensors |= {f"step.{len(steps)}.{key}": tensor for key, tensor in found.items()}
-            steps.append(_dense(read_json(path / "config.json")))
-        elif kind != "Transformer" or path != folder:
-            raise CheckpointError(
-                f"the sentence-transformers module {name} is not supported; these are: "
-                "Transformer (in the top folder), Pooling, Dense, Normalize"
-            )
-    settings = _settings(folder, "config_sentence_transformers.json")
-    embedding = Embedding(
-        pooling=_modes(pooling),
-        steps=steps,
-        pool_prompt=pooling.get("include_prompt", True),
-        prompts={name: text or "" for name, text in (settings.get("prompts") or {}).items()},
-        default_prompt=settings.get("default_prompt_name"),
-    )
-    return embedding, tensors
+            continue
+        if kind not in ("Dense", "Normalize") or pooling is None:
+            raise CheckpointError(f"the sentence-transformers module {name} is not supported here; use {_MODULES}")
+        config = _settings(path, "config.json")
+        if (taken := config.get("module_input_name", _VECTOR)) != current:
+            raise CheckpointError(f"a {kind} module whose module_input_name is {taken!r} is not supported")
+        current = config.get("module_output_name") or taken
+        if kind == "Dense":
+            tensors |= {f"step.{len(steps)}.{key}": tensor for key, tensor in _dense_tensors(path).items()}
+        steps.append(_dense(config) if kind == "Dense" else Step(kind="normalize"))
+    if steps and current != result:
+        raise CheckpointError(f"the last module's module_output_name is {current!r}; only {result!r} is supported")
+    return pooling, steps, tensors
 
 
 def _modes(pooling: dict[str, Any]) -> list[str]:
@@ -70,20 +133,67 @@ def _modes(pooling: dict[str, Any]) -> list[str]:
     return [_MODES[mode][1] for mode in modes]
 
 
-def _dense(config: dict[str, Any]) -> Step:
-    activation = (config.get("activation_function", "Tanh") or "Identity").rpartition(".")[2].lower()
+def _activation(class_name: str, owner: str) -> str:
+    activation = class_name.rpartition(".")[2].lower()
     if activation not in _ACTIVATIONS:
-        raise CheckpointError(f"a Dense module's activation {activation!r} is not one of {', '.join(_ACTIVATIONS)}")
-    if config.get("use_residual") or config.get("module_input_name", "sentence_embedding") != "sentence_embedding":
-        raise CheckpointError("a Dense module with a residual, or on token states, is not supported")
+        raise CheckpointError(f"{owner} is {class_name}, which is not one of {', '.join(_ACTIVATIONS)}")
+    return activation
+
+
+def _dense(config: dict[str, Any]) -> Step:
+    activation = _activation(config.get("activation_function", "Tanh") or "Identity", "a Dense module's activation")
+    if config.get("use_residual"):
+        raise CheckpointError("a Dense module with use_residual is not supported")
     inputs, outputs = config["in_features"], config["out_features"]
     return Step(kind="dense", inputs=inputs, outputs=outputs, bias=config.get("bias", True), activation=activation)
 
 
-def adjust_vocabulary(folder: Path, vocabulary: Vocabulary) -> Vocabulary:
-    """Applies the length limit and the lower-casing that these files may add to the tokenizer's own."""
-    settings = _settings(folder, "sentence_*_config.json")
-    if settings.get("do_lower_case"):
+def _dense_tensors(path: Path) -> dict[str, Stored]:
+    if not (path / "model.safetensors").is_file():
+        raise CheckpointError(
+            f"the module {path.name} has no model.safetensors; load the model with sentence-transformers, "
+            "and save() writes one"
+        )
+    return read_safetensors([path / "model.safetensors"])
+
+
+def _score_activation(folder: Path, settings: dict[str, Any], steps: list[Step]) -> str:
+    """Clients expect a relevance from 0 to 1, so a bare logit goes through a sigmoid whatever the model asks."""
+    config = read_json(folder / "config.json")
+    named = (
+        settings.get("activation_fn")
+        or (config.get("sentence_transformers") or {}).get("activation_fn")
+        or config.get("sbert_ce_default_activation_function")
+    )
+    activation = _activation(named or "Sigmoid", "the cross-encoder's activation_fn")
+    is_logit = not steps or steps[-1].activation == "identity"
+    return "sigmoid" if activation == "identity" and is_logit else activation
+
+
+def _flattened(settings: dict[str, Any], prefix: str = "") -> dict[str, Any]:
+    flat: dict[str, Any] = {}
+    for key, value in settings.items():
+        if isinstance(value, dict):
+            flat |= _flattened(value, f"{prefix}{key}.")
+        elif value is not None:
+            flat[prefix + key] = value
+    return flat
+
+
+def _adjusted(folder: Path, vocabulary: Vocabulary) -> Vocabulary:
+    """Applies what the Transformer module's settings add to the tokenizer's own."""
+    settings = _flattened(_settings(folder, "sentence_*_config.json"))
+    limits = [settings.pop(key) for key in _LIMITS if key in settings]
+    if settings.pop("do_lower_case", False):
         rest = [vocabulary.tokenizer.normalizer] if vocabulary.tokenizer.normalizer else []
         vocabulary.tokenizer.normalizer = normalizers.Sequence([normalizers.Lowercase(), *rest])
-    return replace(vocabulary, token_limit=settings.get("max_seq_length") or vocabulary.token_limit)
+    notices = [
+        f"sets {key} = {settings.pop(key)}, which is not applied; --max-length sets one limit for all texts"
+        for key in _ROLE_LIMITS
+        if key in settings
+    ]
+    for key, value in settings.items():
+        if value not in _USUAL_VALUES.get(key, ()) and key.rpartition(".")[2] not in _WITHOUT_EFFECT:
+            raise CheckpointError(f"the sentence-transformers setting {key} = {value!r} is not supported")
+    limit = next(iter(limits), vocabulary.token_limit)
+    return replace(vocabulary, token_limit=limit, notices=(*vocabulary.notices, *notices))

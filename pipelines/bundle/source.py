@@ -17,7 +17,8 @@ DESCRIPTION_FILES = (
     "special_tokens_map.json",
     "added_tokens.json",
     "chat_template.jinja",
-    "model.safetensors.index.json",
+    "additional_chat_templates/*.jinja",
+    "*.safetensors.index.json",
     "vocab.json",
     "vocab.txt",
     "merges.txt",
@@ -81,6 +82,12 @@ class Source:
         reference = self.hub_folder() / "refs" / revision
         return reference.read_text().strip() if reference.is_file() else None
 
+    def origin(self) -> list[str]:
+        """The same for every spelling of a local checkpoint's path, and for every state of its files."""
+        if self.local is None:
+            return []
+        return [str(path.resolve()) for path in (self.local, *self.weight_paths)]
+
     def identity(self, commit: str | None = None) -> list[object]:
         """Changes whenever the checkpoint does."""
         weights = [_stamp(path) if path.is_absolute() else str(path) for path in self.weight_paths]
@@ -94,4 +101,4 @@ class Source:
 
 def _stamp(path: Path) -> list[object]:
     status = path.stat()
-    return [str(path), status.st_size, status.st_mtime_ns, status.st_ctime_ns]
+    return [str(path.parent.resolve() / path.name), status.st_size, status.st_mtime_ns, status.st_ctime_ns]

@@ -149,7 +149,9 @@ class Batch(contextlib.ExitStack):
 def _line(record: Record) -> bytes:
     import msgspec
 
+    from dataprocessing.json_text import json_line
+
     try:
-        return msgspec.json.encode(record) + b"\n"
+        return json_line(record) + b"\n"
     except UnicodeEncodeError:  # An id or a file name with a lone surrogate can only be written as an escape.
         return json.dumps(msgspec.to_builtins(record)).encode() + b"\n"

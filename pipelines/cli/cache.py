@@ -42,7 +42,7 @@ def clear(model: str | None) -> None:
     from pipelines.bundle import cache
     from pipelines.machine import human_size
 
-    entries = [each for each in cache.entries() if model is None or (each.manifest and each.manifest.source == model)]
+    entries = cache.entries() if model is None else cache.entries_of(model)
     if model is not None and not entries:
         raise PipelinesError(f"the cache holds nothing for {model}; `pipelines cache list` shows the names")
     for entry in entries:

@@ -12,7 +12,7 @@ import click
 from pipelines.cli import flags as shared
 from pipelines.cli.flags import flags, take
 from pipelines.cli.terminal import explain, note, write
-from pipelines.errors import OptionError, PipelinesError
+from pipelines.errors import ContextLengthError, OptionError, PipelinesError
 from pipelines.options import GenerationOptions, LoadOptions
 
 if TYPE_CHECKING:
@@ -76,17 +76,23 @@ def _lines() -> Iterator[str]:
 
 
 def _fit(model: "LanguageModel", turns: Messages, options: GenerationOptions) -> "Request":
-    """Drops the oldest exchanges until an answer has room."""
+    """Once an answer has no room, drops the older half of the exchanges that would still fit.
+
+    Any drop moves all later tokens, and so costs the prefix cache. A large one lasts for many turns.
+    """
+    build = model._builder.with_options(options)
     room = min(_ROOM_FOR_AN_ANSWER, model.max_length // 4, model._builder.defaults.max_new_tokens(0) or sys.maxsize)
+    shortest = build(turns[-1:])
+    largest = None
     for dropped in range(0, len(turns), 2):
-        last = dropped + 1 == len(turns)
         try:
-            request = model._builder.build(turns[dropped:], options)
-        except PipelinesError:
-            if last:
-                raise
+            request = build(turns[dropped:])
+        except ContextLengthError:
             continue
-        if last or options.max_new_tokens is not None or request.sampling.max_new_tokens >= room:
+        if options.max_new_tokens is None and request.sampling.max_new_tokens < room:
+            continue
+        largest = largest or request.prompt_tokens
+        if not dropped or 2 * request.prompt_tokens <= largest + shortest.prompt_tokens:
             break
     if dropped:
         note(f"[The {dropped} oldest messages have left the context.]")

@@ -78,15 +78,17 @@ def command(
 
 
 def _read_schema(path: Path) -> Any:
+    text = read_text(path, str(path))
     try:
-        return json.loads(read_text(path, str(path)))
-    except json.JSONDecodeError as error:
+        return json.loads(text)
+    except (ValueError, RecursionError) as error:
         raise PipelinesError(f"{path} is not valid JSON: {error}") from error
 
 
 class _Run:
     def __init__(self, model: "LanguageModel", options: GenerationOptions, *, streams: bool) -> None:
         self._model, self._options, self._streams = model, options, streams
+        self._build = model._builder.with_options(options)
         self._began = time.perf_counter()
         self._first_token: float | None = None
         self._prompt_tokens = self._cached = self._generated = self._requests = 0
@@ -105,7 +107,7 @@ class _Run:
 
     def _request(self, text: str | Exception) -> "Request | Exception":
         try:
-            return text if isinstance(text, Exception) else self._model._builder.build(text, self._options)
+            return text if isinstance(text, Exception) else self._build(text)
         except PipelinesError as error:
             return error
 

@@ -1,7 +1,6 @@
 """`pipelines serve`"""
 
 import contextlib
-import tempfile
 from dataclasses import replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
@@ -97,6 +96,7 @@ def _serve_replicas(
     snapshot: Path | None,
 ) -> None:
     """Every replica opens one exported bundle, so none compiles."""
+    from pipelines.atomic import workspace
     from pipelines.bundle.cache import cache_root
     from pipelines.bundle.export import export_bundle
     from pipelines.serve.replicas import run_replicas
@@ -108,7 +108,7 @@ def _serve_replicas(
                 raise PipelinesError(
                     "a cluster needs a bundle that every node can read; give --model one that is exported"
                 )
-            path = stack.enter_context(tempfile.TemporaryDirectory(prefix="replicas-", dir=cache_root()))
+            path = stack.enter_context(workspace(cache_root() / "replicas")) / "bundle"
         if path is not None:
             export_bundle(bundle, Path(path))
         running = replace(

@@ -1,30 +1,51 @@
 """Keeps generated text within a JSON schema, through llguidance."""
 
+import functools
 import json
+import re
+import time
 from collections.abc import Collection, Mapping
+from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
 from llguidance import LLMatcher, LLTokenizer
 
 from dataprocessing.tokenizer import Tokenizer
+from pipelines.engine.schema_trial import Verdict, try_schema
 from pipelines.errors import OptionError, PipelinesError
 
-# Given a free choice of whitespace, a small model never stops making it.
-_LAYOUT: Any = {"whitespace_flexible": False, "item_separator": ", ", "key_separator": ": ", "lenient": False}
+MAX_SCHEMA_BYTES = 2**18
+_SECONDS_A_MASK = 0.05
+"""What a mask may take on average."""
+_SECONDS_AHEAD = 1.0
+_TOO_COMPLEX = "the JSON schema is too complex to follow: too many of its branches stay possible at once; simplify it"
+
+
+@dataclass
+class _Allowance:
+    """Processor time for masks, shared by a request's sequences. Masks are made while all other requests wait."""
+
+    seconds: float = _SECONDS_AHEAD
 
 
 class Grammar:
     """One text's place in a schema."""
 
-    def __init__(self, matcher: LLMatcher) -> None:
-        self._matcher = matcher
+    def __init__(self, matcher: LLMatcher, verdict: Verdict, allowance: _Allowance) -> None:
+        self._matcher, self._allowance = matcher, allowance
+        self.verdict = verdict
 
     def copy(self) -> "Grammar":
-        return Grammar(self._matcher.deep_copy())
+        return Grammar(self._matcher.deep_copy(), self.verdict, self._allowance)
 
     def forbidden(self) -> np.ndarray:
+        if self._allowance.seconds < 0:
+            raise PipelinesError(_TOO_COMPLEX)
+        began = time.thread_time()
         allowed = np.frombuffer(self._matcher.compute_logit_bias(), np.uint8)
+        left = self._allowance.seconds + _SECONDS_A_MASK - (time.thread_time() - began)
+        self._allowance.seconds = min(left, _SECONDS_AHEAD)
         self._check()
         return np.logical_not(allowed)
 
@@ -33,8 +54,12 @@ class Grammar:
         self._check()
 
     def _check(self) -> None:
-        if self._matcher.is_error():
-            raise PipelinesError(f"the JSON schema could not be followed: {self._matcher.get_error().splitlines()[0]}")
+        if not self._matcher.is_error():
+            return
+        cause = self._matcher.get_error().splitlines()[0]
+        if re.search("too (complex|many)|fuel|max is", cause, re.IGNORECASE):  # One of llguidance's own limits
+            raise PipelinesError(_TOO_COMPLEX)
+        raise PipelinesError(f"the JSON schema could not be followed: {cause}")
 
 
 class GrammarCompiler:
@@ -45,15 +70,21 @@ class GrammarCompiler:
             self._tokenizer = LLTokenizer(tokenizer.backend.to_str(), n_vocab=vocab_size, eos_token=sorted(eos_ids))
         except ValueError as error:
             raise OptionError("json_schema", f"does not work with this model's tokenizer: {error}") from error
+        self._compiled = functools.lru_cache(2)(self._compile)  # Sequences advance only their copies.
 
     def compile(self, schema: Mapping[str, Any]) -> Grammar:
-        if not isinstance(schema, Mapping):
-            raise OptionError("json_schema", "must be a JSON object")
         try:
-            source = LLMatcher.grammar_from_json_schema(json.dumps(schema), overrides=_LAYOUT)
-        except (TypeError, ValueError) as error:
-            raise OptionError("json_schema", f"is not valid: {error}") from error
-        matcher = LLMatcher(self._tokenizer, source, log_level=0)
+            text = json.dumps(dict(schema), separators=(",", ":"), ensure_ascii=False, allow_nan=False)
+            size = len(text.encode())
+        except (TypeError, ValueError, RecursionError) as error:
+            raise OptionError("json_schema", f"is not valid JSON: {error}") from error
+        if size > MAX_SCHEMA_BYTES:
+            raise OptionError("json_schema", f"has {size} bytes, but the limit is {MAX_SCHEMA_BYTES}")
+        return Grammar(*self._compiled(text), _Allowance())
+
+    def _compile(self, text: str) -> tuple[LLMatcher, Verdict]:
+        verdict = try_schema(text)
+        matcher = LLMatcher(self._tokenizer, verdict.grammar, log_level=0)
         if matcher.is_error():
             raise OptionError("json_schema", f"is not valid or not supported: {matcher.get_error().splitlines()[0]}")
-        return Grammar(matcher)
+        return matcher, verdict

@@ -1,24 +1,38 @@
 """From a user's prompt and options to a request that the engine can trust. Safe on any thread."""
 
 import functools
-from collections.abc import Mapping, Sequence
-from dataclasses import replace
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, field, replace
 from typing import TYPE_CHECKING, Any
 
-from dataprocessing.infill import infill_prompt
+import numpy as np
+
+from dataprocessing.infill import infill_frame
+from dataprocessing.tokenizer import readable_bytes
 from kvcache.params import PAGE_SIZE, pages_for
-from pipelines.engine.request import Request, Sampling
+from pipelines.engine.request import LogitBias, Request, Sampling
 from pipelines.engine.settings import GenerationDefaults
-from pipelines.errors import OptionError, PipelinesError, user_errors
+from pipelines.errors import ContextLengthError, OptionError, PipelinesError, user_errors
 from pipelines.models.decoder import DecoderModel, Seq2SeqModel
-from pipelines.options import GenerationOptions
+from pipelines.options import GenerationOptions, is_list
 
 if TYPE_CHECKING:
     from dataprocessing.chat import ChatTemplate
-    from pipelines.engine.grammar import GrammarCompiler
+    from pipelines.engine.grammar import Grammar, GrammarCompiler
 
 Prompt = str | Sequence[int] | Sequence[Mapping[str, str]]
 """Text, token ids or a conversation."""
+
+
+@dataclass(frozen=True)
+class _Shared:
+    """What is prepared once for all the prompts that have the same options."""
+
+    options: GenerationOptions
+    logit_bias: LogitBias | None
+    infill: tuple[list[int], list[int], list[int]] | None
+    grammars: dict[frozenset[int], "Grammar"] = field(default_factory=dict)
+    """By the tokens that may end the text."""
 
 
 class RequestBuilder:
@@ -28,50 +42,75 @@ class RequestBuilder:
         self.defaults = GenerationDefaults(model.bundle.contents.generation, model.bundle.name)
         self.has_template = model.bundle.contents.chat_template is not None
         self.has_encoder = isinstance(model, Seq2SeqModel)
+        self._compilers: dict[frozenset[int], GrammarCompiler] = {}
 
     @user_errors()
-    def build(self, prompt: Prompt, options: GenerationOptions) -> Request:
-        conversation = self._conversation(prompt, options)
-        text = self.render(conversation) if conversation else prompt if isinstance(prompt, str) else None
-        ids: list[Any]
-        endings: list[int] = []
+    def with_options(self, options: GenerationOptions) -> Callable[[Prompt], Request]:
+        """The function that makes each prompt's request."""
+        bias = infill = None
+        if options.logit_bias:
+            ids = np.array(self.model.checked_ids(options.logit_bias), np.intp)
+            bias = LogitBias(ids, np.array(list(options.logit_bias.values()), np.float32))
         if options.suffix is not None:
+            infill = infill_frame(self.tokenizer, self._encode(options.suffix, "suffix", add_special_tokens=False))
+        return functools.partial(self._build, _Shared(options, bias, infill))
+
+    @user_errors()
+    def _build(self, shared: _Shared, prompt: Prompt) -> Request:
+        options = shared.options
+        conversation = self._conversation(prompt, options)
+        text = self._render(conversation) if conversation else prompt if isinstance(prompt, str) else None
+        ids: list[Any]
+        endings = self._turn_ends if conversation else []
+        if shared.infill:
             if text is None or options.echo:
                 raise OptionError("suffix", "needs a prompt that is text, and no echo")
-            ids, endings = infill_prompt(self.tokenizer, text, options.suffix)
+            before, after, endings = shared.infill
+            ids = [*before, *self._encode(text, "prompt", add_special_tokens=False), *after]
         elif text is None:
             ids = list(prompt)
+        elif self.has_encoder and options.truncate:
+            ids = self._truncated(text, add_special_tokens=not conversation)
         else:  # A template writes its own special tokens.
-            ids = self.tokenizer.encode(text, add_special_tokens=not conversation)
+            ids = self._encode(text, "prompt", add_special_tokens=not conversation)
 
         source: list[int] = []
         if self.has_encoder:
             if options.echo:
                 raise OptionError("echo", "has no meaning for an encoder-decoder; score a target instead")
-            source, tokens = self._source(ids, text, options.truncate), [self._decoder_start(options)]
+            source, tokens = self._source(ids, options.truncate), [self._decoder_start(options)]
         else:
             for name in ("truncate", "decoder_start_token_id"):
                 if getattr(options, name) is not getattr(GenerationOptions, name):
                     raise OptionError(name, "applies only to encoder-decoder models")
             tokens = ids or self._beginning()
-        sampling = self._sampling(options, len(tokens), len(source), endings)
+        sampling = self._sampling(shared, len(tokens), len(source), endings)
         tokens = self.model.checked_ids(tokens)
-        echo = self._pieces(tokens, text, add_special_tokens=not conversation) if options.echo else None
-        return Request(tokens=tokens, source=source, sampling=sampling, logprobs=options.logprobs, echo=echo)
+        return Request(
+            tokens=tokens,
+            source=source,
+            sampling=sampling,
+            logprobs=options.logprobs,
+            echo=self._pieces(tokens, text, add_special_tokens=not conversation) if options.echo else None,
+            starts_text=self.has_encoder or (bool(conversation) and not options.echo),
+        )
 
     @user_errors()
-    def target_request(self, source: str, target: str, logprobs: int) -> Request:
-        """Scores what an encoder-decoder would have to write."""
-        ids = self._source(self.tokenizer.encode(source), source, truncate=False)
-        tokens, pieces = self.echoed(target)
-        self._room(len(tokens) + 1, len(ids), 1, 0)
-        return Request(
-            tokens=[self._decoder_start(GenerationOptions()), *tokens],
-            source=ids,
-            sampling=Sampling(max_new_tokens=0),
-            logprobs=logprobs,
-            echo=[b"", *pieces],
+    def with_target(self, target: str, logprobs: int) -> Callable[[str], Request]:
+        """The function that makes each source's request to score what an encoder-decoder would have to write."""
+        tokens = self.model.checked_ids(
+            self._encode(target, "target", limit=self.model.max_length) or self._beginning()
         )
+        echo = [b"", *self._pieces(tokens, target)]
+        tokens = [self._decoder_start(GenerationOptions()), *tokens]
+
+        @user_errors()
+        def build(source: str) -> Request:
+            ids = self._source(self._encode(source, "source"), truncate=False)
+            self._room(len(tokens), len(ids), 1, 0)
+            return Request(tokens=tokens, source=ids, sampling=Sampling(max_new_tokens=0), logprobs=logprobs, echo=echo)
+
+        return build
 
     @user_errors()
     def echoed(self, text: str) -> tuple[list[int], list[bytes]]:
@@ -79,9 +118,38 @@ class RequestBuilder:
         tokens = self.model.checked_ids(self.tokenizer.encode(text) or self._beginning())
         return tokens, self._pieces(tokens, text)
 
-    @user_errors()
-    def render(self, conversation: Sequence[Mapping[str, str]]) -> str:
-        return self._template.render(conversation)
+    @property
+    def _input_limit(self) -> int:
+        return self.model.max_source_length or self.model.max_length
+
+    def _encode(self, text: str, what: str, *, limit: int | None = None, add_special_tokens: bool = True) -> list[int]:
+        limit = limit or self._input_limit
+        ids = self.tokenizer.encode_up_to(text, limit, add_special_tokens=add_special_tokens)
+        if ids is None:
+            raise _far_too_long(what, len(text), limit)
+        return ids
+
+    def _truncated(self, text: str, *, add_special_tokens: bool) -> list[int]:
+        if add_special_tokens:
+            return self.tokenizer.encode_within(text, self._input_limit)[0].ids
+        return self.tokenizer.excerpt(text, self._input_limit).encoding.ids
+
+    def _render(self, conversation: Sequence[Mapping[str, str]]) -> str:
+        from dataprocessing.chat import check_messages
+
+        template = self._template
+        check_messages(conversation)
+        size = sum(len(message["content"]) for message in conversation)
+        if size > readable_bytes(self._input_limit) and not self.has_encoder:
+            raise _far_too_long("conversation", size, self._input_limit)
+        return template.render(conversation)
+
+    @functools.cached_property
+    def _turn_ends(self) -> list[int]:
+        """A fine-tune's configs often keep the base model's EOS, while its template ends turns with the tokenizer's."""
+        token = self.tokenizer.special_tokens.get("eos_token")
+        found = self.tokenizer.token_id(token) if token else None
+        return [] if found is None else [found]
 
     @functools.cached_property
     def _template(self) -> "ChatTemplate":
@@ -92,15 +160,20 @@ class RequestBuilder:
             raise PipelinesError(f"{self.model.bundle.name} has no chat template, so it takes plain prompts only")
         return ChatTemplate(source, self.tokenizer.special_tokens)
 
-    @functools.cached_property
-    def _grammars(self) -> "GrammarCompiler":
+    def _grammar(self, shared: _Shared, eos_ids: frozenset[int]) -> "Grammar | None":
+        if shared.options.json_schema is None:
+            return None
         from pipelines.engine.grammar import GrammarCompiler
 
-        return GrammarCompiler(self.tokenizer, self.model.config.vocab_size, self.defaults.eos_ids)
+        if eos_ids not in self._compilers:
+            self._compilers[eos_ids] = GrammarCompiler(self.tokenizer, self.model.config.vocab_size, eos_ids)
+        if eos_ids not in shared.grammars:
+            shared.grammars[eos_ids] = self._compilers[eos_ids].compile(shared.options.json_schema)
+        return shared.grammars[eos_ids]
 
     def _conversation(self, prompt: Any, options: GenerationOptions) -> list[Mapping[str, str]]:
         """Empty if the prompt takes no template."""
-        if not hasattr(prompt, "__len__") or isinstance(prompt, bytes | Mapping):
+        if not isinstance(prompt, str) and not is_list(prompt):
             raise PipelinesError(f"a prompt is text, token ids or a list of messages, not {type(prompt).__name__}")
         plain = options.raw or options.suffix is not None
         turns: list[Mapping[str, str]]
@@ -129,20 +202,19 @@ class RequestBuilder:
             raise OptionError("decoder_start_token_id", "is not in the model's config, so it must be given")
         return self.model.checked_ids([start])[0]
 
-    def _source(self, ids: list[int], text: str | None, truncate: bool) -> list[int]:
+    def _source(self, ids: list[int], truncate: bool) -> list[int]:
         limit = self.model.max_source_length
         if not ids:
             raise PipelinesError("the prompt is empty")
-        if len(ids) > limit:
-            if not truncate:
-                raise PipelinesError(
-                    f"the input has {len(ids)} tokens, but the encoder takes {limit}; shorten it or ask to truncate"
-                )
-            ids = ids[:limit] if text is None else self.tokenizer.encode_within(text, limit)[0].ids
-        return self.model.checked_ids(ids)
+        if len(ids) > limit and not truncate:
+            raise ContextLengthError(
+                f"the input has {len(ids)} tokens, but the encoder takes {limit}; shorten it or ask to truncate", limit
+            )
+        return self.model.checked_ids(ids[:limit])
 
-    def _sampling(self, options: GenerationOptions, prompt: int, source: int, endings: list[int]) -> Sampling:
-        sampling, model = self.defaults.sampling(options, prompt), self.model
+    def _sampling(self, shared: _Shared, prompt: int, source: int, endings: list[int]) -> Sampling:
+        options, model = shared.options, self.model
+        sampling = self.defaults.sampling(options, prompt)
         if sampling.num_beams > model.max_batch_size:
             raise OptionError("num_beams", f"is {sampling.num_beams}, above the batch size of {model.max_batch_size}")
         count = self._room(prompt, source, sampling.num_beams, options.max_new_tokens)
@@ -150,13 +222,10 @@ class RequestBuilder:
             least = self._room(prompt, source, sampling.num_beams, options.min_new_tokens or 0)
             count = min(count, max(self.defaults.max_new_tokens(prompt) or count, least))
         forced = [token for token in (sampling.forced_bos, sampling.forced_eos) if token is not None]
-        model.checked_ids([*sampling.logit_bias, *forced])
-        return replace(
-            sampling,
-            max_new_tokens=count,
-            eos_ids=frozenset(token for token in (*sampling.eos_ids, *endings) if 0 <= token < model.config.vocab_size),
-            grammar=None if options.json_schema is None else self._grammars.compile(options.json_schema),
-        )
+        model.checked_ids(forced)
+        eos_ids = frozenset(token for token in (*sampling.eos_ids, *endings) if 0 <= token < model.config.vocab_size)
+        grammar = self._grammar(shared, eos_ids)
+        return replace(sampling, max_new_tokens=count, eos_ids=eos_ids, logit_bias=shared.logit_bias, grammar=grammar)
 
     def _room(self, prompt: int, source: int, beams: int, wanted: int | None) -> int:
         """How many tokens may be generated: those wanted, or all that fit."""
@@ -167,9 +236,10 @@ class RequestBuilder:
             return limit - prompt if wanted is None else wanted
         asked = f"the prompt has {prompt} tokens and asks for {needed} more, {prompt + needed} in all"
         if prompt + needed > self.model.max_length:
-            raise PipelinesError(f"{asked}, but the context holds {self.model.max_length}; shorten one of them")
+            context = self.model.max_length
+            raise ContextLengthError(f"{asked}, but the context holds {context}; shorten one of them", context)
         share = " for each beam" * (beams > 1) + f" beside a source of {source}" * (source > 0)
-        raise PipelinesError(f"{asked}, but the KV cache holds {in_pool}{share}; raise --kv-cache-tokens")
+        raise ContextLengthError(f"{asked}, but the KV cache holds {in_pool}{share}; raise --kv-cache-tokens", in_pool)
 
     def _pieces(self, tokens: list[int], text: str | None, *, add_special_tokens: bool = True) -> list[bytes]:
         """Each token's part of the prompt, so that an echo is the prompt as it was given."""
@@ -185,3 +255,9 @@ class RequestBuilder:
                 end = len(text) if i == typed[-1] else max(start, offsets[i][1])
                 own[i], start = text[start:end].encode(), end
         return [own.get(i, b"") for i in range(len(tokens))]
+
+
+def _far_too_long(what: str, characters: int, limit: int) -> ContextLengthError:
+    return ContextLengthError(
+        f"the {what} has {characters} characters, far too many for {limit} tokens; shorten it", limit
+    )

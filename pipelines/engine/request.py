@@ -1,13 +1,19 @@
 """What the engine is asked for, with every choice made and checked, and what it answers."""
 
-from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Literal, NamedTuple
+
+import numpy as np
 
 if TYPE_CHECKING:
     from pipelines.engine.grammar import Grammar
 
 FinishReason = Literal["stop", "length"]
+
+
+class LogitBias(NamedTuple):
+    ids: np.ndarray
+    values: np.ndarray
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -25,7 +31,7 @@ class Sampling:
     repetition_penalty: float = 1.0
     presence_penalty: float = 0.0
     frequency_penalty: float = 0.0
-    logit_bias: Mapping[int, float] = field(default_factory=dict)
+    logit_bias: LogitBias | None = None
     no_repeat_ngram_size: int = 0
     forced_bos: int | None = None
     forced_eos: int | None = None
@@ -47,6 +53,8 @@ class Request:
     logprobs: int | None = None
     echo: list[bytes] | None = None
     """With echo, what each prompt token adds to the text."""
+    starts_text: bool = False
+    """The reply is a text of its own, as in a chat, and does not continue the prompt."""
 
     @property
     def prompt_tokens(self) -> int:

@@ -1,6 +1,8 @@
 """Chooses one sequence's next token."""
 
+import functools
 import random
+from typing import TYPE_CHECKING
 
 import numpy as np
 
@@ -8,6 +10,9 @@ from pipelines.engine.request import Sampling
 from pipelines.errors import PipelinesError
 from pipelines.models.context import TextContext
 from pipelines.models.logprobs import HeadOutputs
+
+if TYPE_CHECKING:
+    from pipelines.engine.grammar import Grammar
 
 ALL_BANNED = "the options ban every token that could come next"
 _BLOCK = 256
@@ -36,7 +41,7 @@ def adjust(scores: np.ndarray, sampling: Sampling, context: TextContext) -> None
     """Applies biases, penalties and bans in place, in the order that transformers does."""
     s = sampling
     if s.logit_bias:
-        scores[list(s.logit_bias)] += np.array(list(s.logit_bias.values()), np.float32)
+        scores[s.logit_bias.ids] += s.logit_bias.values
     if s.repetition_penalty != 1:
         seen = np.unique(context.tokens)
         scores[seen] *= np.where(scores[seen] < 0, s.repetition_penalty, 1 / s.repetition_penalty)
@@ -109,7 +114,11 @@ class Sampler:
     def __init__(self, sampling: Sampling) -> None:
         self._sampling = sampling
         self._random = random.Random(sampling.seed)
-        self._grammar = sampling.grammar.copy() if sampling.grammar else None
+
+    @functools.cached_property
+    def _grammar(self) -> "Grammar | None":
+        """Copied at the first token, so that sequences which wait take no memory for it."""
+        return self._sampling.grammar.copy() if self._sampling.grammar else None
 
     def choose(self, head: HeadOutputs, row: int, context: TextContext) -> int:
         sampling, logits = self._sampling, head.logits[row]

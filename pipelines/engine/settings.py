@@ -52,7 +52,7 @@ class GenerationDefaults:
         return left if left > 0 else None
 
     def sampling(self, options: GenerationOptions, prompt_length: int) -> Sampling:
-        """All but the length, which depends on the room that there is."""
+        """All but the bias and the grammar, which prompts share, and the length, which depends on the room."""
         # A filter means nothing to greedy decoding, so naming one asks for sampling.
         filtered = any(getattr(options, name) is not None for name in _SAMPLING[1:])
         temperature = self.pick(options, "temperature", float(self.samples or filtered))
@@ -81,7 +81,6 @@ class GenerationDefaults:
             repetition_penalty=self.pick(options, "repetition_penalty", 1.0),
             presence_penalty=options.presence_penalty,
             frequency_penalty=options.frequency_penalty,
-            logit_bias=dict(options.logit_bias or {}),
             no_repeat_ngram_size=self.pick(options, "no_repeat_ngram_size", 0),
             # As in transformers, the config's BOS is forced only where the decoder starts from one token.
             forced_bos=bos if bos >= 0 and (prompt_length == 1 or options.forced_bos_token_id is not None) else None,

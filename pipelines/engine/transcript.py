@@ -26,7 +26,7 @@ class Transcript:
         self._held: deque[tuple[ScoredToken, int]] = deque()  # With the end of its text, until that is released
         self._next = 0 if request.echo is not None else len(request.tokens)
         # A reply that starts a text loses SentencePiece's first space; one that continues a prompt keeps it.
-        self._at_start = bool(request.source) or all(map(tokenizer.is_special, request.tokens))
+        self._at_start = request.starts_text or all(map(tokenizer.is_special, request.tokens))
         self.finish_reason: FinishReason | None = None
 
     def extend(self, tokens: Sequence[int], scores: Sequence[TokenScore]) -> None:
@@ -46,11 +46,14 @@ class Transcript:
             else:
                 assert request.echo is not None
                 piece = request.echo[self._next]
-            self._update.text += self._text.push(piece, may_stop=generated)
+            if generated and self._tokenizer.is_special(token):
+                self._update.text += self._text.push_special(self._tokenizer.piece(token).decode())
+            else:
+                self._update.text += self._text.push(piece, may_stop=generated)
             if request.logprobs is not None:
                 self._hold(token, piece, self._scores.popleft() if scored else None)
             self._next += 1
-            if self._text.stopped or (generated and self._ends(token)):
+            if self._text.stopped or (generated and sampling.ends(token)):
                 self._finish("stop")
         if not self.finish_reason and self._next == len(request.tokens) + sampling.max_new_tokens:
             self._finish("length")
@@ -69,13 +72,6 @@ class Transcript:
             return None
         self._update = Update(self._request)
         return update
-
-    def _ends(self, token: int) -> bool:
-        """A special token adds no text, so a stop string that spells one is matched here."""
-        sampling, tokenizer = self._request.sampling, self._tokenizer
-        return sampling.ends(token) or (
-            tokenizer.is_special(token) and tokenizer.piece(token).decode() in sampling.stops
-        )
 
     def _hold(self, token: int, piece: bytes, score: TokenScore | None) -> None:
         top = []

@@ -13,6 +13,7 @@ from pipelines.engine.engine import Engine
 from pipelines.engine.request import Request, Update
 from pipelines.errors import PipelinesError
 from pipelines.library.results import Completion, Timing, Usage, as_logprobs
+from pipelines.models.compiled import check_not_forked
 from pipelines.models.decoder import DecoderModel
 
 
@@ -61,6 +62,7 @@ class Driver:
     @contextlib.contextmanager
     def exclusive(self) -> Iterator[None]:
         """Threads queue at the turnstile, so that one which steps in a loop cannot keep the others out."""
+        check_not_forked()
         with self._turnstile:
             self._lock.acquire()
         try:

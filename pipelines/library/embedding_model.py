@@ -1,17 +1,17 @@
 """A loaded encoder: embeddings, or a cross-encoder's scores."""
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
 import numpy as np
 
 from pipelines.bundle.resolve import Bundle
-from pipelines.errors import user_errors
+from pipelines.errors import OptionError, user_errors
 from pipelines.library.embedder import Embedder, Task
 from pipelines.library.results import Ranked, ranking
 from pipelines.library.text_encoder import TextEncoder
 from pipelines.models.encoder import EncoderModel
-from pipelines.options import LoadOptions, check_number
+from pipelines.options import LoadOptions, check_number, check_switch
 
 
 class EmbeddingModel:
@@ -27,7 +27,8 @@ class EmbeddingModel:
 
     @user_errors()
     def tokenize(self, text: str, *, add_special_tokens: bool = True) -> list[int]:
-        return self._model.tokenizer.encode(text, add_special_tokens=add_special_tokens)
+        check_switch("add_special_tokens", add_special_tokens)
+        return self._model.tokenizer.encode(text, add_special_tokens=bool(add_special_tokens))
 
     def embed(
         self,
@@ -43,6 +44,7 @@ class EmbeddingModel:
         make, width = self._embedder.embedding_tasks(
             pooling=pooling, normalize=normalize, prompt_name=prompt_name, dimensions=dimensions, truncate=truncate
         )
+        _check_texts("texts", [texts] if isinstance(texts, str) else texts)
         vectors = self._run([make(text) for text in ([texts] if isinstance(texts, str) else texts)])
         return vectors[0] if isinstance(texts, str) else np.array(vectors, np.float32).reshape(-1, width)
 
@@ -51,13 +53,20 @@ class EmbeddingModel:
     ) -> list[Ranked]:
         """The documents by a cross-encoder's score, best first."""
         check_number("top_n", top_n, 1, whole=True)
-        return ranking(self._run(self._embedder.reranking_tasks(query, documents, truncate=truncate)), top_n)
+        _check_texts("documents", documents)
+        make = self._embedder.reranking_tasks(query, truncate=truncate)
+        return ranking(self._run([make(document) for document in documents]), top_n)
 
     def text_encoder(self, *, granularity: int = 32) -> TextEncoder:
         """For callers that need a state for every token."""
         longest = self._model.length_limit("max_length", self._model.options.max_length)
-        return TextEncoder(self._model, longest, granularity, lambda: self._embedder.lock)
+        return TextEncoder(self._model, longest, granularity, self._embedder.exclusive)
 
     def _run(self, tasks: list[Task]) -> list[Any]:
         self._embedder.warn_of_cuts(sum(task.truncated for task in tasks))
         return self._embedder.run(tasks)
+
+
+def _check_texts(name: str, texts: object) -> None:
+    if not isinstance(texts, Iterable) or isinstance(texts, str | bytes | Mapping) or getattr(texts, "ndim", 1) == 0:
+        raise OptionError(name, f"must be a list of texts, not {type(texts).__name__}")

@@ -19,7 +19,16 @@ from pipelines.library.scoring import score_texts
 from pipelines.library.sequence import Sequence
 from pipelines.library.weights import LiveWeights
 from pipelines.models.decoder import DecoderModel, Seq2SeqModel
-from pipelines.options import MAX_BATCH_SIZE, GenerationOptions, LoadOptions, PathLike, check_number, from_keywords
+from pipelines.options import (
+    MAX_BATCH_SIZE,
+    GenerationOptions,
+    LoadOptions,
+    PathLike,
+    check_number,
+    check_switch,
+    checked_path,
+    from_keywords,
+)
 
 if TYPE_CHECKING:
     from pipelines.library.text_encoder import TextEncoder
@@ -72,7 +81,8 @@ class LanguageModel:
 
     @user_errors()
     def tokenize(self, text: str, *, add_special_tokens: bool = True) -> list[int]:
-        return self._model.tokenizer.encode(text, add_special_tokens=add_special_tokens)
+        check_switch("add_special_tokens", add_special_tokens)
+        return self._model.tokenizer.encode(text, add_special_tokens=bool(add_special_tokens))
 
     def detokenize(self, token_ids: abc.Sequence[int]) -> str:
         return self._model.tokenizer.decode(self._model.checked_ids(token_ids))
@@ -88,10 +98,10 @@ class LanguageModel:
 
         The options are those of `pipelines generate`, such as `max_new_tokens=64` or `raw=True`.
         """
-        settings = from_keywords(GenerationOptions, options)
+        build = self._builder.with_options(from_keywords(GenerationOptions, options))
         whole = str | list | tuple | np.ndarray
         several = isinstance(prompt, list | tuple) and all(isinstance(each, whole) for each in prompt)
-        requests = [self._builder.build(each, settings) for each in (prompt if several else [prompt])]
+        requests = [build(each) for each in (prompt if several else [prompt])]
         completions = []
         for index, result in enumerate(self._driver.finish(requests)):
             if isinstance(result, Exception):
@@ -101,7 +111,7 @@ class LanguageModel:
 
     def stream(self, prompt: Prompt, **options: Any) -> Stream:
         """As `generate`, for one prompt. With beams the text comes at the end, in one piece."""
-        return Stream(self._driver, self._builder.build(prompt, from_keywords(GenerationOptions, options)))
+        return Stream(self._driver, self._builder.with_options(from_keywords(GenerationOptions, options))(prompt))
 
     def score(self, text: str, *, source: str | None = None, stride: int | None = None, logprobs: int = 0) -> Score:
         """The log-likelihood of a text; for an encoder-decoder, as the target of a `source`.
@@ -143,7 +153,7 @@ class LanguageModel:
         from kvcache import snapshot
 
         check_number("max_position", max_position, 0, whole=True)
-        self._check_dump(Path(path))
+        self._check_dump(checked_path("path", path))
         with self._driver.exclusive(), staged_file(Path(path)) as staging:
             return snapshot.dump(self._prefix_cache(), staging, self._weights.fingerprint, max_position)
 
@@ -154,7 +164,9 @@ class LanguageModel:
 
         check_number("max_position", max_position, 0, whole=True)
         with self._driver.exclusive():
-            added, dropped = snapshot.load(self._prefix_cache(), Path(path), self._weights.fingerprint, max_position)
+            added, dropped = snapshot.load(
+                self._prefix_cache(), checked_path("path", path), self._weights.fingerprint, max_position
+            )
         if dropped:
             _log.warning("%d tokens of %s found no room in the KV cache.", dropped, path)
         return added

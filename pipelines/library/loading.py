@@ -10,7 +10,15 @@ from pipelines.bundle.resolve import Bundle, resolve
 from pipelines.errors import OptionError, user_errors
 from pipelines.library.embedding_model import EmbeddingModel
 from pipelines.library.language_model import LanguageModel
-from pipelines.options import BUILD_OPTIONS, LoadOptions, PathLike, from_keywords
+from pipelines.options import (
+    BUILD_OPTIONS,
+    LoadOptions,
+    PathLike,
+    check_kind,
+    check_switch,
+    checked_path,
+    from_keywords,
+)
 
 
 def load(model: PathLike | None = None, **options: Any) -> Any:
@@ -27,7 +35,14 @@ def load(model: PathLike | None = None, **options: Any) -> Any:
 def find(model: PathLike | None, options: LoadOptions) -> Bundle:
     if options.save_to_serialized_model_path is not None:
         check_target(Path(options.save_to_serialized_model_path).expanduser())
-    return resolve(None if model is None else os.fspath(model), options)
+    return resolve(_name(model), options)
+
+
+def _name(model: PathLike | None) -> str | None:
+    if model is None:
+        return None
+    checked_path("model", model)
+    return os.fspath(model)
 
 
 @user_errors()
@@ -51,7 +66,9 @@ def export(
     for name, value in options.items():
         if name not in BUILD_OPTIONS and value is not None:
             raise OptionError(name, "is not stored in a bundle; give it when the bundle is loaded")
+    check_switch("weights", weights)
+    check_kind("target", target, str, "text")
     if target is not None and (settings.gpu is None or not re.fullmatch(r"sm_\d+[a-z]?|gfx[0-9a-f]+", target)):
         raise OptionError("target", "names a GPU, such as sm_90a or gfx942, and needs the device to be gpu")
-    check_target(Path(output).expanduser())
-    export_bundle(resolve(None if model is None else os.fspath(model), settings, target), Path(output), weights=weights)
+    check_target(checked_path("output", output).expanduser())
+    export_bundle(resolve(_name(model), settings, target), Path(output), weights=weights)

@@ -1,6 +1,7 @@
 """The log-likelihood of texts of any length."""
 
 import itertools
+import numbers
 from collections import deque
 from collections.abc import Iterable, Iterator
 
@@ -10,7 +11,7 @@ from pipelines.engine.request import Request, Sampling, ScoredToken
 from pipelines.errors import OptionError, PipelinesError
 from pipelines.library.driver import Driver
 from pipelines.library.results import Score, as_score
-from pipelines.options import MAX_LOGPROBS, check_number
+from pipelines.options import MAX_LOGPROBS, check_kind, check_number
 
 Pair = tuple[str, str | None]
 """A text, and for an encoder-decoder its source."""
@@ -34,6 +35,7 @@ def score_texts(
         raise OptionError("max_length", "must be at least 2 to score a text")
     if builder.has_encoder and stride is not None:
         raise OptionError("stride", "applies only to decoders")
+    check_kind("logprobs", logprobs, numbers.Integral, "a whole number", optional=False)
     check_number("logprobs", logprobs, 0, MAX_LOGPROBS, whole=True)
     check_number("stride", stride, 1, size - 1, whole=True)
     plans: deque[list[int]] = deque()  # For each text, the tokens to skip in each of its requests
@@ -71,7 +73,7 @@ def _requests(
         needed = "is needed for an encoder-decoder" if builder.has_encoder else "applies only to encoder-decoders"
         raise OptionError("source", needed)
     if source is not None:
-        yield builder.target_request(source, text, logprobs), 1
+        yield builder.with_target(text, logprobs)(source), 1
         return
     tokens, pieces = builder.echoed(text)
     sampling = Sampling(max_new_tokens=0)

@@ -11,7 +11,7 @@ from pipelines.engine.scheduler import TOKEN_BUDGET
 from pipelines.errors import PipelinesError
 from pipelines.library.driver import Driver
 from pipelines.models.decoder import HEAD_ROWS
-from pipelines.options import check_number
+from pipelines.options import check_number, check_switch
 
 
 @dataclass(frozen=True)
@@ -48,6 +48,8 @@ class Sequence:
         """Runs tokens from position `start`, the end by default. An earlier one rewinds the sequence first."""
         model = self._driver.model
         ids = model.checked_ids(token_ids)
+        check_switch("all_logits", all_logits)
+        check_switch("hidden_states", hidden_states)
         if not ids:
             raise PipelinesError("forward needs at least one token")
         with self._driver.exclusive():

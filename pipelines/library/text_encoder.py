@@ -1,5 +1,6 @@
 """Hidden states for every token, within a memory bound that the caller sets."""
 
+import numbers
 from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager
 
@@ -11,7 +12,7 @@ from pipelines.machine import available_memory, human_size
 from pipelines.models.base import PipelineModel
 from pipelines.models.batching import Batcher
 from pipelines.models.encoder import Segment, encode
-from pipelines.options import check_number
+from pipelines.options import check_kind, check_number, is_list
 
 Shape = tuple[int, int]
 
@@ -30,7 +31,7 @@ class TextEncoder:
         granularity: int,
         exclusive: Callable[[], AbstractContextManager[object]],
     ) -> None:
-        check_number("granularity", granularity, 1, whole=True)
+        _check_size("granularity", granularity)
         self._model = model
         self._max_length = max_length
         self._granularity = granularity
@@ -55,7 +56,7 @@ class TextEncoder:
 
     def encode(self, segments: Sequence[Sequence[int]]) -> list[np.ndarray]:
         """For each segment of token ids, a new float32 array of [its length, hidden]."""
-        if any(not hasattr(segment, "__len__") or not len(segment) for segment in segments):
+        if not is_list(segments) or any(not is_list(segment) or not len(segment) for segment in segments):
             raise PipelinesError("each segment must be a list of token ids that is not empty")
         checked = [Segment(self._model.checked_ids(segment)) for segment in segments]
         if not checked:
@@ -70,7 +71,7 @@ class TextEncoder:
     def warmup(self, batch_size: int, token_length: int) -> None:
         """Makes this bucket and runs it full, so that its memory is taken now."""
         for name, value in (("batch_size", batch_size), ("token_length", token_length)):
-            check_number(name, value, 1, whole=True)
+            _check_size(name, value)
         with self._exclusive():
             shape = self._shape(batch_size, token_length)
             if shape not in self._buckets:
@@ -93,3 +94,8 @@ class TextEncoder:
             raise PipelinesError(f"a bucket of {shape} needs {human_size(size)}, more memory than is available")
         self._buckets[shape] = self._model.make_batcher(shape[0] * pages_for(shape[1]))
         return self._buckets[shape]
+
+
+def _check_size(name: str, value: int) -> None:
+    check_kind(name, value, numbers.Integral, "a whole number", optional=False)
+    check_number(name, value, 1, whole=True)

@@ -7,7 +7,7 @@ from collections.abc import Mapping
 import numpy as np
 
 from pipelines.models.base import PipelineModel
-from pipelines.options import PathLike
+from pipelines.options import PathLike, check_kind, checked_path
 
 
 class LiveWeights:
@@ -39,11 +39,15 @@ class LiveWeights:
 
         plan, graphs = self._model.bundle.plan, self._model.graphs
         if isinstance(given, Mapping):
+            for name in given:
+                check_kind("weights", name, str, "keyed by names", optional=False)
             tensors = repack.named_arrays(plan, self._recipes, given)
             touched = {name: each for name, each in self._recipes.items() if each.spec.sources.keys() & tensors.keys()}
+            packed = repack.repack(touched, tensors, graphs.weights)
             origin = hashlib.sha256((self._origin + fingerprint(plan.config, touched, tensors)).encode()).hexdigest()
-            graphs.bind({**graphs.weights, **repack.repack(touched, tensors, graphs.weights)})
+            graphs.bind({**graphs.weights, **packed})
         else:
+            checked_path("weights", given)
             tensors = repack.matching_checkpoint(plan, os.fspath(given))
             origin = fingerprint(plan.config, self._recipes, tensors)
             graphs.bind(repack.repack(self._recipes, tensors, None))

@@ -5,6 +5,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
+from architectures.config import UNBOUNDED
 from dataprocessing.tokenizer import Tokenizer
 from kvcache.naive import NaiveKVCacheManager
 from kvcache.paged import PagedKVCacheManager
@@ -13,7 +14,7 @@ from pipelines.bundle.resolve import Bundle
 from pipelines.errors import OptionError, PipelinesError
 from pipelines.machine import available_memory, human_size
 from pipelines.models.batching import Batcher, ModelInputs, PaddedBatcher, RaggedBatcher
-from pipelines.models.compiled import CompiledGraphs
+from pipelines.models.compiled import CompiledGraphs, check_not_forked
 from pipelines.models.logprobs import HeadOutputs
 from pipelines.options import LoadOptions, check_number
 
@@ -32,12 +33,18 @@ class PipelineModel:
     """Subclasses check their options and their memory before `load_model`, which may have to compile."""
 
     def __init__(self, bundle: Bundle, options: LoadOptions) -> None:
+        check_not_forked()
         self.bundle = bundle
         self.options = options
         self.config = bundle.plan.config
         self.kv_params = self.config.kv_params()
         self.spare_memory = self._spare_memory()
-        self.tokenizer = Tokenizer(bundle.weights.path / TOKENIZER, bundle.contents.special_tokens)
+        self.tokenizer = Tokenizer(
+            bundle.weights.path / TOKENIZER,
+            bundle.contents.special_tokens,
+            truncation_side=bundle.contents.tokenizing.truncation_side,
+            split_special_tokens=bundle.contents.tokenizing.split_special_tokens,
+        )
 
     def load_model(self) -> None:
         self.graphs = CompiledGraphs(self.bundle, self.options)
@@ -58,13 +65,14 @@ class PipelineModel:
 
     def length_limit(self, option: str, chosen: int | None, usual: int | None = None) -> int:
         """The chosen limit, or the config's; if that has none, the tokenizer's."""
-        most = self.config.max_positions
+        trained = self.config.max_positions
+        most = UNBOUNDED if self.config.relative_positions else trained
         check_number(option, chosen, 1, whole=True)
         if chosen and chosen > most:
             raise OptionError(option, f"is {chosen}, but {self.bundle.name} takes at most {most} tokens")
         if usual is None and not self.config.bounded:
             usual = self.bundle.contents.token_limit or _LIMIT_OF_LAST_RESORT
-        return chosen or min(usual or most, most)
+        return chosen or min(usual or trained, most)
 
     def _spare_memory(self) -> int:
         """What is available beside the weights, before they or any cache take it. Refuses weights that do not fit."""
@@ -81,6 +89,8 @@ class PipelineModel:
 
     def checked_ids(self, ids: Iterable[int]) -> list[int]:
         """The kernels read whatever an id points at."""
+        if not isinstance(ids, Iterable) or isinstance(ids, str | bytes) or getattr(ids, "ndim", 1) == 0:
+            raise PipelinesError(f"expected a list of token ids, not {type(ids).__name__}")
         size, checked = self.config.vocab_size, []
         for token in ids:
             if not (type(token) is int or isinstance(token, np.integer)) or not 0 <= token < size:

@@ -1,6 +1,7 @@
 """A bundle's MEF, bound to weights and ready to execute."""
 
 import logging
+import os
 from collections.abc import Mapping
 from typing import Any
 
@@ -12,18 +13,35 @@ from architectures.plan import CREW_WORDS
 from architectures.weights.specs import HOST_PREFIX
 from pipelines.bundle.manifest import MEF
 from pipelines.bundle.resolve import Bundle
-from pipelines.machine import pin_threads, relaxed_timers, usable_cores
+from pipelines.errors import PipelinesError
+from pipelines.machine import pin_threads, relaxed_timers, skip_native_exit_handlers, usable_cores
 from pipelines.options import LoadOptions
 
 _log = logging.getLogger("pipelines")
 _POOL_THREAD = "\N{FIRE} Thread"
 """How MAX names the threads of its pool."""
+_pool_process: int | None = None
+"""The process in which MAX has started its threads."""
+
+
+def check_not_forked() -> None:
+    """A child inherits MAX's pool without its threads, and locks without their owners; it would wait for good."""
+    if _pool_process not in (None, os.getpid()):
+        raise PipelinesError(
+            "this process was forked after a model was loaded, and MAX's threads do not survive a fork; "
+            'start processes with spawn, as multiprocessing.get_context("spawn") does, or load only after the fork'
+        )
 
 
 class CompiledGraphs:
     """Not for two threads at once: the kernels' threads meet in memory that this object owns."""
 
     def __init__(self, bundle: Bundle, options: LoadOptions) -> None:
+        global _pool_process
+        if _pool_process is None:
+            _pool_process = os.getpid()
+            # At its exit, a forked child would wait in MAX for threads that it does not have.
+            os.register_at_fork(after_in_child=skip_native_exit_handlers)
         self._plan = bundle.plan
         self._on_gpu = options.gpu is not None
         self._device = driver.CPU() if options.gpu is None else driver.Accelerator(options.gpu)

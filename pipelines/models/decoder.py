@@ -20,6 +20,8 @@ HEAD_ROWS = 128
 """Rows of logits held at once."""
 SCORING_ROWS = 512
 """Prompt tokens that one call may put through the head, so that echo stalls others no more than a prefill chunk."""
+REPORTED_ROWS = 4096
+"""Tokens whose scores one call may give. Cached ones cost no arithmetic, but each becomes dozens of objects."""
 
 
 class DecoderModel(PipelineModel):
@@ -99,9 +101,9 @@ class DecoderModel(PipelineModel):
         go through the output head, from the hidden states that are kept there as well.
         """
         results = []
-        allowance = SCORING_ROWS
+        allowance, reportable = SCORING_ROWS, REPORTED_ROWS
         for context, count, echoes in zip(contexts, top_n, echo, strict=True):
-            span = context.scorable(echoes)
+            span = context.scorable(echoes)[: max(reportable, 1)]
             where = self.cache.slots(context.held, span.start - 1, span.stop - 1)
             slots = np.arange(where.start, where.stop) if isinstance(where, slice) else where
             tokens = np.array(context.tokens[span.start : span.stop], np.int32)
@@ -109,6 +111,7 @@ class DecoderModel(PipelineModel):
             if len(missing) > allowance:
                 slots, missing = slots[: missing[allowance]], missing[:allowance]
             allowance -= len(missing)
+            reportable -= len(slots)
             for first in range(0, len(missing), HEAD_ROWS):
                 rows = missing[first : first + HEAD_ROWS]
                 head = self.output_head(self.cache.hidden[slots[rows]])

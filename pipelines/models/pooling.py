@@ -53,6 +53,10 @@ def apply_steps(vector: np.ndarray, steps: Sequence[Step], weights: Weights) -> 
     return vector
 
 
-def relevance(states: np.ndarray, activation: str, weights: Weights) -> float:
-    """A cross-encoder's score: the sigmoid of its one logit."""
-    return float(_dense(_dense(states[0], weights, "pooler.dense", activation), weights, "classifier", "sigmoid")[0])
+def head_logit(states: np.ndarray, activation: str, weights: Weights) -> np.ndarray:
+    """The one output of a classification head, which has this activation inside it."""
+    return _dense(_dense(states[0], weights, "pooler.dense", activation), weights, "classifier", "identity")
+
+
+def relevance(logit: np.ndarray, activation: str) -> float:
+    return float(_ACTIVATIONS[activation](logit)[0])

@@ -1,7 +1,5 @@
 """Puts the routes together, and gives every error OpenAI's shape."""
 
-from typing import Any
-
 import fastapi
 from fastapi.exceptions import RequestValidationError
 from fastapi.security import HTTPBearer
@@ -14,8 +12,9 @@ from pipelines.serve.encoding import add_encoding_routes
 from pipelines.serve.generation import add_generation_routes
 from pipelines.serve.guard import guarded
 from pipelines.serve.info import add_info_routes, add_open_routes
-from pipelines.serve.responses import ApiError
-from pipelines.serve.service import Service, as_api_error
+from pipelines.serve.refusals import as_api_error, describe_invalid
+from pipelines.serve.responses import ApiError, notices
+from pipelines.serve.service import Service
 
 
 def create_app(service: Service) -> ASGIApp:
@@ -31,13 +30,18 @@ def create_app(service: Service) -> ASGIApp:
 
     @app.exception_handler(RequestValidationError)
     async def invalid(_: fastapi.Request, error: RequestValidationError) -> Response:
-        return _describe(list(error.errors())).response()
+        return describe_invalid(error.errors(), error.body).response()
 
     @app.exception_handler(HTTPException)
     async def unroutable(http: fastapi.Request, error: HTTPException) -> Response:
+        if error.status_code == 400:  # FastAPI could not decode it.
+            return ApiError(
+                400, "the body is not valid JSON in UTF-8, or has a number of thousands of digits"
+            ).response()
         return ApiError(error.status_code, f"{error.detail}: {http.method} {http.url.path}").response()
 
     app.add_middleware(_answering)
+    app.add_middleware(_with_notices)
     return _counted(guarded(app, service.settings), service)
 
 
@@ -53,6 +57,18 @@ def _answering(app: ASGIApp) -> ASGIApp:
     return answer
 
 
+def _with_notices(app: ASGIApp) -> ASGIApp:
+    async def answer(scope: Scope, receive: Receive, send: Send) -> None:
+        async def add(message: Message) -> None:
+            if message["type"] == "http.response.start":
+                message["headers"] = [*message["headers"], *notices(scope)]
+            await send(message)
+
+        await app(scope, receive, add)
+
+    return answer
+
+
 def _counted(app: ASGIApp, service: Service) -> ASGIApp:
     async def count(scope: Scope, receive: Receive, send: Send) -> None:
         async def observe(message: Message) -> None:
@@ -64,22 +80,3 @@ def _counted(app: ASGIApp, service: Service) -> ASGIApp:
         await app(scope, receive, observe)
 
     return count
-
-
-def _describe(errors: list[Any]) -> ApiError:
-    # Of a union's alternatives, the one that got furthest says most.
-    error = max(
-        errors, key=lambda each: (not each["type"].endswith("_type"), sum(isinstance(p, int) for p in each["loc"]))
-    )
-    if error["type"] == "json_invalid":
-        return ApiError(400, f"the body is not valid JSON: {error['ctx']['error']} at character {error['loc'][1]}")
-    parts = [
-        str(part)
-        for part in error["loc"][1:]
-        if "[" not in str(part) and part not in ("str", "bool", "constrained-str")
-    ]
-    param = ".".join(parts) or None
-    if any("TextPart" in str(part) for part in error["loc"]):
-        return ApiError(400, f"{param}: only text parts are supported", param=param)
-    problem = "is not supported" if error["type"] == "extra_forbidden" else f"is not valid: {error['msg']}"
-    return ApiError(400, f"{param or 'the body'} {problem}", param=param)

@@ -1,26 +1,32 @@
 """The completions and chat routes."""
 
+import functools
 import time
 import uuid
 from collections.abc import AsyncIterator, Callable, Sequence
-from dataclasses import dataclass, fields, replace
+from dataclasses import dataclass, replace
 from typing import Any
 
 import fastapi
+import msgspec
 from starlette.concurrency import run_in_threadpool
 from starlette.responses import Response, StreamingResponse
 
-from pipelines.engine.prompts import RequestBuilder
-from pipelines.engine.request import Candidate, Request, ScoredToken, Update
+from pipelines.engine.request import Candidate, ScoredToken, Update
 from pipelines.library.results import as_logprobs, token_label
-from pipelines.options import GenerationOptions, from_keywords
 from pipelines.serve import responses, schemas
-from pipelines.serve.responses import ApiError, documented, event, json_response
-from pipelines.serve.service import Service, as_api_error
+from pipelines.serve.guard import hold
+from pipelines.serve.preparation import within_token_limit
+from pipelines.serve.refusals import as_api_error
+from pipelines.serve.responses import UNENFORCED_SCHEMA, ApiError, add_notice, documented, event, json_response
+from pipelines.serve.sequences import choices
+from pipelines.serve.service import Service
 from pipelines.serve.settings import MAX_ITEMS
 
-_USUAL_COMPLETION_LENGTH = 16
-_SAME_NAME = {field.name for field in fields(GenerationOptions)} - {"logprobs", "logit_bias", "top_k"}
+_QUICK_SCORES = 256
+_MEMORY_PER_BODY_BYTE = 6
+"""What a body takes once it is read, parsed and tokenized."""
+Steps = AsyncIterator[list[tuple[int, Update]]]
 
 
 @dataclass(frozen=True)
@@ -31,160 +37,95 @@ class _Form:
     whole_object: str
     chunk_object: str
     whole: Callable[[int, Update], Any]
-    chunk: Callable[[int, Update, bool], Any]
+    chunk: Callable[[int, Update], Any]
+    openings: Callable[[int], list[Any]] = lambda count: []
+    """What a stream of this many choices starts with."""
 
 
 def add_generation_routes(router: fastapi.APIRouter, service: Service) -> None:
     @router.post("/v1/completions", **documented(responses.CompletionResponse, streams=True))
     async def completions(body: schemas.CompletionRequest, http: fastapi.Request) -> Response:
         """Completes prompts as they are, with no chat template."""
-        return await _answer(service, body, http, len(schemas.as_list(body.prompt)), _completion_requests, _COMPLETION)
+        return await _answer(service, body, http, len(schemas.as_list(body.prompt)), _COMPLETION)
 
     @router.post("/v1/chat/completions", **documented(responses.ChatResponse, streams=True))
     async def chat_completions(body: schemas.ChatRequest, http: fastapi.Request) -> Response:
         """Answers a conversation through the model's chat template."""
-        return await _answer(service, body, http, 1, _chat_requests, _CHAT)
-
-
-def _options(builder: RequestBuilder, body: schemas.Generation, **more: Any) -> GenerationOptions:
-    options = {name: value for name, value in body if name in _SAME_NAME}
-    own = builder.defaults
-    # OpenAI's default, where neither the model's config nor beam search has a say.
-    if body.temperature is None and not (
-        own.samples or builder.has_encoder or (body.num_beams or own.options.num_beams or 1) > 1
-    ):
-        options["temperature"] = 1.0
-    options |= {
-        "max_new_tokens": body.max_tokens,
-        "min_new_tokens": body.min_tokens,
-        "top_k": 0 if body.top_k == -1 else body.top_k,
-        "logit_bias": {int(token): bias for token, bias in (body.logit_bias or {}).items()},
-        "json_schema": _schema(body.response_format),
-    }
-    return from_keywords(GenerationOptions, options | more)
-
-
-def _schema(wanted: schemas.ResponseFormat | None) -> dict[str, Any] | None:
-    if wanted is None:
-        return None
-    if (wanted.type == "json_schema") != (wanted.json_schema is not None):
-        raise ApiError(
-            400, "response_format has a json_schema if, and only if, that is its type", param="response_format"
-        )
-    return wanted.json_schema.schema_ if wanted.json_schema else {"type": "object"} if wanted.type != "text" else None
-
-
-def _completion_requests(builder: RequestBuilder, body: schemas.CompletionRequest) -> list[Request]:
-    if body.best_of not in (None, body.n):
-        raise ApiError(400, "best_of is not supported; ask for n choices with logprobs", param="best_of")
-    prompts = schemas.as_list(body.prompt)
-    if body.target is not None:
-        others = body.model_fields_set - {"model", "user", "prompt", "target", "logprobs", "stream", "stream_options"}
-        if others or not builder.has_encoder or not isinstance(prompts[0], str):
-            problem = (
-                f"does not go with {min(others)}" if others else "needs an encoder-decoder, and a prompt that is text"
-            )
-            raise ApiError(400, f"target {problem}", param="target")
-        return [builder.target_request(prompt, body.target, body.logprobs or 0) for prompt in prompts]
-    options = _options(builder, body, raw=True, logprobs=body.logprobs)
-    requests = [builder.build(prompt, options) for prompt in prompts]
-    if body.max_tokens is not None or builder.has_encoder or options.json_schema is not None:
-        return requests
-    usual = max(_USUAL_COMPLETION_LENGTH, body.min_tokens or 0)
-    return [_with_sampling(each, max_new_tokens=min(each.sampling.max_new_tokens, usual)) for each in requests]
-
-
-def _chat_requests(builder: RequestBuilder, body: schemas.ChatRequest) -> list[Request]:
-    if not builder.has_template:
-        raise ApiError(400, "this model has no chat template; send a prompt to /v1/completions instead")
-    if body.top_logprobs and not body.logprobs:
-        raise ApiError(400, "top_logprobs needs logprobs to be true", param="top_logprobs")
-    lengths = {body.max_tokens, body.max_completion_tokens} - {None}
-    if len(lengths) > 1:
-        raise ApiError(400, "max_tokens and max_completion_tokens disagree; send one", param="max_tokens")
-    messages = [
-        {
-            "role": "system" if message.role == "developer" else message.role,
-            "content": message.content
-            if isinstance(message.content, str)
-            else "\n".join(p.text for p in message.content),
-            **({"name": message.name} if message.name else {}),
-        }
-        for message in body.messages
-    ]
-    logprobs = body.top_logprobs or 0 if body.logprobs else None
-    return [
-        builder.build(messages, _options(builder, body, max_new_tokens=next(iter(lengths), None), logprobs=logprobs))
-    ]
-
-
-def _with_sampling(request: Request, **changes: Any) -> Request:
-    return replace(request, sampling=replace(request.sampling, **changes))
-
-
-def _samples(request: Request, count: int) -> list[Request]:
-    """The first keeps the seed, so that it does not depend on `n`."""
-    if count > 1 and request.sampling.num_beams > 1:
-        raise ApiError(400, "n above 1 does not go with beam search, which has one answer", param="n")
-    seed = request.sampling.seed
-    return [request, *(_with_sampling(request, seed=seed and f"{seed}/{i}") for i in range(1, count))]
+        return await _answer(service, body, http, 1, _CHAT)
 
 
 async def _answer(
     service: Service,
-    body: schemas.Generation,
+    body: schemas.CompletionRequest | schemas.ChatRequest,
     http: fastapi.Request,
     prompts: int,
-    prepare: Callable[[RequestBuilder, Any], list[Request]],
     form: _Form,
 ) -> Response:
-    service.check_name(body.model)
-    if prompts * body.n > MAX_ITEMS:
+    service.check_request(body, http)
+    count = prompts * body.n
+    if count > MAX_ITEMS:
         raise ApiError(400, f"{prompts} prompts times n = {body.n} is above the limit of {MAX_ITEMS}", param="n")
     if body.stream_options and not body.stream:
         raise ApiError(400, "stream_options needs stream to be true", param="stream_options")
-    service.worker.check_room(prompts * body.n)
-    prepared = await run_in_threadpool(prepare, service.builder, body)
-    requests = [sample for request in prepared for sample in _samples(request, body.n)]
+    making = within_token_limit(choices(service.builder, body, count), lambda request: request.prompt_tokens)
+    has_schema = body.response_format is not None and body.response_format.type != "text"
+    requests = await service.preparer.prepare(http, count, making, has_schema=has_schema)
+    if grammar := requests[0].sampling.grammar:
+        add_notice(http.scope, UNENFORCED_SCHEMA, grammar.verdict.unenforced)
+        hold(http.scope, grammar.verdict.size // _MEMORY_PER_BODY_BYTE)
     steps = service.worker.submit(requests, http.receive)
     totals = [Update(request) for request in requests]
     envelope = {"id": f"{form.id_prefix}-{uuid.uuid4().hex}", "created": int(time.time()), "model": service.name}
     if body.stream:
         chunks = _stream(steps, totals, {**envelope, "object": form.chunk_object}, form, body)
         return StreamingResponse(chunks, media_type="text/event-stream", headers={"Cache-Control": "no-cache"})
+    finished = await _gather(steps, totals, form)
+    return json_response(
+        {**envelope, "object": form.whole_object, "choices": finished, "usage": _usage(totals, body.n)}
+    )
+
+
+async def _encoded(encode: Callable[[], bytes], scored: int) -> bytes:
+    """Many scores would hold the event loop."""
+    return await run_in_threadpool(encode) if scored > _QUICK_SCORES else encode()
+
+
+async def _gather(steps: Steps, totals: list[Update], form: _Form) -> list[msgspec.Raw]:
+    """A choice becomes JSON as soon as it ends: its scores take ten times the memory as objects."""
+
+    def encode(index: int) -> bytes:
+        return msgspec.json.encode(form.whole(index, totals[index]))
+
+    finished = {}
     async for step in steps:
         for index, update in step:
-            totals[index].absorb(update)
-
-    def respond() -> Response:
-        choices = [form.whole(index, total) for index, total in enumerate(totals)]
-        return json_response(
-            {**envelope, "object": form.whole_object, "choices": choices, "usage": _usage(totals, body.n)}
-        )
-
-    return await run_in_threadpool(respond) if sum(len(total.scored) for total in totals) > 1024 else respond()
+            total = totals[index]
+            total.absorb(update)
+            if total.final:
+                finished[index] = msgspec.Raw(await _encoded(functools.partial(encode, index), len(total.scored)))
+                total.scored = []
+    return [finished[index] for index in range(len(totals))]
 
 
 async def _stream(
-    steps: AsyncIterator[list[tuple[int, Update]]],
-    totals: list[Update],
-    envelope: dict[str, Any],
-    form: _Form,
-    body: schemas.Generation,
+    steps: Steps, totals: list[Update], envelope: dict[str, Any], form: _Form, body: schemas.Generation
 ) -> AsyncIterator[bytes]:
     with_usage = body.stream_options is not None and body.stream_options.include_usage
     envelope |= {"usage": None} if with_usage else {}
-    begun: set[int] = set()
+
+    def encode(step: list[tuple[int, Update]]) -> bytes:
+        news = [form.chunk(index, update) for index, update in step if update.text or update.scored or update.final]
+        return b"".join(event({**envelope, "choices": [choice]}) for choice in news)
+
+    unsent = b"".join(event({**envelope, "choices": [choice]}) for choice in form.openings(len(totals)))
     try:
         async for step in steps:
-            events = []
             for index, update in step:
                 totals[index].absorb(replace(update, text="", scored=[]))
-                if update.text or update.scored or update.final:
-                    events.append(event({**envelope, "choices": [form.chunk(index, update, index not in begun)]}))
-                    begun.add(index)
-            if events:
-                yield b"".join(events)
+            scored = sum(len(update.scored) for _, update in step)
+            if events := await _encoded(functools.partial(encode, step), scored):
+                yield unsent + events
+                unsent = b""
     except Exception as error:  # The status line has gone, so the error travels as an event.
         yield event(as_api_error(error).body())
         return
@@ -205,7 +146,7 @@ def _usage(totals: Sequence[Update], samples: int) -> responses.Usage:
     }
 
 
-def _completion_choice(index: int, update: Update, first: bool = False) -> responses.CompletionChoice:
+def _completion_choice(index: int, update: Update) -> responses.CompletionChoice:
     logprobs = None if update.request.logprobs is None else as_logprobs(update.scored)
     return {"index": index, "text": update.text, "logprobs": logprobs, "finish_reason": update.finish_reason}
 
@@ -226,11 +167,17 @@ def _chat_choice(index: int, update: Update) -> responses.ChatChoice:
     }
 
 
-def _chat_chunk(index: int, update: Update, first: bool) -> dict[str, Any]:
+def _chat_chunk(index: int, update: Update) -> dict[str, Any]:
     choice: dict[str, Any] = {**_chat_choice(index, update)}
-    message = choice.pop("message")
-    return {**choice, "delta": message if first else {"content": update.text}}
+    del choice["message"]
+    return {**choice, "delta": {"content": update.text}}
+
+
+def _chat_openings(count: int) -> list[dict[str, Any]]:
+    """OpenAI's client takes choices to begin in order, and counts the scores of a choice's first chunk twice."""
+    delta = {"role": "assistant", "content": ""}
+    return [{"index": index, "delta": delta, "logprobs": None, "finish_reason": None} for index in range(count)]
 
 
 _COMPLETION = _Form("cmpl", "text_completion", "text_completion", _completion_choice, _completion_choice)
-_CHAT = _Form("chatcmpl", "chat.completion", "chat.completion.chunk", _chat_choice, _chat_chunk)
+_CHAT = _Form("chatcmpl", "chat.completion", "chat.completion.chunk", _chat_choice, _chat_chunk, _chat_openings)

@@ -1,27 +1,63 @@
 """What every request passes before a route sees it: the API key, and the limits on its body."""
 
+import asyncio
 import hmac
-import re
+from typing import NamedTuple
 
 import numpy as np
-from starlette.concurrency import run_in_threadpool
 from starlette.datastructures import Headers
 from starlette.middleware.cors import CORSMiddleware
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
-from pipelines.serve.responses import ApiError
-from pipelines.serve.settings import MAX_BODY_BYTES, MAX_JSON_DEPTH, ServerSettings
+from pipelines.serve import settings as limits
+from pipelines.serve.responses import NOTICE_HEADERS, ApiError
+from pipelines.serve.settings import ServerSettings
 
 OPEN_PATHS = frozenset({"/", "/page.js", "/page.css", "/health", "/docs", "/openapi.json"})
-_ESCAPE = re.compile(rb"\\[\\\"]")
-_QUICK_BYTES = 2**16
+_SHARE = "pipelines.share"
 
 
-def json_depth(body: bytes) -> int:
-    """Found without parsing, since a parser would recurse that deep."""
-    outside_strings = np.frombuffer(b"".join(_ESCAPE.sub(b"", body).split(b'"')[::2]), np.uint8) | 0x20
-    steps = (outside_strings == ord("{")).astype(np.int8) - (outside_strings == ord("}"))  # | 0x20 makes [ a {.
-    return int(np.cumsum(steps, dtype=np.int32).max(initial=0))
+class JsonShape(NamedTuple):
+    depth: int
+    containers: int
+    keys: int
+    values: int
+    """At most. An empty container counts as if it had one."""
+
+
+def json_shape(body: bytes) -> JsonShape:
+    """Found without parsing, since a parser would recurse that deep, and make an object of each value."""
+    text = np.frombuffer(body.replace(b"\\\\", b"").replace(b'\\"', b""), np.uint8)
+    outside = text[~np.logical_xor.accumulate(text == ord('"'))]
+    opens = (outside == ord("{")) | (outside == ord("["))
+    closes = (outside == ord("}")) | (outside == ord("]"))
+    depth = np.cumsum(np.where(opens[opens | closes], np.int8(1), np.int8(-1)), dtype=np.int32).max(initial=0)
+    containers, keys, commas = map(np.count_nonzero, (opens, outside == ord(":"), outside == ord(",")))
+    return JsonShape(int(depth), int(containers), int(keys), int(containers + commas))
+
+
+class _Share:
+    """One request's part of the memory that large bodies may take together, from their first byte to their reply."""
+
+    def __init__(self, holders: "set[_Share]") -> None:
+        self._holders = holders
+        self._size = 0
+
+    def grow(self, size: int) -> None:
+        self._size += size
+        if self._size > limits.SMALL_BODY_BYTES:
+            self._holders.add(self)
+            if len(self._holders) > 1 and sum(share._size for share in self._holders) > limits.MAX_HELD_BYTES:
+                self.release()
+                raise ApiError(429, "too many large requests are in progress; try again shortly")
+
+    def release(self) -> None:
+        self._holders.discard(self)
+
+
+def hold(scope: Scope, size: int) -> None:
+    """Counts more memory for a request until its reply ends, or refuses it."""
+    scope[_SHARE].grow(size)
 
 
 def replaying(body: bytes, receive: Receive) -> Receive:
@@ -41,21 +77,35 @@ async def left(receive: Receive) -> None:
 
 
 def guarded(app: ASGIApp, settings: ServerSettings) -> ASGIApp:
+    holders: set[_Share] = set()
+
+    async def admit(scope: Scope, receive: Receive, send: Send, share: _Share) -> None:
+        headers = Headers(scope=scope)
+        try:
+            body = b""  # An open route takes none, so a client without the key cannot fill the memory for bodies.
+            if scope["path"].removeprefix(scope.get("root_path", "")) not in OPEN_PATHS:
+                _check_key(headers, settings.api_key)
+                body = await _read_body(headers, receive, share)
+        except ApiError as error:
+            await error.response()(scope, receive, send)
+        else:
+            await app(scope, replaying(body, receive), send)
+
     async def guard(scope: Scope, receive: Receive, send: Send) -> None:
-        if scope["type"] == "http":
-            headers = Headers(scope=scope)
-            try:
-                if scope["path"].removeprefix(scope.get("root_path", "")) not in OPEN_PATHS:
-                    _check_key(headers, settings.api_key)
-                receive = replaying(await _read_body(headers, receive), receive)
-            except ApiError as error:
-                await error.response()(scope, receive, send)
-                return
-        await app(scope, receive, send)
+        if scope["type"] != "http":
+            await app(scope, receive, send)
+            return
+        share = scope[_SHARE] = _Share(holders)
+        try:
+            await admit(scope, receive, send, share)
+        finally:
+            share.release()
 
     if not settings.cors_origins:
         return guard
-    return CORSMiddleware(guard, settings.cors_origins, allow_methods=("GET", "POST"), allow_headers=("*",))
+    return CORSMiddleware(
+        guard, settings.cors_origins, allow_methods=("GET", "POST"), allow_headers=("*",), expose_headers=NOTICE_HEADERS
+    )
 
 
 def _check_key(headers: Headers, key: str | None) -> None:
@@ -64,25 +114,45 @@ def _check_key(headers: Headers, key: str | None) -> None:
         raise ApiError(401, "send the server's API key as 'Authorization: Bearer KEY'", code="invalid_api_key")
 
 
-async def _read_body(headers: Headers, receive: Receive) -> bytes:
-    too_large = ApiError(413, f"the request's body is larger than the limit of {MAX_BODY_BYTES} bytes")
-    if int(headers.get("content-length", 0)) > MAX_BODY_BYTES:
+async def _read_body(headers: Headers, receive: Receive, share: _Share) -> bytes:
+    too_large = ApiError(413, f"the request's body is larger than the limit of {limits.MAX_BODY_BYTES} bytes")
+    if int(headers.get("content-length", 0)) > limits.MAX_BODY_BYTES:
         raise too_large
     received, more = bytearray(), True
     while more:
-        message = await receive()
+        try:
+            async with asyncio.timeout(limits.BODY_PATIENCE):
+                message = await receive()
+        except TimeoutError:
+            raise ApiError(408, f"no more of the body came for {limits.BODY_PATIENCE} seconds") from None
         if message["type"] == "http.disconnect":
             raise ApiError(499, "the client left")
         received += message.get("body", b"")
         more = message.get("more_body", False)
-        if len(received) > MAX_BODY_BYTES:
+        if len(received) > limits.MAX_BODY_BYTES:
             raise too_large
+        share.grow(len(message.get("body", b"")))
     body = bytes(received)
-    if body and "json" not in headers.get("content-type", ""):
+    if not body:
+        return body
+    if "json" not in headers.get("content-type", ""):
         raise ApiError(400, "the body must be JSON, sent with 'Content-Type: application/json'")
-    if b"\0" in body:  # Python would read UTF-16 too, whose depth is not counted here.
+    if b"\0" in body:  # Python would read UTF-16 too, whose shape is not measured here.
         raise ApiError(400, "the body must be JSON in UTF-8")
-    depth = json_depth(body) if len(body) < _QUICK_BYTES else await run_in_threadpool(json_depth, body)
-    if depth > MAX_JSON_DEPTH:
-        raise ApiError(400, f"the JSON is nested {depth} deep, but the limit is {MAX_JSON_DEPTH}")
+    shape = json_shape(body)
+    _check_shape(shape)
+    if len(body) > limits.SMALL_BODY_BYTES:
+        share.grow((shape.keys + shape.values) * limits.VALUE_BYTES)
     return body
+
+
+def _check_shape(shape: JsonShape) -> None:
+    if shape.depth > limits.MAX_JSON_DEPTH:
+        raise ApiError(400, f"the JSON is nested {shape.depth} deep, but the limit is {limits.MAX_JSON_DEPTH}")
+    for count, limit, what in (
+        (shape.containers, limits.MAX_JSON_CONTAINERS, "lists and objects (such as messages)"),
+        (shape.keys, limits.MAX_JSON_KEYS, "keys"),
+        (shape.values, limits.MAX_JSON_VALUES, "values"),
+    ):
+        if count > limit:
+            raise ApiError(400, f"the JSON has {count} {what}, but the limit is {limit}")

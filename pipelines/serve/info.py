@@ -1,6 +1,6 @@
 """The routes that run no model: the tokenizer, the model's card, health, metrics and the page."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from pathlib import Path
 
 import fastapi
@@ -11,6 +11,7 @@ from pipelines.errors import user_errors
 from pipelines.serve import responses, schemas
 from pipelines.serve.responses import ApiError, documented, json_response
 from pipelines.serve.service import Service
+from pipelines.serve.settings import MAX_TOKENIZE_BYTES
 
 _PAGE = Path(__file__).parent / "page"
 _POLICY = "default-src 'self'; img-src data:; base-uri 'none'; form-action 'none'; frame-ancestors 'none'"
@@ -26,17 +27,27 @@ def add_info_routes(router: fastapi.APIRouter, service: Service) -> None:
         "max_model_len": model.max_length,
     }
 
+    async def answer(http: fastapi.Request, work: Callable[[], object]) -> Response:
+        def reply() -> Iterator[Response]:
+            with user_errors():
+                body = work()
+            yield json_response(body)
+
+        return (await service.preparer.prepare(http, 1, reply()))[0]
+
     @router.post("/tokenize", **documented(responses.Tokens))
-    def tokenize(body: schemas.TokenizeRequest) -> Response:
-        service.check_name(body.model)
-        with user_errors():
-            ids = model.tokenizer.encode(body.prompt, add_special_tokens=body.add_special_tokens)
-        return json_response({"tokens": ids})
+    async def tokenize(body: schemas.TokenizeRequest, http: fastapi.Request) -> Response:
+        service.check_request(body, http)
+        if (size := len(body.prompt.encode(errors="replace"))) > MAX_TOKENIZE_BYTES:
+            raise ApiError(400, f"prompt has {size} bytes, but the limit is {MAX_TOKENIZE_BYTES}", param="prompt")
+        return await answer(
+            http, lambda: {"tokens": model.tokenizer.encode(body.prompt, add_special_tokens=body.add_special_tokens)}
+        )
 
     @router.post("/detokenize", **documented(responses.Detokenized))
-    def detokenize(body: schemas.DetokenizeRequest) -> Response:
-        service.check_name(body.model)
-        return json_response({"prompt": model.tokenizer.decode(model.checked_ids(body.tokens))})
+    async def detokenize(body: schemas.DetokenizeRequest, http: fastapi.Request) -> Response:
+        service.check_request(body, http)
+        return await answer(http, lambda: {"prompt": model.tokenizer.decode(model.checked_ids(body.tokens))})
 
     @router.get("/tokenizer_info", **documented(responses.TokenizerInfo))
     async def tokenizer_info() -> Response:

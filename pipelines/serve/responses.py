@@ -1,13 +1,47 @@
 """What the routes answer. These types make the OpenAPI page."""
 
-from collections.abc import Mapping
+import itertools
+from collections.abc import Iterable, Mapping
 from typing import Any, Literal, NotRequired
+from urllib.parse import quote
 
 import msgspec
 from starlette.responses import Response
+from starlette.types import Scope
 from typing_extensions import TypedDict  # pydantic reads the standard one only from Python 3.12 on.
 
-from pipelines.library.results import Logprobs, Ranked
+from dataprocessing.json_text import json_line
+from pipelines.library.results import Logprobs
+
+IGNORED_FIELDS, UNENFORCED_SCHEMA, TRUNCATED_INPUTS = NOTICE_HEADERS = (
+    "X-Ignored-Fields",
+    "X-Unenforced-Schema",
+    "X-Truncated-Inputs",
+)
+_NOTICES = "pipelines.notices"
+_LONGEST_QUOTE = 1000
+
+
+def printable_name(name: str) -> str:
+    """A name that a client chose, made safe for a header and for the log."""
+    return quote(name[:64], safe="$:", errors="backslashreplace")
+
+
+def add_notice(scope: Scope, header: str, names: Iterable[str]) -> None:
+    """Lists names in a header of this request's reply, whatever that turns out to be."""
+    if value := ", ".join(map(printable_name, itertools.islice(names, 32)))[:2000]:
+        scope.setdefault(_NOTICES, []).append((header.lower().encode(), value.encode()))
+
+
+def notices(scope: Scope) -> list[tuple[bytes, bytes]]:
+    return scope.get(_NOTICES, [])
+
+
+def _quoted(text: str) -> str:
+    """An error may quote any part of the request."""
+    if len(text) > _LONGEST_QUOTE:
+        text = f"{text[: _LONGEST_QUOTE // 2]} ... {text[-_LONGEST_QUOTE // 2 :]}"
+    return text.encode(errors="backslashreplace").decode()
 
 
 class ApiError(Exception):
@@ -17,13 +51,11 @@ class ApiError(Exception):
 
     def body(self) -> "ErrorResponse":
         kind = {401: "authentication_error", 429: "rate_limit_error"}.get(self.status, "invalid_request_error")
-        message = str(self).encode(errors="backslashreplace").decode()
-        param = self.param and self.param.encode(errors="backslashreplace").decode()
         return {
             "error": {
-                "message": message,
+                "message": _quoted(str(self)),
                 "type": kind if self.status < 500 else "server_error",
-                "param": param,
+                "param": self.param and _quoted(self.param),
                 "code": self.code,
             }
         }
@@ -38,7 +70,7 @@ def json_response(body: object, status: int = 200, headers: Mapping[str, str] | 
 
 
 def event(body: object) -> bytes:
-    return b"data: " + msgspec.json.encode(body) + b"\n\n"
+    return b"data: " + json_line(body) + b"\n\n"
 
 
 def documented(body: type, *, streams: bool = False) -> dict[str, Any]:
@@ -133,9 +165,20 @@ class EmbeddingResponse(TypedDict):
     usage: Usage
 
 
+class Document(TypedDict):
+    text: str
+
+
+class RerankResult(TypedDict):
+    index: int
+    relevance_score: float
+    document: NotRequired[Document]
+
+
 class RerankResponse(TypedDict):
+    id: str
     model: str
-    results: list[Ranked]
+    results: list[RerankResult]
     usage: Usage
 
 

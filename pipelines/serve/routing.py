@@ -22,7 +22,7 @@ def prefix_key(body: bytes, tokenizer: Tokenizer) -> bytes | None:
             prompt = prompt[0]
         ids = tokenizer.encode(prompt[: 32 * PREFIX_TOKENS]) if isinstance(prompt, str) else prompt
         return repr(list(itertools.dropwhile(tokenizer.is_special, ids[: 2 * PREFIX_TOKENS]))[:PREFIX_TOKENS]).encode()
-    except (ValueError, LookupError, TypeError, InputError):  # The replica says what is wrong with it.
+    except (ValueError, LookupError, TypeError, OverflowError, InputError):  # The replica says what is wrong with it.
         return None
 
 

@@ -1,18 +1,18 @@
-"""What the routes take. A field that is not listed is refused, so none is ever dropped."""
+"""What the routes take. `fields.py` decides about any field that is not listed here."""
 
 from typing import Annotated, Any, Literal
 
-from pydantic import BaseModel, ConfigDict, Field, model_validator
+from pydantic import BaseModel, ConfigDict, Field, field_validator, model_validator
 
 from pipelines.options import MAX_LOGPROBS
-from pipelines.serve.settings import MAX_ITEMS, MAX_N, MAX_STOP_LENGTH, MAX_STOPS
+from pipelines.serve.settings import MAX_DETOKENIZE_TOKENS, MAX_ITEMS, MAX_MESSAGES, MAX_N, MAX_STOP_LENGTH, MAX_STOPS
 
 Ids = Annotated[list[int], Field(min_length=1, fail_fast=True)]
 Texts = Annotated[list[str], Field(min_length=1, max_length=MAX_ITEMS, fail_fast=True)]
 Inputs = str | Texts | Ids | Annotated[list[Ids], Field(min_length=1, max_length=MAX_ITEMS, fail_fast=True)]
 Stop = Annotated[str, Field(min_length=1, max_length=MAX_STOP_LENGTH)]
-Empty = Annotated[list[Any], Field(max_length=0, description="Not supported; may only be empty.")]
 WITHOUT_EFFECT: Any = Field(None, description="Accepted; it has no bearing on the result.")
+ONLY_EMPTY: Any = Field(None, description="Not supported; may only be empty.")
 
 
 def as_list(inputs: Any) -> list[Any]:
@@ -20,7 +20,7 @@ def as_list(inputs: Any) -> list[Any]:
 
 
 class Strict(BaseModel):
-    model_config = ConfigDict(extra="forbid", strict=True, allow_inf_nan=False)
+    model_config = ConfigDict(extra="allow", strict=True, allow_inf_nan=False)
 
     @model_validator(mode="before")
     @classmethod
@@ -35,7 +35,6 @@ class ForModel(Strict):
 
 class StreamOptions(Strict):
     include_usage: bool = False
-    include_obfuscation: Literal[False] = False
 
 
 class SchemaSpec(Strict):
@@ -58,7 +57,7 @@ class Generation(ForModel):
     n: int = Field(1, ge=1, le=MAX_N)
     stream: bool = False
     stream_options: StreamOptions | None = None
-    stop: Stop | Annotated[list[Stop], Field(max_length=MAX_STOPS)] | None = None
+    stop: Stop | Annotated[list[Stop], Field(max_length=MAX_STOPS, fail_fast=True)] | None = None
     seed: int | None = None
     temperature: float | None = Field(
         None, ge=0, description="0 is greedy. Unset: the model's own, else 1 for a decoder."
@@ -69,7 +68,7 @@ class Generation(ForModel):
     presence_penalty: float = Field(0, ge=-2, le=2)
     frequency_penalty: float = Field(0, ge=-2, le=2)
     repetition_penalty: float | None = Field(None, gt=0)
-    logit_bias: dict[Annotated[str, Field(pattern=r"^[0-9]{1,9}$")], float] | None = None
+    logit_bias: dict[str, Any] | None = Field(None, description="From token ids to numbers from -100 to 100.")
     ignore_eos: bool = False
     no_repeat_ngram_size: int | None = Field(None, ge=0)
     num_beams: int | None = Field(None, ge=1)
@@ -95,10 +94,10 @@ class TextPart(Strict):
 
 class Message(Strict):
     role: Literal["system", "developer", "user", "assistant"]
-    content: str | list[TextPart]
+    content: str | Annotated[list[TextPart], Field(fail_fast=True)] = ""
     name: str | None = None
-    tool_calls: Empty | None = None
-    annotations: Empty | None = None
+    tool_calls: list[Any] | None = ONLY_EMPTY
+    annotations: list[Any] | None = WITHOUT_EFFECT
     parsed: Any = WITHOUT_EFFECT  # The official client adds this copy of the content to a reply.
 
 
@@ -107,15 +106,27 @@ class ChatRequest(Generation):
     max_completion_tokens: int | None = Field(None, ge=0)
     logprobs: bool = False
     top_logprobs: int | None = Field(None, ge=0, le=MAX_LOGPROBS)
-    tools: Empty | None = None
-    tool_choice: Literal["none", "auto"] | None = WITHOUT_EFFECT
+    tools: list[Any] | None = ONLY_EMPTY
+    tool_choice: Any = Field(None, description="Not supported; may only be none or auto.")
     parallel_tool_calls: bool | None = WITHOUT_EFFECT
-    modalities: list[Literal["text"]] | None = WITHOUT_EFFECT
-    store: Literal[False] = False
+    modalities: list[Any] | None = Field(None, description="May only be text.")
+    store: bool = Field(False, description="Nothing is stored; true is reported as ignored.")
     metadata: dict[str, Any] | None = WITHOUT_EFFECT
     service_tier: str | None = WITHOUT_EFFECT
     prompt_cache_key: str | None = WITHOUT_EFFECT
     safety_identifier: str | None = WITHOUT_EFFECT
+
+    @field_validator("messages", mode="before")
+    @classmethod
+    def _not_too_many(cls, messages: Any) -> Any:
+        """Before each is made an object."""
+        if not isinstance(messages, list):
+            return messages
+        contents = (message.get("content") if isinstance(message, dict) else None for message in messages)
+        count = sum(len(content) or 1 if isinstance(content, list) else 1 for content in contents)
+        if count > MAX_MESSAGES:
+            raise ValueError(f"has {count} messages or parts of them, but the limit is {MAX_MESSAGES}")
+        return messages
 
 
 class EmbeddingRequest(ForModel):
@@ -126,12 +137,17 @@ class EmbeddingRequest(ForModel):
     truncate: bool = Field(True, description="If false, an over-long text is refused rather than cut.")
 
 
+class Document(Strict):
+    text: str
+
+
 class RerankRequest(ForModel):
     query: str
-    documents: Texts
+    documents: list[str | Document] = Field(min_length=1, max_length=MAX_ITEMS, fail_fast=True)
     top_n: int | None = Field(None, ge=1)
     truncate: bool = Field(True, description="If false, an over-long pair is refused rather than cut.")
-    return_documents: Literal[False] = False
+    return_documents: bool = False
+    max_tokens_per_doc: int | None = Field(None, ge=1, description="Cut each document to this many tokens first.")
 
 
 class TokenizeRequest(ForModel):
@@ -140,4 +156,4 @@ class TokenizeRequest(ForModel):
 
 
 class DetokenizeRequest(ForModel):
-    tokens: list[int] = Field(fail_fast=True)
+    tokens: list[int] = Field(max_length=MAX_DETOKENIZE_TOKENS, fail_fast=True)

@@ -1,22 +1,21 @@
 """What the routes share: the model, its worker and the settings."""
 
-import logging
 import time
-import traceback
+
+import fastapi
 
 from pipelines.engine.prompts import RequestBuilder
-from pipelines.errors import OptionError, PipelinesError
 from pipelines.library.embedder import Embedder
 from pipelines.library.embedding_model import EmbeddingModel
 from pipelines.library.language_model import LanguageModel
 from pipelines.serve.backends import Backend, Encoding, Generating
+from pipelines.serve.fields import FieldRule
 from pipelines.serve.metrics import Metrics
-from pipelines.serve.responses import ApiError
+from pipelines.serve.preparation import Preparer
+from pipelines.serve.responses import IGNORED_FIELDS, ApiError, add_notice
+from pipelines.serve.schemas import ForModel
 from pipelines.serve.settings import ServerSettings
 from pipelines.serve.worker import Worker
-
-_PARAMETERS = {"max_new_tokens": "max_tokens", "min_new_tokens": "min_tokens", "json_schema": "response_format"}
-_log = logging.getLogger("pipelines")
 
 
 class Service:
@@ -33,6 +32,12 @@ class Service:
         else:
             backend = Encoding(loaded._embedder, self.metrics)
         self.worker = Worker(backend, self.metrics, settings.max_queue)
+        self.preparer = Preparer(self.worker, self.metrics)
+        self._fields = FieldRule()
+
+    def check_request(self, body: ForModel, http: fastapi.Request) -> None:
+        self.check_name(body.model)
+        add_notice(http.scope, IGNORED_FIELDS, self._fields.apply(body))
 
     def check_name(self, name: str | None) -> None:
         if name not in (None, self.name):
@@ -49,16 +54,3 @@ class Service:
         if not isinstance(self._loaded, EmbeddingModel):
             raise ApiError(400, f"{self.name} generates text, and neither embeds nor reranks; use /v1/completions")
         return self._loaded._embedder
-
-
-def as_api_error(error: Exception) -> ApiError:
-    if isinstance(error, ApiError):
-        return error
-    if isinstance(error, OptionError):
-        name = _PARAMETERS.get(error.option, error.option)
-        return ApiError(400, f"{name} {error.problem}", param=name)
-    if isinstance(error, PipelinesError):
-        return ApiError(400, str(error))
-    # The error's own message may quote a prompt.
-    _log.error("A request failed with %s:\n%s", type(error).__name__, "".join(traceback.format_tb(error.__traceback__)))
-    return ApiError(500, "the request failed inside the server")

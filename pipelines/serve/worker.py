@@ -7,7 +7,7 @@ import queue
 import threading
 import time
 from collections import defaultdict
-from collections.abc import AsyncIterator, Callable, Sequence
+from collections.abc import AsyncIterator, Callable, Iterator, Sequence
 from typing import Any
 
 from starlette.types import Receive
@@ -52,9 +52,24 @@ class Worker:
         self._thread = threading.Thread(target=self._run, name="pipelines-worker", daemon=True)
         self._thread.start()
 
-    def check_room(self, count: int) -> None:
+    def check_open(self) -> None:
         if self.refusal:
             raise ApiError(self.refusal.status, str(self.refusal))
+
+    @contextlib.contextmanager
+    def holding_places(self, count: int) -> Iterator[None]:
+        """Counts items against the queue while they are being prepared."""
+        with self._lock:
+            self._check_room(count)
+            self._load += count
+        try:
+            yield
+        finally:
+            with self._lock:
+                self._load -= count
+
+    def _check_room(self, count: int) -> None:
+        self.check_open()
         if self._load and self._load + count > self._max_queue:
             raise ApiError(429, f"the queue is full ({self._load} of {self._max_queue}); try again shortly")
 
@@ -65,7 +80,7 @@ class Worker:
         """
         ticket = Ticket(items)
         with self._lock:
-            self.check_room(len(items))
+            self._check_room(len(items))
             self._load += len(items)
             self._tickets.add(ticket)
         self._orders.put((self._add, ticket))

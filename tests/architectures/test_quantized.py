@@ -7,17 +7,28 @@ import torch
 from huggingface_hub import snapshot_download
 
 import pipelines
-from benchmarks.gguf_writer import write_gguf
 from tests.support import SMOL, reference
 from tests.support.checkpoints import copy_of, random_ids, tiny
+from tests.support.gguf_files import Type, as_gguf, edited_gguf, random_k_blocks
 from tests.support.reference import assert_close, echoed
 
 IDS = random_ids(200)
 
 
-def as_gguf(folder, path, kind="F32"):
-    write_gguf(folder, path, kind)
-    return path
+def assert_close_with_rounded_inputs(found, folder, is_quantized=lambda name: True):
+    """Against transformers, with each quantized product's input rounded to int8 as the kernels round it."""
+    theirs = reference.model.__wrapped__(folder)
+    for name, module in theirs.named_modules():
+        if isinstance(module, torch.nn.Linear) and is_quantized(name):
+            module.register_forward_pre_hook(
+                lambda _, x: torch.tensor(reference.rounded_to_int8(x[0][0].numpy()))[None]
+            )
+    errors = np.abs(found - reference.picked(theirs(torch.tensor([IDS])).logits[0, :-1], IDS[1:]))
+    # An activation that falls between two steps may round either way. That moves a score less than rounding itself.
+    rounding = np.abs(found - reference.logprobs(folder, IDS))
+    assert np.median(errors) < 1e-3
+    assert errors.mean() < rounding.mean() / 4
+    assert errors.max() < rounding.max() / 2
 
 
 def rounded_copy(folder, target, kind, vocabulary_kind=None):
@@ -50,20 +61,34 @@ def test_a_gguf_file_brings_its_tokenizer_and_template(smol, tmp_path):
 def test_own_quantization(tiny_llama, tmp_path, encoding):
     loaded = pipelines.load(tiny_llama, quantization_encoding=encoding, prefix_cache=False)
     found = echoed(loaded, IDS, max_new_tokens=0)
-    theirs = reference.model.__wrapped__(rounded_copy(tiny_llama, tmp_path / "copy", encoding.upper(), "Q8_0"))
-    for module in theirs.modules():
-        if isinstance(module, torch.nn.Linear):
-            module.register_forward_pre_hook(
-                lambda _, x: torch.tensor(reference.rounded_to_int8(x[0][0].numpy()))[None]
-            )
-    expected = reference.picked(theirs(torch.tensor([IDS])).logits[0, :-1], IDS[1:])
-    # An activation that falls between two steps may round either way, so a few tokens differ more.
-    assert np.median(np.abs(found - expected)) < 1e-3
+    assert_close_with_rounded_inputs(found, rounded_copy(tiny_llama, tmp_path / "copy", encoding.upper(), "Q8_0"))
 
     alone = loaded.generate(IDS[:50], max_new_tokens=20, logprobs=0, ignore_eos=True)
     assert echoed(loaded, IDS[:50] + alone.token_ids)[-20:] == alone.logprobs.token_logprobs
     batched = loaded.generate([IDS, IDS[:50], IDS[9:20]], max_new_tokens=20, logprobs=0, ignore_eos=True)
     assert batched[1].logprobs == alone.logprobs
+
+
+def test_a_file_of_k_types_mixed_within_its_layers(tmp_path, caplog):
+    """As in Q4_K_M, values and down projections have more bits. A gate and its partner that differ become floats."""
+    folder = tiny(tmp_path / "checkpoint", "qwen3", hidden_size=256, intermediate_size=256, head_dim=64)
+    names, rng = gguf.get_tensor_name_map(gguf.MODEL_ARCH.QWEN3, 2), np.random.default_rng(0)
+    blocks = {}
+
+    def dequantized(weights):
+        for name, tensor in weights.items():
+            if tensor.ndim == 2:
+                finer = any(part in name for part in ("embed", "v_proj", "down_proj", "1.mlp.up_proj"))
+                kind = Type.Q6_K if finer else Type.Q4_K
+                stored = random_k_blocks(rng, kind, *tensor.shape)
+                blocks[names.get_name(name, try_suffixes=[".weight"])] = kind, stored
+                weights[name] = gguf.dequantize(stored, kind)
+
+    copy = copy_of(folder, tmp_path / "copy", tensors=dequantized)
+    path = edited_gguf(as_gguf(folder, tmp_path / "a.gguf"), tensors=lambda stored: stored.update(blocks))
+    found = echoed(pipelines.load(path), IDS)
+    assert "Q4_K, Q6_K are converted to float32" in caplog.text
+    assert_close_with_rounded_inputs(found, copy, lambda name: not name.endswith(("1.mlp.gate_proj", "1.mlp.up_proj")))
 
 
 def test_a_quantized_file_stays_at_its_size(tiny_llama, tmp_path):

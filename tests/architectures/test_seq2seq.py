@@ -108,6 +108,13 @@ def test_a_long_source_is_refused_or_cut(t5):
         t5.generate("Hello", echo=True)
 
 
+def test_n_positions_is_a_default_and_not_a_limit():
+    loaded, source = pipelines.load(T5, max_source_length=1024), f"summarize: {PROSE[:3000]}"
+    ids = loaded.tokenize(source)
+    assert 512 < len(ids) <= 1024
+    assert loaded.generate(source, max_new_tokens=12).token_ids == reference.translate(T5, ids, max_new_tokens=12)
+
+
 def test_an_id_without_a_piece_decodes():
     completion = pipelines.load(FLAN).generate("Hi", max_new_tokens=2, logit_bias={32127: 100}, logprobs=2)
     assert (completion.token_ids, completion.text) == ([32127, 32127], "")

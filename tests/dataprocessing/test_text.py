@@ -4,6 +4,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
+from benchmarks.workloads import PROSE
 from dataprocessing.batches import batch_padded_tokens_and_mask
 from dataprocessing.chat import ChatTemplate
 from dataprocessing.detokenizer import Detokenizer
@@ -43,6 +44,34 @@ def test_nothing_of_a_stop_leaks_and_nothing_else_is_lost(text, stops, size):
             break
     assert sent + stream.flush() == expected
     assert stream.stopped == (expected != text)
+
+
+@given(st.lists(st.sampled_from(["a", "b", "<X>", "<Y>"])), st.data())
+def test_stops_that_spell_special_tokens(units, data):
+    """X and Y are special: they add no text, and match only where a stop spells them."""
+    parts = st.lists(st.sampled_from(["a", "b", "<X>", "<Y>"]), min_size=1, max_size=3)
+    stops = data.draw(st.lists(parts, min_size=1, max_size=2))
+    named = {unit for stop in stops for unit in stop}
+    stream, sent, cut = Detokenizer(["".join(stop) for stop in stops]), "", None
+    for count, unit in enumerate(units, 1):
+        sent += stream.push(unit.encode()) if len(unit) == 1 else stream.push_special(unit)
+        starts = []
+        for kept in ({"a", "b"}, {"a", "b", *named}):
+            places = [i for i in range(count) if units[i] in kept]
+            starts += [places[-len(stop)] for stop in stops if [units[i] for i in places[-len(stop) :]] == stop]
+        if starts:
+            cut = min(starts)
+            break
+    assert sent + stream.flush() == "".join(unit for unit in units[:cut] if len(unit) == 1)
+    assert stream.stopped == (cut is not None)
+
+
+@pytest.mark.parametrize("name", [MINILM, T5, GPT2])
+@pytest.mark.parametrize("text", [PROSE[:100000], "x" * 40000 + PROSE[:9000], "日本語 😀 " * 9000], ids=range(3))
+def test_a_long_text_is_cut_as_if_it_had_been_read_whole(tokenizers, name, text):
+    ours, length = tokenizers[name].encode_within(text, 100)
+    assert ours.ids == reference.tokenizer(name).encode(text, truncation=True, max_length=100)
+    assert length > 100
 
 
 @given(st.text())

@@ -1,13 +1,18 @@
 """Tiny checkpoints with random weights, large enough that every feature shows in the output."""
 
+import io
 import json
 import random
+import re
 import shutil
 
+import sentencepiece
 import torch
 import transformers
 from safetensors.numpy import load_file, save_file
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers, processors
+
+from benchmarks.workloads import PROSE
 
 VOCABULARY = 300
 TEMPLATE = "{% for m in messages %}<|im_start|>{{ m.role }}\n{{ m.content }}<|im_end|>{% endfor %}<|im_start|>"
@@ -19,6 +24,7 @@ _SIZES = {
     "mistral": _LLAMA,
     "qwen2": _LLAMA,
     "qwen3": {**_LLAMA, "head_dim": 32},
+    "gpt2": {"n_embd": 64, "n_layer": 2, "n_head": 4},
     "t5": {"d_model": 40, "d_ff": 72, "d_kv": 12, "num_heads": 3, "num_layers": 2, "decoder_start_token_id": 1},
     "bart": {"d_model": 48, "encoder_layers": 2, "decoder_layers": 1, "encoder_ffn_dim": 70, "decoder_ffn_dim": 50}
     | {"encoder_attention_heads": 4, "decoder_attention_heads": 4, "scale_embedding": True},
@@ -47,6 +53,15 @@ def byte_tokenizer(extra=(), *, frame=None):
     if frame:
         tokenizer.post_processor = processors.TemplateProcessing(frame, special_tokens=[("<s>", 0), ("<|im_end|>", 2)])
     return tokenizer
+
+
+def sentencepiece_model():
+    """Trained as Llama's was. Its special tokens are <unk>, <s> and </s>."""
+    usual = {"model_type": "bpe", "byte_fallback": True, "character_coverage": 0.98, "vocab_size": VOCABULARY}
+    usual |= {"normalization_rule_name": "identity", "remove_extra_whitespaces": False, "minloglevel": 2}
+    saved, lines = io.BytesIO(), iter(re.findall("[a-z ]+", PROSE[:20000]))
+    sentencepiece.SentencePieceTrainer.train(sentence_iterator=lines, model_writer=saved, **usual)
+    return sentencepiece.SentencePieceProcessor(model_proto=saved.getvalue())
 
 
 def save_tokenizer(folder, tokenizer, template=TEMPLATE):

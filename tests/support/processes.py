@@ -1,6 +1,7 @@
 """The command and the server, as users run them."""
 
 import contextlib
+import http.client
 import json
 import os
 import re
@@ -92,6 +93,14 @@ class Server:
 
     def wait_until_idle(self):
         wait_for(lambda: not any(map(self.metric, ("running_sequences", "queue_length", "kv_pages_in_use"))))
+
+
+def send(server, body, headers=None):
+    """A request for completions, without waiting for the answer."""
+    connection = http.client.HTTPConnection(server.url.removeprefix("http://"), timeout=120)
+    data = body if isinstance(body, bytes) else json.dumps(body)
+    connection.request("POST", "/v1/completions", data, headers or {"Content-Type": "application/json"})
+    return connection
 
 
 @contextlib.contextmanager

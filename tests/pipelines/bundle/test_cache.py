@@ -65,3 +65,17 @@ def test_listing_and_clearing(tiny_llama, compiles, tmp_path):
     assert (str(tiny_llama) in listing, str(other) in listing) == (True, False)
     run("cache", "clear")
     assert (cache.entries(), (cache.cache_root() / "mine.txt").read_text()) == ([], "mine")
+
+
+def test_an_edited_folder_keeps_one_copy_of_its_weights(tiny_llama, compiles, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    folder = copy_of(tiny_llama, tmp_path / "ft")
+    pipelines.load(tiny_llama)
+    for text in ("one", "two", "three"):
+        (folder / "chat_template.jinja").write_text(text)
+        assert pipelines.load("ft").generate("Hi", echo=True, max_new_tokens=0).text == text
+    assert len(list(cache.cache_root().glob("weights/*/weights.bin"))) == 2
+    for spelling in ("./ft", "ft/", folder, f"../{tmp_path.name}/ft"):
+        pipelines.load("ft")
+        run("cache", "clear", "--model", spelling)
+        assert {entry.manifest.source for entry in cache.entries()} == {str(tiny_llama)}

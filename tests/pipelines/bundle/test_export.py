@@ -3,6 +3,8 @@
 import hashlib
 import json
 import shutil
+import subprocess
+import sys
 from pathlib import Path
 
 import pytest
@@ -15,6 +17,20 @@ from tests.support.reference import assert_close, echoed
 
 IDS = random_ids(40)
 FIXTURES = Path(__file__).parents[2] / "fixtures"
+STALLING = """
+import pathlib, shutil, sys, time, pipelines
+
+def stall(*_):
+    print(flush=True)
+    time.sleep(600)
+
+rename = pathlib.Path.rename
+if sys.argv[3] == "copying":
+    shutil.copyfile = stall
+else:
+    pathlib.Path.rename = lambda path, to: stall() if path.name == "new" else rename(path, to)
+pipelines.export(*sys.argv[1:3])
+"""
 
 
 def edit_manifest(bundle, change):
@@ -147,6 +163,21 @@ def test_a_failed_export_leaves_the_old_bundle(model, bundle, tiny_llama, tmp_pa
     assert {path.name for path in tmp_path.iterdir()} == {"bundle", "copy"}
 
 
+@pytest.mark.parametrize("moment", ["copying", "replacing"])
+def test_the_next_export_clears_up_after_a_killed_one(model, tiny_llama, bundle, tmp_path, moment):
+    process = subprocess.Popen([sys.executable, "-c", STALLING, tiny_llama, bundle, moment], stdout=subprocess.PIPE)
+    try:
+        process.stdout.readline()
+        pipelines.export(tiny_llama, tmp_path / "other")
+        assert len(list(tmp_path.glob(".bundle.*"))) == 1  # It is still at work.
+    finally:
+        process.kill()
+        process.communicate()
+    pipelines.export(tiny_llama, tmp_path / "other")
+    assert {path.name for path in tmp_path.iterdir()} == {"bundle", "other"}
+    assert echoed(pipelines.load(bundle, verify=True), IDS) == echoed(model, IDS)
+
+
 def test_version_1_files_still_open():
     """Never regenerate these: they stand for what users have stored. The expected values are transformers'."""
     expected = json.loads((FIXTURES / "expected-v1.json").read_text())
@@ -157,3 +188,14 @@ def test_version_1_files_still_open():
     warm = loaded.generate(expected["text"], max_new_tokens=4, echo=True, logprobs=0)
     assert (warm.usage.cached_tokens, warm.token_ids) == (len(expected["logprobs"]), expected["continuation"])
     assert_close(warm.logprobs.token_logprobs[1:-4], expected["logprobs"])
+
+
+def test_version_2_files_still_open(caplog):
+    """Never regenerate this either. It has each setting that version 2 added; the values are sentence-transformers'."""
+    expected = json.loads((FIXTURES / "expected-v2.json").read_text())
+    assert_close(
+        pipelines.load(FIXTURES / "bundle-v2", verify=True).embed(expected["texts"]),
+        expected["vectors"],
+        1e-4,
+    )
+    assert "sets query_length = 8, which is not applied" in caplog.text

@@ -1,8 +1,12 @@
 """Files in, files out."""
 
+import time
+
 import numpy as np
+import psutil
 import pytest
 
+from benchmarks.workloads import PROSE
 from tests.support.processes import records, run, start, wait_for
 
 
@@ -68,3 +72,42 @@ def test_the_input_is_never_replaced(tmp_path):
     (tmp_path / "in.jsonl").write_text('"one"\n')
     run("embed", "--input-file", "in.jsonl", "--output-file", "./in.jsonl", status=2, cwd=tmp_path)
     assert (tmp_path / "in.jsonl").read_text() == '"one"\n'
+
+
+def test_an_input_that_is_overwritten_leaves_no_finished_output(minilm, tmp_path):
+    (tmp_path / "in.txt").write_text("".join(f"This is the row with the number {i}\n" for i in range(3000)))
+    journal = tmp_path / "out.jsonl.partial"
+    process = start("embed", "--input-file", "in.txt", "--output-file", "out.jsonl", cwd=tmp_path)
+    wait_for(lambda: journal.exists() and journal.stat().st_size > 1000)
+    (tmp_path / "in.txt").write_text("Another text\n")
+    assert b"in.txt changed while it was being read" in process.communicate()[1]
+    assert (process.returncode, (tmp_path / "out.jsonl").exists()) == (1, False)
+
+
+def test_a_piped_table_is_not_embedded_as_lines():
+    assert "--input-format" in run("embed", "--input-file", "-", stdin="id,text\nq1,Zoë\n".encode(), status=1).stderr
+
+
+def test_an_empty_cell_keeps_its_row_of_the_array(minilm, tmp_path):
+    (tmp_path / "in.csv").write_text('text\nfirst\n""\nthird\n')
+    run("embed", "--input-file", "in.csv", "--output-file", "out.npy", status=1, cwd=tmp_path)
+    expected = np.insert(minilm.embed(["first", "third"]), 1, np.nan, axis=0)
+    assert np.array_equal(np.load(tmp_path / "out.npy"), expected, equal_nan=True)
+
+
+def test_a_huge_line_costs_what_fits_the_context(minilm, tmp_path):
+    line = PROSE[:10000].replace("\n", " ")
+    (tmp_path / "in.txt").write_text(line * 1000)
+    process, peak = start("embed", "--input-file", "in.txt", "--output-file", "out.npy", cwd=tmp_path), 0
+    watched = psutil.Process(process.pid)
+    while process.poll() is None:
+        peak = max(peak, watched.memory_info().rss)
+        time.sleep(0.01)
+    assert peak < 500 * 2**20
+    assert np.array_equal(np.load(tmp_path / "out.npy"), minilm.embed([line]))
+
+
+def test_a_record_is_one_line_for_any_reader(tiny_llama):
+    flags = "--model", tiny_llama, "--raw", "--echo", "--max-new-tokens", 0, "--json"
+    (line,) = run("generate", *flags, "--prompt", "a\u2028b\x85").stdout.splitlines()
+    assert records(line)[0]["text"] == "a\u2028b\x85"

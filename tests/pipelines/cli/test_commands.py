@@ -105,6 +105,15 @@ def test_chat_keeps_its_turns_and_says_when_they_leave(smol):
     assert "have left the context" in done.stderr
 
 
+def test_old_turns_leave_a_full_context_in_large_steps(tiny_llama):
+    """Each time that any leave, the whole context is computed again."""
+    questions = "".join(f"Question {number}\n" for number in range(100))
+    done = run("chat", "--model", tiny_llama, "--max-length", 640, *SHORT, stdin=questions.encode())
+    dropped = [int(count) for count in re.findall(r"The (\d+) oldest messages", done.stderr)]
+    assert 5 < len(dropped) < 20
+    assert min(dropped) >= 10
+
+
 def test_ctrl_c_stops_the_answer_but_not_the_chat():
     terminal = Terminal("chat", "--model", SMOL)
     terminal.read_until("> ")

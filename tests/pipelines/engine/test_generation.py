@@ -1,5 +1,6 @@
 """Same bits, sampling, beams, speculation, stops and prompts, on real graphs."""
 
+import threading
 from collections import Counter
 from concurrent.futures import ThreadPoolExecutor
 
@@ -29,12 +30,25 @@ def test_same_bits_under_any_load(smol):
     assert smol.generate(ids + alone.token_ids, **options | {"max_new_tokens": 0}).logprobs == alone.logprobs
 
 
-def test_threads_share_one_batch(model):
-    def sample(seed):
-        return model.generate(random_ids(seed + 1), max_new_tokens=30, temperature=1.0, seed=seed).token_ids
+def test_threads_share_one_batch(model, monkeypatch):
+    everyone, sizes = threading.Barrier(8), []
 
+    def sample(seed, wait=everyone.wait):
+        stream = model.stream(random_ids(seed + 1), max_new_tokens=200, temperature=1.0, seed=seed, ignore_eos=True)
+        next(stream)
+        wait()
+        list(stream)
+        return stream.completion.token_ids
+
+    alone = [sample(seed, wait=lambda: None) for seed in range(8)]
+    extend = model._model.extend
+    monkeypatch.setattr(
+        model._model, "extend", lambda inputs, rows: sizes.append(len(inputs.sequences)) or extend(inputs, rows)
+    )
     with ThreadPoolExecutor(8) as pool:
-        assert list(pool.map(sample, range(24))) == list(map(sample, range(24)))
+        assert list(pool.map(sample, range(8))) == alone
+    assert max(sizes) == 8
+    assert len(sizes) < 2 * 200
 
 
 @pytest.mark.parametrize("options", [{}, {"temperature": 0.7, "seed": 3}])
@@ -116,6 +130,18 @@ def test_a_special_token_can_be_a_stop_string(model):
     assert (ended.token_ids, ended.finish_reason) == ([0], "stop")
 
 
+def test_a_stop_string_may_span_a_special_token_and_text(smol):
+    options = {"raw": True, "ignore_eos": True, "max_new_tokens": 40}
+    prompt = "<|im_start|>user\nHi<|im_end|>\n<|im_start|>assistant\nHello!<|im_end|>\n" * 3 + "<|im_start|>user\nHi"
+    free = smol.detokenize(smol.generate(prompt, **options).token_ids)
+    assert free.startswith("<|im_end|>\n<|im_start|>assistant\nHello!<|im_end|>\n<|im_start|>user")
+    ended = smol.generate(prompt, stop="<|im_start|>user", logprobs=0, **options)
+    assert (ended.text, ended.finish_reason) == ("\nassistant\nHello!\n", "stop")
+    assert (
+        "".join(ended.logprobs.tokens) == "".join(smol.stream(prompt, stop="<|im_start|>user", **options)) == ended.text
+    )
+
+
 def test_a_minimum_lifts_the_configs_maximum(tiny_llama, tmp_path):
     edit_json(copy_of(tiny_llama, tmp_path / "copy") / "generation_config.json", max_length=5)
     assert len(pipelines.load(tmp_path / "copy").generate([5], min_new_tokens=9).token_ids) == 9
@@ -168,6 +194,9 @@ def test_filling_in_the_middle(tiny_llama, model, tmp_path, markers, frame):
         {"max_new_tokens": 1.5},
         {"stop": ""},
         {"max_tokens": 5},
+        {"logit_bias": [1]},
+        {"logit_bias": {1: None}},
+        {"ignore_eos": "false"},
         {"length_penalty": 2.0},
         {"truncate": True},
         {"num_beams": 2, "temperature": 1.0},

@@ -80,6 +80,52 @@ def test_usage_comes_last_and_only_when_asked_for(server, wanted):
     assert (chunks[0].choices[0].delta.role, chunks[-1 - wanted].choices[0].finish_reason) == ("assistant", "length")
 
 
+@pytest.mark.parametrize(
+    "options",
+    [
+        {},
+        {"logprobs": True, "top_logprobs": 2},
+        {"logprobs": True, "n": 5, "temperature": 1.5, "seed": 1, "stop": ["e"]},
+        {"logprobs": True, "max_tokens": 0},
+        {"logprobs": True, "logit_bias": {"10813": 100}},  # Half an emoji
+        {"logprobs": True, "extra_body": {"num_beams": 2}},
+        {"n": 2, "response_format": {"type": "json_schema", "json_schema": {"name": "a", "schema": {"enum": ["é"]}}}},
+    ],
+)
+def test_the_clients_helper_assembles_the_unstreamed_reply(server, options):
+    options = {
+        "model": SMOL,
+        "messages": [{"role": "user", "content": "Hi"}],
+        "temperature": 0,
+        "max_tokens": 12,
+    } | options
+    whole = server.client.chat.completions.create(**options)
+    with server.client.chat.completions.stream(**options, stream_options={"include_usage": True}) as stream:
+        assembled = stream.until_done().current_completion_snapshot
+
+    def essence(reply):
+        return reply.usage.total_tokens, [
+            (
+                each.index,
+                each.message.role,
+                each.message.content,
+                each.finish_reason,
+                each.logprobs and each.logprobs.content,
+            )
+            for each in reply.choices
+        ]
+
+    assert essence(assembled) == essence(whole)
+
+
+def test_an_event_is_one_line_for_any_reader(server):
+    text = "a\u2028b\u2029c\x85"
+    lines = server.http("/v1/completions", {"prompt": text, "echo": True, "max_tokens": 0, "stream": True})[
+        1
+    ].splitlines()
+    assert json.loads(lines[0].removeprefix("data: "))["choices"][0]["text"] == text
+
+
 def test_content_parts(server, smol):
     reply = server.chat([{"type": "text", "text": "Hi"}], max_tokens=8).choices[0].message.content
     assert reply == smol.generate("Hi", max_new_tokens=8).text

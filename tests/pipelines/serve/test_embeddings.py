@@ -36,6 +36,12 @@ def test_ids_dimensions_and_cuts(server, minilm):
         assert server.http("/v1/embeddings", body)[0] == 400
 
 
+@pytest.mark.parametrize("ids", [[9906, 1917], [101, 7592], [101, 99999, 102], [[101, 102], [9906]]])
+def test_another_tokenizers_ids_are_refused(server, ids):
+    with pytest.raises(openai.BadRequestError, match="check_embedding_ctx_length=False"):
+        embed(server, ids)
+
+
 def test_concurrent_requests_give_the_same_bits(server, minilm):
     with ThreadPoolExecutor(16) as pool:
         found = list(pool.map(lambda text: embed(server, text)[0], mixed_texts(48)))
@@ -52,5 +58,13 @@ def test_rerank():
     query, documents = "How many people live in Berlin?", [PROSE[:3000], "Berlin has 3.7 million people.", "Berlin."]
     with serving(RERANKER) as server:
         results = server.http("/v1/rerank", {"query": query, "documents": documents, "top_n": 2})[1]["results"]
-    assert results == [vars(each) for each in pipelines.load(RERANKER).rerank(query, documents)[:2]]
+        body = {"query": query, "documents": [{"text": text} for text in documents], "return_documents": True}
+        others = [server.http(path, body | {"top_n": 2})[1]["results"] for path in ("/v2/rerank", "/rerank")]
+        (cut,) = server.http("/rerank", {"query": query, "documents": documents[1:2], "max_tokens_per_doc": 2})[1][
+            "results"
+        ]
+    ranker = pipelines.load(RERANKER)
+    assert results == [vars(each) for each in ranker.rerank(query, documents)[:2]]
     assert results[0]["index"] == 1
+    assert others == [[{**each, "document": {"text": documents[each["index"]]}} for each in results]] * 2
+    assert cut == vars(ranker.rerank(query, ["Berlin has"])[0])

@@ -1,7 +1,6 @@
 """Limits, guards, clients that leave, and the server's own end."""
 
 import contextlib
-import http.client
 import json
 import random
 import socket
@@ -14,27 +13,22 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import pipelines
-from pipelines.serve.guard import json_depth
+from pipelines.serve.guard import json_shape
 from pipelines.serve.server import warn_if_exposed
 from tests.support import SMOL
 from tests.support.checkpoints import copy_of, edit_json, random_ids
-from tests.support.processes import run, serving, wait_for
+from tests.support.processes import run, send, serving, wait_for
 
 ENDLESS = {"max_tokens": 4000, "ignore_eos": True}
-
-
-def send(server, body, headers=None):
-    """Without waiting for the answer."""
-    connection = http.client.HTTPConnection(server.url.removeprefix("http://"), timeout=120)
-    connection.request("POST", "/v1/completions", json.dumps(body), headers or {"Content-Type": "application/json"})
-    return connection
 
 
 @pytest.mark.parametrize("stream", [False, True])
 @pytest.mark.parametrize(("length", "new"), [(8200, 1), (3, 1000000)])
 def test_past_the_context(server, stream, length, new):
-    with pytest.raises(openai.BadRequestError, match=f"{length} tokens and asks for {new} more.*8192"):
+    with pytest.raises(openai.BadRequestError, match=f"{length} tokens and asks for {new} more.*8192") as caught:
         server.complete(random_ids(length), max_tokens=new, stream=stream)
+    assert caught.value.code == "context_length_exceeded"
+    assert "This model's maximum context length is 8192 tokens" in caught.value.message
 
 
 def test_past_the_pool(gpt2_server, gpt2):
@@ -89,7 +83,7 @@ def test_json_depth(value):
         members = item.values() if isinstance(item, dict) else item
         return 0 if isinstance(item, str) else 1 + max(map(depth, members), default=0)
 
-    assert json_depth(json.dumps(value).encode()) == depth(value)
+    assert json_shape(json.dumps(value).encode()).depth == depth(value)
 
 
 def test_clients_that_leave_stop_their_work_and_a_full_queue_says_so():

@@ -1,0 +1,140 @@
+"""The rule for fields that the server does not act on.
+
+One that we know would change the result is refused, unless its value asks for nothing. Any other is ignored, named in a
+header, and logged once.
+"""
+
+import logging
+from collections.abc import Iterator
+from dataclasses import dataclass
+from typing import Any
+
+from pydantic import BaseModel
+
+from pipelines.serve import schemas
+from pipelines.serve.responses import ApiError, printable_name
+
+_MOST_LOGGED = 256
+_log = logging.getLogger("pipelines")
+
+
+@dataclass(frozen=True)
+class _Unsupported:
+    remedy: str
+    idle: tuple[Any, ...]
+    """The values that ask for nothing."""
+
+
+def _refuse(
+    names: str, remedy: str = "leave it out", *, idle: tuple[Any, ...] = (False, "", [], {})
+) -> dict[str, _Unsupported]:
+    """By default a zero asks for nothing, since it equals False."""
+    return dict.fromkeys(names.split(), _Unsupported(remedy, idle))
+
+
+_NO_TOOLS = "this server has no tool calling"
+_TEXT_ONLY = "only text is supported"
+# These are the fields of OpenAI, vLLM, llama.cpp, Ollama, OpenRouter, Cohere, Jina and Voyage, and our Python options.
+_GENERATION = {
+    **_refuse("tools functions", _NO_TOOLS),
+    **_refuse("tool_choice function_call", _NO_TOOLS, idle=("none", "auto")),
+    **_refuse("web_search_options", _NO_TOOLS, idle=()),
+    **_refuse("audio images", _TEXT_ONLY),
+    **_refuse("modalities", _TEXT_ONLY, idle=([], ["text"])),
+    **_refuse("reasoning reasoning_effort thinking think enable_thinking", "reasoning cannot be set", idle=({},)),
+    **_refuse("verbosity", idle=("medium",)),
+    **_refuse("chat_template chat_template_kwargs continue_final_message documents"),
+    **_refuse("add_generation_prompt skip_special_tokens spaces_between_special_tokens", idle=(True,)),
+    **_refuse("guided_json guided_regex guided_choice guided_grammar structured_outputs", "use response_format"),
+    **_refuse("grammar json_schema format regex ebnf", "use response_format"),
+    **_refuse("stop_token_ids stop_sequences include_stop_str_in_output", "use stop"),
+    **_refuse("bad_words allowed_token_ids", "use logit_bias"),
+    **_refuse("max_new_tokens n_predict num_predict max_output_tokens", "use max_tokens", idle=(-1,)),
+    **_refuse("min_new_tokens", "use min_tokens"),
+    **_refuse("random_seed", "use seed", idle=()),
+    **_refuse("do_sample", "use temperature, where 0 is greedy", idle=()),
+    **_refuse("use_beam_search", "use num_beams"),
+    **_refuse("n_probs", "use logprobs"),
+    **_refuse("prompt_logprobs", "use echo and logprobs on /v1/completions", idle=()),
+    **_refuse("repeat_penalty", "use repetition_penalty", idle=(1,)),
+    **_refuse("typical_p tfs_z", idle=(1,)),
+    **_refuse("top_n_sigma", idle=(0, -1)),
+    **_refuse("top_a mirostat dynatemp_range xtc_probability dry_multiplier samplers logits_processors"),
+    **_refuse("options lora prompt_embeds truncate_prompt_tokens return_token_ids system"),
+    **_refuse("decoder_start_token_id forced_bos_token_id forced_eos_token_id", idle=()),
+}
+_ENCODING = {
+    **_refuse("input_type task instruction", "use prompt_name, or put the instruction before the text"),
+    **_refuse("truncate_prompt_tokens max_tokens_per_query", "use truncate", idle=(-1,)),
+    **_refuse("truncation", "use truncate", idle=(True,)),
+    **_refuse("truncation_side", idle=()),
+    **_refuse("add_special_tokens", idle=(True,)),
+}
+_UNSUPPORTED: dict[type, dict[str, _Unsupported]] = {
+    schemas.CompletionRequest: {
+        **_GENERATION,
+        **_refuse("max_completion_tokens", "use max_tokens", idle=()),
+        **_refuse("top_logprobs", "use logprobs"),
+        **_refuse("add_special_tokens", "send token ids", idle=(True,)),
+        **_refuse("messages", "use /v1/chat/completions"),
+    },
+    schemas.ChatRequest: {
+        **_GENERATION,
+        **_refuse("prompt echo suffix raw target truncate add_special_tokens", "use /v1/completions"),
+        **_refuse("best_of", "ask for n choices with logprobs", idle=(1,)),
+    },
+    schemas.Message: {
+        **_refuse("tool_calls function_call tool_call_id", _NO_TOOLS),
+        **_refuse("audio images", _TEXT_ONLY),
+        **_refuse("prefix partial", "a reply cannot continue a message"),
+    },
+    schemas.ResponseFormat: _refuse("schema", "use the type json_schema, with the schema in json_schema.schema"),
+    schemas.EmbeddingRequest: {
+        **_ENCODING,
+        **_refuse("output_dimension", "use dimensions"),
+        **_refuse("output_dtype embedding_type embed_dtype", "vectors are float32", idle=("float", "float32")),
+        **_refuse("normalize normalized pooling", "the model's own settings apply", idle=()),
+        **_refuse("late_chunking"),
+    },
+    schemas.RerankRequest: {
+        **_ENCODING,
+        **_refuse("top_k", "use top_n"),
+        **_refuse("rank_fields", "only a document's text is ranked", idle=([], ["text"])),
+        **_refuse("max_chunks_per_doc", "a document is cut, not split", idle=(1,)),
+        **_refuse("raw_scores"),
+    },
+    schemas.TokenizeRequest: _refuse("messages with_pieces return_token_strs"),
+}
+
+
+class FieldRule:
+    def __init__(self) -> None:
+        self._logged: set[str] = set()
+
+    def apply(self, body: BaseModel) -> list[str]:
+        """Returns the fields that are ignored. One within another is named by its path, such as `messages.id`."""
+        ignored = list(dict.fromkeys(_ignored(body, "")))
+        for name in map(printable_name, ignored[:_MOST_LOGGED]):
+            if name not in self._logged and len(self._logged) < _MOST_LOGGED:
+                self._logged.add(name)
+                _log.warning("A request has the field %s, which is ignored.", name)
+        return ignored
+
+
+def _ignored(body: BaseModel, path: str) -> Iterator[str]:
+    unsupported = _UNSUPPORTED.get(type(body), {})
+    declared = type(body).model_fields
+    for name, value in body:
+        if value is None:
+            continue
+        if name in unsupported:
+            if value not in unsupported[name].idle:
+                raise ApiError(400, f"{path}{name} is not supported; {unsupported[name].remedy}", param=path + name)
+        elif name not in declared or (name == "store" and value):
+            yield path + name
+        elif isinstance(value, BaseModel):
+            yield from _ignored(value, f"{path}{name}.")
+        elif name in ("messages", "content", "documents") and isinstance(value, list):
+            for item in value:
+                if isinstance(item, BaseModel):
+                    yield from _ignored(item, f"{path}{name}.")
