@@ -66,3 +66,99 @@ def test_probabilities_by_keyboard(page, smol):
         f'" Paris" had a probability of {math.exp(scores.token_logprobs[-2]):.1%}'
     )
     expect(page.locator("tr td:first-child")).to_have_text(list(map(json.dumps, scores.top_logprobs[-2])))
+
+
+def assert_in_window(locator):
+    """Whole, and with nothing on top of it."""
+    expect(locator).to_be_in_viewport(ratio=1)
+    assert locator.evaluate("""(element) => {
+        const box = element.getClientRects()[0];
+        return element.contains(document.elementFromPoint(box.x + box.width / 2, box.y + box.height / 2));
+    }""")
+
+
+def with_options(page, **options):
+    page.route("**/chat/completions", lambda route: route.continue_(post_data=route.request.post_data_json | options))
+
+
+def say(page, text):
+    page.locator("#message").fill(text)
+    page.keyboard.press("Enter")
+
+
+def score(page, text):
+    page.locator("#score-tab").click()
+    page.locator("#text").fill(text)
+    page.keyboard.press("Enter")
+
+
+def test_errors_and_notices_are_in_the_window_of_a_long_chat(page):
+    with_options(page, max_tokens=2, ignore_eos=True)
+    say(page, "A line\n" * 60)
+    expect(page.locator(".notice")).to_contain_text("cut off", timeout=60000)
+    assert_in_window(page.locator(".notice"))
+    assert page.evaluate("scrollY") > 700
+    say(page, "word " * 9000)
+    expect(page.locator("#error")).to_contain_text("too long for the model's context. Shorten it, or start a new chat")
+    assert_in_window(page.locator("#error"))
+    page.route("**/chat/completions", lambda route: route.abort("connectionrefused"))
+    say(page, "Still there?")
+    expect(page.locator("#error")).to_contain_text("Check that `pipelines serve` is running")
+    assert_in_window(page.locator("#error"))
+    expect(page.locator("#message")).to_have_value("Still there?")
+
+
+def test_the_view_and_the_controls_stay_where_they_are(page):
+    with_options(page, ignore_eos=True)
+    stop = page.locator("#stop").bounding_box()
+    say(page, "Tell a long story.\n" * 40)
+    reply = page.locator(".assistant")
+
+    def wait_for_more():
+        length = len(reply.text_content())
+        page.wait_for_function(f"() => document.querySelector('.assistant').textContent.length > {length + 100}")
+
+    wait_for_more()
+    assert page.evaluate("scrollY + innerHeight - document.documentElement.scrollHeight") >= -2
+    page.evaluate("scrollTo(0, 100)")
+    wait_for_more()
+    assert page.locator("#stop").bounding_box() == stop
+    for _ in range(2):
+        page.mouse.click(stop["x"] + 10, stop["y"] + 10)
+        expect(page.locator("#send")).to_be_enabled()
+    assert (page.evaluate("scrollY"), page.locator("#turns p").count()) == (100, 2)
+
+
+def test_characters_of_several_tokens_read_as_typed(page, smol):
+    text = "Thanks 👍🏽 🇫🇷 日本語"
+    score(page, text)
+    expect(page.locator("#tokens")).to_have_text(text, timeout=60000)
+    assert page.locator("#tokens span").all_text_contents()[:3] == ["Thanks", " 👍🏽", " 🇫🇷"]
+    page.locator("#tokens span").nth(1).click()
+    page.get_by_role("button", name="Part 2", exact=True).click()
+    parts, logprob = len(smol.tokenize(" 👍🏽")), smol.score(text).logprobs.token_logprobs[2]
+    expect(page.locator("caption")).to_have_text(
+        f'Part 2 of {parts} of " 👍🏽" had a probability of {math.exp(logprob):.1%}'
+    )
+    assert "part of a character (" in page.locator("tr.actual").text_content()
+    assert "bytes:" not in page.locator("#details").text_content()
+
+
+def test_an_early_tokens_alternatives_are_in_the_window(page):
+    score(page, "The capital of France is Paris.\n" * 30)
+    for index in (1, 100):
+        token = page.locator("#tokens span").nth(index)
+        token.focus()
+        for shown in (token, page.locator("caption"), page.locator("tr").last):
+            assert_in_window(shown)
+
+
+def test_the_newest_text_wins_and_work_shows(page):
+    held = []
+    page.route("**/v1/completions", lambda route: held.append(route), times=1)
+    score(page, "An old text")
+    assert_in_window(page.locator("#scoring"))
+    with page.expect_event("requestfailed"):
+        score(page, "A new text")
+    expect(page.locator("#tokens")).to_have_text("A new text", timeout=60000)
+    expect(page.locator("#scoring")).to_be_hidden()
