@@ -24,7 +24,7 @@ def main(names: tuple[str, ...], rounds: int) -> None:
     if rows := [ROWS[name] for name in names if name in ROWS]:
         read, multiplied = map(spread, race({"read": limits.bandwidth, "multiply": limits.arithmetic}, rounds).values())
         print(
-            f"Limits on {THREADS} threads: {read} GB/s read from memory, {multiplied} GFLOP/s in float32.\n\n{HEADER}"
+            f"Readings on {THREADS} threads: {read} GB/s read from memory, {multiplied} GFLOP/s in float32.\n\n{HEADER}"
         )
         found = []
         for row in rows:
