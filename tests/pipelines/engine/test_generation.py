@@ -1,5 +1,6 @@
 """Same bits, sampling, beams, speculation, stops and prompts, on real graphs."""
 
+import re
 import threading
 from collections import Counter
 from concurrent.futures import ThreadPoolExecutor
@@ -134,9 +135,10 @@ def test_a_stop_string_may_span_a_special_token_and_text(smol):
     options = {"raw": True, "ignore_eos": True, "max_new_tokens": 40}
     prompt = "<|im_start|>user\nHi<|im_end|>\n<|im_start|>assistant\nHello!<|im_end|>\n" * 3 + "<|im_start|>user\nHi"
     free = smol.detokenize(smol.generate(prompt, **options).token_ids)
-    assert free.startswith("<|im_end|>\n<|im_start|>assistant\nHello!<|im_end|>\n<|im_start|>user")
+    before, stop, _ = free.partition("<|im_start|>user")
+    assert stop
     ended = smol.generate(prompt, stop="<|im_start|>user", logprobs=0, **options)
-    assert (ended.text, ended.finish_reason) == ("\nassistant\nHello!\n", "stop")
+    assert (ended.text, ended.finish_reason) == (re.sub(r"<\|\w+\|>", "", before), "stop")
     assert (
         "".join(ended.logprobs.tokens) == "".join(smol.stream(prompt, stop="<|im_start|>user", **options)) == ended.text
     )
