@@ -44,8 +44,9 @@ def as_api_error(error: Exception) -> ApiError:
     if isinstance(error, OptionError):
         name = _PARAMETERS.get(error.option, error.option)
         return ApiError(400, f"{name} {error.problem}", param=name)
-    if isinstance(error, ContextLengthError):  # Clients know an overflow by this code, or by these first words.
-        message = f"This model's maximum context length is {error.limit} tokens: {error}"
+    if isinstance(error, ContextLengthError):
+        # litellm knows an overflow by this message's first words, LangChain by its second clause, others by the code.
+        message = f"This model's maximum context length is {error.limit} tokens, so the prompt is too long: {error}"
         return ApiError(400, message, code="context_length_exceeded")
     if isinstance(error, PipelinesError):
         return ApiError(400, str(error))

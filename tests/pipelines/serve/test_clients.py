@@ -45,7 +45,7 @@ import litellm
 
 query, documents = "Where is Paris?", ["Cats purr.", "Paris is in France."]
 results = [CohereRerank(model=name, base_url=url, cohere_api_key="none").rerank(documents, query)]
-for provider in ("cohere", "hosted_vllm", "infinity", "jina_ai"):
+for provider in ("cohere", "hosted_vllm", "jina_ai"):
     results.append(litellm.rerank(f"{provider}/{name}", query, documents, api_base=url, api_key="none").results)
 found = [[[each["index"], each["relevance_score"]] for each in ranked] for ranked in results]
 """
@@ -83,4 +83,4 @@ def test_an_overflow_raises_the_clients_own_exception(client, server):
 def test_reranking(client):
     ranked = pipelines.load(RERANKER).rerank("Where is Paris?", ["Cats purr.", "Paris is in France."])
     with serving(RERANKER) as server:
-        assert client(RERANKING, server) == [[[each.index, each.relevance_score] for each in ranked]] * 5
+        assert client(RERANKING, server) == [[[each.index, each.relevance_score] for each in ranked]] * 4

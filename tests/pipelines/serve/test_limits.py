@@ -28,7 +28,7 @@ def test_past_the_context(server, stream, length, new):
     with pytest.raises(openai.BadRequestError, match=f"{length} tokens and asks for {new} more.*8192") as caught:
         server.complete(random_ids(length), max_tokens=new, stream=stream)
     assert caught.value.code == "context_length_exceeded"
-    assert "This model's maximum context length is 8192 tokens" in caught.value.message
+    assert "This model's maximum context length is 8192 tokens, so the prompt is too long" in caught.value.message
 
 
 def test_past_the_pool(gpt2_server, gpt2):
