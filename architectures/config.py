@@ -1,19 +1,12 @@
-"""What every family's config has in common, and the record that describes a family."""
+"""What every family's config has in common."""
 
-from __future__ import annotations
-
-from collections.abc import Callable, Collection, Mapping
-from dataclasses import dataclass, field, replace
-from typing import TYPE_CHECKING, Any, ClassVar, Generic, Literal, TypeVar
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Any, ClassVar, Literal, Self
 
 from architectures.errors import CheckpointError
-from kvcache.params import TOP_SCORES, KVCacheParams
+from kvcache.params import TOP_SCORES
 
-if TYPE_CHECKING:
-    from architectures.layers.net import Net, Value
-    from architectures.weights.specs import Spec
-
-Kind = Literal["decoder", "seq2seq", "encoder"]
 HubConfig = Mapping[str, Any]
 """A `config.json` with transformers' defaults and current spellings."""
 
@@ -69,44 +62,22 @@ class ModelConfig:
     def bounded(self) -> bool:
         return self.max_positions < UNBOUNDED
 
-    def kv_params(self) -> KVCacheParams:
-        return KVCacheParams(self.layers, self.kv_heads, self.head_dim, self.hidden_size)
-
-
-Config = TypeVar("Config", bound=ModelConfig)
-
-
-def _as_stored(names: Collection[str]) -> dict[str, str]:
-    return {name: name for name in names}
-
-
-def with_own_head(config: Any, names: tuple[str, ...]) -> Any:
-    return replace(config, tied=False)
-
-
-def with_own_tensors(config: Any, names: tuple[str, ...]) -> Any:
-    return replace(config, untied=names)
-
-
-@dataclass(frozen=True, kw_only=True)
-class Architecture(Generic[Config]):
-    """One family of models. With `decode` it generates; with only `encode` it embeds."""
-
-    config_type: type[Config]
-    parse: Callable[[HubConfig], Config]
-    weights: Callable[[Config], dict[str, Spec]]
-    encode: Callable[[Net, Config], Value] | None = None
-    decode: Callable[[Net, Config], Value] | None = None
-    names: Callable[[Collection[str]], dict[str, str]] = _as_stored
-    """Maps the tensor names that `weights` uses to a checkpoint's own spellings of them."""
-    ties: tuple[str, ...] = ()
-    """The embeddings' name, then the tensors that may be tied to them, in the order that they stand in for them."""
-    untie: Callable[[Config, tuple[str, ...]], Config] = with_own_head
-    """The config of a checkpoint in which these tied tensors have values of their own."""
+    @property
+    def segment_count(self) -> int:
+        """How many segment ids, which tell the texts of a pair apart, the model has embeddings for."""
+        return 0
 
     @property
-    def kind(self) -> Kind:
-        return "encoder" if self.decode is None else "decoder" if self.encode is None else "seq2seq"
+    def score_head(self) -> str | None:
+        """If the weights include a head that gives a text one score, the activation inside it."""
+        return None
+
+    def without_score_head(self) -> Self:
+        return self
+
+    def position_ids(self, tokens: Sequence[int]) -> Sequence[int] | None:
+        """Those of a whole text, unless they simply count from zero."""
+        return None
 
 
 def parse_activation(name: str) -> str:

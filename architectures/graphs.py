@@ -5,25 +5,24 @@ from pathlib import Path
 from max.dtype import DType
 from max.graph import BufferType, DeviceRef, Graph, KernelLibrary, Module, TensorType
 
-from architectures.layers.stock import StockNet
-from architectures.layers.tuned import TunedNet
-from architectures.plan import GraphPlan, Input
+from architectures.plan import GraphPlan
+from architectures.strategies.base import Input
 
 KERNELS = Path(__file__).parent / "kernels"
 
 
 def build_module(plan: GraphPlan) -> Graph:
     """Returns one of the graphs: compiling it compiles its whole module, with the kernels that it has loaded."""
-    tuned = plan.strategy == "continuous"
+    net_type = plan.strategy.net_type()
     device = DeviceRef.GPU() if plan.device == "gpu" else DeviceRef.CPU()
     module, kernels = Module(), KernelLibrary()
-    if tuned:
+    if plan.strategy.uses_kernels:
         kernels.load_paths([KERNELS])
     for name in plan.graphs:
         inputs = plan.inputs(name)
         types = [input_type(each, device) for each in inputs.values()]
         with Graph(name, input_types=types, module=module, kernel_library=kernels) as graph:
-            net = (TunedNet if tuned else StockNet)(plan, dict(zip(inputs, graph.inputs, strict=True)), device)
+            net = net_type(plan.body, dict(zip(inputs, graph.inputs, strict=True)), device)
             if name == "head":
                 results = net.head(net.inputs["hidden"].tensor)
             else:

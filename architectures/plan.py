@@ -1,4 +1,4 @@
-"""Everything that a graph builder may read, and the inputs of the graphs that it makes."""
+"""Everything that decides a model's graphs."""
 
 import dataclasses
 import functools
@@ -9,22 +9,15 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, Literal
 
-from architectures.config import Architecture, ModelConfig
+from architectures.config import ModelConfig
+from architectures.family import Architecture
+from architectures.layers.body import Body
+from architectures.layers.layout import lay_out_cache
 from architectures.registry import ARCHITECTURES
+from architectures.strategies.base import Input, Strategy
 from architectures.weights.specs import HOST_PREFIX, TensorInfo
 
-Strategy = Literal["continuous", "naive"]
 Device = Literal["cpu", "gpu"]
-CREW_WORDS = 64
-"""The thread count, then memory in which the kernels' threads meet."""
-
-
-@dataclass(frozen=True)
-class Input:
-    dtype: Literal["int32", "int64", "float32"]
-    shape: tuple[int | str, ...]
-    """A name stands for a size that is given at run time."""
-    mutable: bool = False
 
 
 @dataclass(frozen=True)
@@ -32,12 +25,18 @@ class GraphPlan:
     family: str
     config: ModelConfig
     tensors: Mapping[str, TensorInfo]
-    strategy: Strategy = "continuous"
-    device: Device = "cpu"
+    strategy: Strategy
+    device: Device
 
     @property
     def architecture(self) -> Architecture[Any]:
         return ARCHITECTURES[self.family]
+
+    @functools.cached_property
+    def body(self) -> Body:
+        layers = self.architecture.layers(self.config)
+        cache = lay_out_cache(layers, self.config.hidden_size, frees_windows=self.strategy.frees_windows)
+        return Body(self.config, self.tensors, layers, cache)
 
     @property
     def graphs(self) -> tuple[str, ...]:
@@ -59,51 +58,12 @@ class GraphPlan:
         return traits
 
     def signature(self) -> str:
-        described = json.dumps([self.strategy, self.device, self.traits()], sort_keys=True)
+        described = json.dumps([self.strategy.name, self.device, self.traits()], sort_keys=True)
         return hashlib.sha256(described.encode()).hexdigest()
 
     def inputs(self, graph: str) -> dict[str, Input]:
         """A graph's inputs, in order."""
-        if graph == "head":
-            inputs = {"hidden": Input("float32", ("rows", self.config.hidden_size))}
-        elif self.strategy == "continuous":
-            inputs = self._ragged_inputs(graph)
-        else:
-            inputs = self._padded_inputs(graph)
-        if self.strategy == "continuous":
-            inputs["crew"] = Input("int64", (CREW_WORDS,), mutable=True)
-        return inputs
-
-    def _token_inputs(self, graph: str, *shape: str) -> dict[str, Input]:
-        names = ("tokens", "positions", "segments") if graph == "encode" else ("tokens", "positions")
-        return dict.fromkeys(names, Input("int32", shape))
-
-    def _ragged_inputs(self, graph: str) -> dict[str, Input]:
-        inputs = self._token_inputs(graph, "tokens")
-        inputs["row_offsets"] = Input("int32", ("offsets",))
-        inputs["lengths"] = Input("int32", ("batch",))
-        inputs["page_table"] = Input("int32", ("batch", "width"))
-        inputs["pool"] = Input("float32", ("pages", *self.config.kv_params().page_shape), mutable=True)
-        if graph == "decode":
-            inputs["head_rows"] = Input("int32", ("rows",))
-        if graph == "decode" and "encode" in self.graphs:
-            inputs["source_offsets"] = Input("int32", ("source_offsets",))
-            inputs["source_lengths"] = Input("int32", ("sources",))
-            inputs["source_table"] = Input("int32", ("sources", "source_width"))
-        return inputs
-
-    def _padded_inputs(self, graph: str) -> dict[str, Input]:
-        kv = self.config.kv_params()
-        keys = "keys" if graph == "decode" else "steps"
-        inputs = self._token_inputs(graph, "batch", "steps")
-        inputs["mask"] = Input("float32", ("batch", "steps", keys))
-        inputs["distances"] = Input("int32", ("batch", "steps", keys))
-        if graph == "decode":
-            inputs["past"] = Input("float32", (2 * kv.layers, "batch", kv.kv_heads, "past", kv.head_dim))
-            if "encode" in self.graphs:
-                inputs["source"] = Input("float32", (2 * kv.layers, "batch", kv.kv_heads, "source", kv.head_dim))
-                inputs["source_mask"] = Input("float32", ("batch", 1, "source"))
-        return inputs
+        return self.strategy.inputs(graph, self.body)
 
 
 @functools.cache

@@ -2,9 +2,10 @@
 
 from typing import Any
 
-from architectures import bart, bert, gpt2, llama, t5
-from architectures.config import Architecture, HubConfig
+from architectures.config import HubConfig
 from architectures.errors import CheckpointError
+from architectures.families import bart, bert, gpt2, llama, t5
+from architectures.family import Architecture
 
 ARCHITECTURES: dict[str, Architecture[Any]] = {
     "llama": llama.LLAMA,

@@ -1,1 +1,1 @@
-"""The key-value cache. It knows token ids and pages, not requests. Internal."""
+"""The key-value cache. It knows token ids, pages and slots, not requests. Internal."""

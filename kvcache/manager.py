@@ -1,15 +1,14 @@
-"""The owner of cache memory: which pages each sequence holds, and what is kept beside its keys and values."""
+"""The owner of cache memory: what each sequence holds of each group, and what is kept beside its keys and values."""
 
-from abc import ABC, abstractmethod
 from collections.abc import Sequence
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass
 
 import numpy as np
 
+from kvcache.groups import Group, PageGroup, SlotGroup, Table
 from kvcache.memory import lazy_zeros
-from kvcache.params import PAGE_SIZE, TOP_SCORES, KVCacheParams, pages_for
-from kvcache.pool import PagePool
-from kvcache.prefix import PrefixIndex, chain, root_key
+from kvcache.params import PAGE_SIZE, TOP_SCORES, Capacity, KVCacheParams, PageSpec, pages_for
+from kvcache.prefix import chain, page_tokens, root_key
 
 SCORE = np.dtype(
     [("token", "i4"), ("logprob", "f4"), ("top_ids", "i4", TOP_SCORES), ("top_logprobs", "f4", TOP_SCORES)]
@@ -22,124 +21,151 @@ UNSCORED = -1
 class CachedSequence:
     """A handle that only its manager changes."""
 
+    tokens: list[int]
+    """Those whose state it holds."""
     keys: list[bytes]
     """The prefix key of each page up to the first that is not yet filed whole."""
-    pages: list[int] = field(default_factory=list)
-    length: int = 0
-    source: "CachedSequence | None" = None
-    """The cross-attention keys and values of an encoder-decoder."""
-
-
-class KVCacheManager(ABC):
-    """Pages are counted and copied on write. Subclasses decide where the keys and values themselves lie."""
-
-    def __init__(self, params: KVCacheParams, pages: int, *, prefix_cache: bool) -> None:
-        self.params = params
-        self.prefix_cache = prefix_cache
-        self.index = PrefixIndex()
-        self.pool = PagePool(pages, self.index)
-        # Both are indexed by slot: page * PAGE_SIZE + position in the page.
-        self.hidden = lazy_zeros((pages * PAGE_SIZE, params.hidden_size), np.float32)
-        self.scores = lazy_zeros((pages * PAGE_SIZE,), SCORE)
+    tables: list[Table]
+    """Its pages or its slot in each group."""
 
     @property
-    def capacity(self) -> int:
-        return self.pool.size * PAGE_SIZE
+    def length(self) -> int:
+        return len(self.tokens)
 
-    def claim(self, tokens: Sequence[int] = (), source: Sequence[int] = ()) -> CachedSequence:
-        """A sequence that starts with as many of these tokens as the cache holds."""
-        sequence = CachedSequence([root_key(source)])
-        while wanted := tuple(tokens[sequence.length : sequence.length + PAGE_SIZE]):
-            page, matched = self.index.find(sequence.keys[-1], wanted)
-            if matched:
-                self.pool.share(page)
-                sequence.pages.append(page)
-                sequence.length += matched
-            if matched < PAGE_SIZE:
-                break
-            sequence.keys.append(chain(sequence.keys[-1], wanted))
-        return sequence
 
-    def reserve(self, sequence: CachedSequence, tokens: int) -> bool:
+class KVCacheManager:
+    """A sequence is claimed, then grows by `reserve`, a forward pass and `commit`, and at last is released."""
+
+    def __init__(self, params: KVCacheParams, capacity: Capacity, *, prefix_cache: bool = True) -> None:
+        self.params = params
+        self.prefix_cache = prefix_cache
+        # Both have a row for each position of each of the primary group's pages.
+        self.hidden = lazy_zeros((capacity.pages * PAGE_SIZE, params.hidden_size), np.float32)
+        self.scores = lazy_zeros((capacity.pages * PAGE_SIZE,), SCORE)
+        self.primary = PageGroup(params.primary, capacity.pages, beside=(self.hidden, self.scores))
+        self.groups: list[Group] = [self.primary]
+        for spec in params.others:
+            size = spec.units(capacity)
+            self.groups.append(PageGroup(spec, size) if isinstance(spec, PageSpec) else SlotGroup(spec, size))
+        self._windowed = {
+            number: group
+            for number, group in enumerate(self.groups)
+            if isinstance(group, PageGroup) and group.spec.window
+        }
+
+    def longest(self, sequences: int = 1, source: int = 0) -> int:
+        """How long this many sequences can grow side by side, next to a source of this length."""
+        primary_pages = max(self.primary.pool.size - pages_for(source), 0)
+        others = [group.longest(sequences) for group in self.groups[1:]]
+        return min([primary_pages // sequences * PAGE_SIZE, *others])
+
+    def claim(self, tokens: Sequence[int] = (), salt: Sequence[int] = ()) -> CachedSequence:
+        """A sequence that starts with as many of these tokens as every group can go on from."""
+        return self._claim(tokens, root_key(salt))
+
+    def reserve(self, sequence: CachedSequence, count: int) -> bool:
         """Makes room to write this many more tokens, or changes nothing and returns False."""
-        missing = max(pages_for(sequence.length + tokens) - len(sequence.pages), 0)
-        last, filled = divmod(sequence.length, PAGE_SIZE)
-        if filled:
-            page = sequence.pages[last]
-            shared = self.pool.users(page) > 1
-            if missing + shared > self.pool.available:
+        length = sequence.length
+        holdings = list(zip(self.groups, sequence.tables, strict=True))
+        for group, table in holdings:
+            if group.shortfall(table, length, count) > group.pool.available:
                 return False
-            overwrites = self.index.length(page) > filled
-            if shared or (overwrites and missing < self.pool.available):
-                sequence.pages[last] = self.pool.allocate()
-                self._copy(page, sequence.pages[last], filled)
-                self.pool.release(page)
-            elif overwrites:
-                self.index.remove(page)
-        elif missing > self.pool.available:
-            return False
-        sequence.pages.extend(self.pool.allocate() for _ in range(missing))
+        for group, table in holdings:
+            group.reserve(table, length, count)
         return True
 
-    def can_rewrite(self, sequence: CachedSequence, start: int, tokens: int) -> bool:
-        """Whether `reserve` would succeed after a rewind to `start`."""
-        kept = pages_for(start)
-        freed = sum(self.pool.users(page) == 1 for page in sequence.pages[kept:])
-        copied = bool(start % PAGE_SIZE) and self.pool.users(sequence.pages[kept - 1]) > 1
-        return pages_for(start + tokens) - kept + copied <= self.pool.available + freed
+    def reserve_ahead(self, sequence: CachedSequence, count: int) -> bool:
+        """As `reserve`, in the primary group alone: for a whole prompt, which the others take chunk by chunk."""
+        table = sequence.tables[0]
+        if self.primary.shortfall(table, sequence.length, count) > self.primary.pool.available:
+            return False
+        self.primary.reserve(table, sequence.length, count)
+        return True
 
-    def commit(self, sequence: CachedSequence, hidden: np.ndarray) -> None:
-        """Extends a sequence by the tokens whose final hidden states these are."""
+    def commit(self, sequence: CachedSequence, tokens: Sequence[int], hidden: np.ndarray) -> None:
+        """Extends a sequence by the tokens of a forward pass, with their final hidden states."""
         start = sequence.length
-        sequence.length += len(hidden)
-        slots = self.slots(sequence, start, sequence.length)
-        self.hidden[slots] = hidden
-        self.scores["token"][slots] = UNSCORED
+        sequence.tokens += tokens
+        rows = self.rows(sequence, start, sequence.length)
+        self.hidden[rows] = hidden
+        self.scores["token"][rows] = UNSCORED
 
-    def publish(self, sequence: CachedSequence, tokens: Sequence[int]) -> None:
-        """Lets later sequences find what this one has computed."""
+    def publish(self, sequence: CachedSequence) -> None:
+        """Lets later sequences find what this one has computed. It must `reserve` again before it writes."""
         if not self.prefix_cache:
             return
-        for number in range(len(sequence.keys) - 1, pages_for(sequence.length)):
-            held = tuple(tokens[number * PAGE_SIZE : min((number + 1) * PAGE_SIZE, sequence.length)])
-            self.index.add(sequence.keys[-1], held, sequence.pages[number])
-            if len(held) == PAGE_SIZE:
-                sequence.keys.append(chain(sequence.keys[-1], held))
+        keys, tokens = sequence.keys, sequence.tokens
+        first_page = len(keys) - 1
+        for number in range(first_page, sequence.length // PAGE_SIZE):
+            keys.append(chain(keys[-1], page_tokens(tokens, number)))
+        for group, table in zip(self.groups, sequence.tables, strict=True):
+            group.publish(table, keys, tokens, first_page)
+
+    def slide_windows(self, sequence: CachedSequence) -> None:
+        """Frees the pages that no later token attends to. They stay in the prefix cache until their room is needed."""
+        for number, group in self._windowed.items():
+            table = sequence.tables[number]
+            if group.has_expired(table, sequence.length):
+                self.publish(sequence)
+                group.free_expired(table, sequence.length)
 
     def fork(self, sequence: CachedSequence) -> CachedSequence:
-        pages = sequence.pages[: pages_for(sequence.length)]
-        for page in pages:
-            self.pool.share(page)
-        return replace(
-            sequence, keys=list(sequence.keys), pages=pages, source=sequence.source and self.fork(sequence.source)
-        )
+        holdings = zip(self.groups, sequence.tables, strict=True)
+        tables = [group.fork(table, sequence.length) for group, table in holdings]
+        return CachedSequence(list(sequence.tokens), list(sequence.keys), tables)
 
-    def rewind(self, sequence: CachedSequence, length: int) -> None:
-        """Keeps the first `length` positions, and gives back any pages reserved beyond them."""
-        assert length <= sequence.length
-        sequence.length = length
-        del sequence.keys[length // PAGE_SIZE + 1 :]
-        while len(sequence.pages) > pages_for(length):  # Last first, so that a prefix outlives its endings.
-            self.pool.release(sequence.pages.pop())
+    def rewind(self, sequence: CachedSequence, target: int) -> int:
+        """Cuts a sequence to at most `target` tokens. Returns the length reached; the caller computes the rest again.
+
+        That is less than `target` where the state there is gone: behind a window, or between two checkpoints.
+        """
+        assert target <= sequence.length
+        holdings = zip(self.groups, sequence.tables, strict=True)
+        if all(group.can_rewind(table, sequence.length, target) for group, table in holdings):
+            self._truncate(sequence, target)
+        else:
+            found = self._claim(sequence.tokens[:target], sequence.keys[0])
+            self._truncate(sequence, 0)
+            sequence.tokens, sequence.keys, sequence.tables = found.tokens, found.keys, found.tables
+        return sequence.length
 
     def release(self, sequence: CachedSequence) -> None:
-        self.rewind(sequence, 0)
-        if sequence.source:
-            self.release(sequence.source)
+        self._truncate(sequence, 0)
 
-    def slots(self, sequence: CachedSequence, start: int, end: int) -> np.ndarray | slice:
+    def rows(self, sequence: CachedSequence, start: int, end: int) -> np.ndarray | slice:
         """Where these positions lie in `hidden` and `scores`."""
+        pages = sequence.tables[0]
         number, offset = divmod(start, PAGE_SIZE)
         if 0 < end - start <= PAGE_SIZE - offset:
-            first = sequence.pages[number] * PAGE_SIZE + offset
+            first = pages[number] * PAGE_SIZE + offset
             return slice(first, first + end - start)
         numbers, offsets = np.divmod(np.arange(start, end), PAGE_SIZE)
-        return np.array(sequence.pages, np.intp)[numbers] * PAGE_SIZE + offsets
+        return np.array(pages, np.intp)[numbers] * PAGE_SIZE + offsets
 
-    def _copy(self, source: int, target: int, filled: int) -> None:
-        for array in (self.hidden, self.scores):
-            array[target * PAGE_SIZE :][:filled] = array[source * PAGE_SIZE :][:filled]
-        self._copy_keys_and_values(source, target, filled)
+    def _claim(self, tokens: Sequence[int], root: bytes) -> CachedSequence:
+        keys = [root]
+        pages: Table = []
+        length = 0
+        while wanted := page_tokens(tokens, len(pages)):
+            page, matched = self.primary.index.find(keys[-1], wanted)
+            pages.append(page)
+            length += matched
+            if matched < PAGE_SIZE:
+                break
+            keys.append(chain(keys[-1], wanted))
 
-    @abstractmethod
-    def _copy_keys_and_values(self, source: int, target: int, filled: int) -> None: ...
+        # A length that suits one group may be one that another has lost, so ask them until all agree.
+        others = self.groups[1:]
+        while others and (agreed := min(group.reachable(keys, tokens[:length]) for group in others)) < length:
+            length = agreed
+
+        found = list(tokens[:length])
+        tables = [self.primary.fork(pages, length), *(group.claim(keys, found) for group in others)]
+        return CachedSequence(found, keys[: length // PAGE_SIZE + 1], tables)
+
+    def _truncate(self, sequence: CachedSequence, length: int) -> None:
+        """Also gives back whatever was reserved beyond that length."""
+        del sequence.tokens[length:]
+        del sequence.keys[length // PAGE_SIZE + 1 :]
+        for group, table in zip(self.groups, sequence.tables, strict=True):
+            group.truncate(table, length)

@@ -10,7 +10,10 @@ from numpy.typing import DTypeLike
 
 def lazy_zeros(shape: tuple[int, ...], dtype: DTypeLike) -> np.ndarray:
     """Page-aligned, and in huge pages where the system has them."""
-    memory = mmap.mmap(-1, math.prod(shape) * np.dtype(dtype).itemsize, flags=mmap.MAP_PRIVATE | mmap.MAP_ANONYMOUS)
+    size = math.prod(shape) * np.dtype(dtype).itemsize
+    if not size:
+        return np.zeros(shape, dtype)
+    memory = mmap.mmap(-1, size, flags=mmap.MAP_PRIVATE | mmap.MAP_ANONYMOUS)
     prefer_huge_pages(memory)
     return np.frombuffer(memory, dtype).reshape(shape)
 

@@ -1,4 +1,4 @@
-"""Counts the users of each page, and decides which page is given out next."""
+"""Counts the users of each page or slot, and decides which is given out next."""
 
 from collections import OrderedDict
 

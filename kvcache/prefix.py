@@ -10,6 +10,8 @@ import hashlib
 from array import array
 from collections.abc import Iterator, Sequence
 
+from kvcache.params import PAGE_SIZE
+
 Tokens = tuple[int, ...]
 
 
@@ -18,9 +20,13 @@ def chain(key: bytes, tokens: Sequence[int]) -> bytes:
     return hashlib.blake2b(key + array("i", tokens).tobytes(), digest_size=16).digest()
 
 
-def root_key(source: Sequence[int] = ()) -> bytes:
-    """A decoder's cache depends on the source that it attends to, so each source has a root of its own."""
-    return chain(b"root", source)
+def root_key(salt: Sequence[int] = ()) -> bytes:
+    """The salt is whatever the state depends on beside the tokens, such as the source of an encoder-decoder."""
+    return chain(b"root", salt)
+
+
+def page_tokens(tokens: Sequence[int], number: int) -> Tokens:
+    return tuple(tokens[number * PAGE_SIZE : (number + 1) * PAGE_SIZE])
 
 
 def common_length(a: Sequence[int], b: Sequence[int]) -> int:
@@ -44,11 +50,9 @@ class PrefixIndex:
         return max(matches, key=lambda match: match[1], default=(-1, 0))
 
     def add(self, key: bytes, tokens: Tokens, page: int) -> None:
-        """Files a page, unless these tokens can be found already."""
-        if self.find(key, tokens)[1] < len(tokens):
-            self.remove(page)
-            bisect.insort(self._children.setdefault(key, []), (tokens, page))
-            self._filed[page] = key, tokens
+        self.remove(page)
+        bisect.insort(self._children.setdefault(key, []), (tokens, page))
+        self._filed[page] = key, tokens
 
     def remove(self, page: int) -> None:
         if page in self._filed:

@@ -12,6 +12,8 @@ import importlib
 import os
 from typing import TYPE_CHECKING, Any
 
+from pipelines.version import __version__ as __version__
+
 # MAX reads these when it is imported.
 os.environ.setdefault("MODULAR_TELEMETRY_ENABLED", "0")
 os.environ.setdefault("MODULAR_CRASH_REPORTING_ENABLED", "0")
@@ -21,12 +23,11 @@ if TYPE_CHECKING:
     from pipelines.library.embedding_model import EmbeddingModel
     from pipelines.library.language_model import LanguageModel, Stream
     from pipelines.library.loading import export, load
-    from pipelines.library.results import Completion, Logprobs, Ranked, Score, Timing, Usage
     from pipelines.library.sequence import ForwardResult, Sequence
     from pipelines.library.text_encoder import TextEncoder
+    from pipelines.runtime.results import Completion, Logprobs, Ranked, Score, Timing, Usage
     from pipelines.serve.replicas import ray_application
 
-__version__ = "0.1.0"
 __all__ = [
     "Completion",
     "EmbeddingModel",
@@ -50,7 +51,7 @@ _HOMES = {
     "library.embedding_model": ("EmbeddingModel",),
     "library.language_model": ("LanguageModel", "Stream"),
     "library.loading": ("export", "load"),
-    "library.results": ("Completion", "Logprobs", "Ranked", "Score", "Timing", "Usage"),
+    "runtime.results": ("Completion", "Logprobs", "Ranked", "Score", "Timing", "Usage"),
     "library.sequence": ("ForwardResult", "Sequence"),
     "library.text_encoder": ("TextEncoder",),
     "serve.replicas": ("ray_application",),

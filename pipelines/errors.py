@@ -35,6 +35,10 @@ class ContextLengthError(PipelinesError):
         return str(self.args[0])
 
 
+class InterruptedRequestError(PipelinesError):
+    """A request was sound, but the model had to start over before it ended."""
+
+
 @contextlib.contextmanager
 def user_errors() -> Iterator[None]:
     """Gives the errors of the packages below, and of the file system, the public type."""

@@ -81,7 +81,7 @@ def skip_native_exit_handlers() -> None:
     """Makes this process end, with its status, as soon as Python has shut down. Needs glibc."""
     libc = ctypes.CDLL(None)
     if hasattr(libc, "on_exit"):
-        libc.on_exit(libc._exit, None)  # Handlers run last first, and this one does not return.
+        libc.on_exit(libc["_exit"], None)  # Handlers run last first, and this one does not return.
 
 
 def human_size(size: float) -> str:

@@ -1,130 +1,85 @@
-"""The options of loading and of generating, with their ranges. Light enough for `--help` to import."""
+"""The options of loading, generating and embedding, each declared once. Light enough for `--help` to import."""
 
-import dataclasses
-import math
-import numbers
 import os
-import re
-from collections.abc import Hashable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
-from pathlib import Path
-from typing import Any, Literal, TypeVar
+from typing import Any, Literal
 
+from architectures.weights.types import WEIGHT_TYPES
+from pipelines.checks import PathLike
+from pipelines.declarations import (
+    ByToken,
+    Choice,
+    Files,
+    Folder,
+    JsonObject,
+    Number,
+    Options,
+    Switch,
+    Text,
+    Texts,
+    Whole,
+    option,
+)
 from pipelines.errors import OptionError
 
 DEFAULT_MODEL = "HuggingFaceTB/SmolLM2-360M-Instruct"
 DEFAULT_EMBEDDING_MODEL = "sentence-transformers/all-MiniLM-L6-v2"
-ENCODINGS = ("auto", "float32", "bfloat16", "float16", "q8_0", "q4_0")
-STRATEGIES = ("continuous", "naive")
-POOLINGS = ("cls", "mean", "max", "last")
+ENCODINGS = ("auto", *(name for name, weight_type in WEIGHT_TYPES.items() if weight_type.writable))
 MAX_LOGPROBS = 20
-MAX_BATCH_SIZE = 65536
-BUILD_OPTIONS = (
-    *("revision", "weight_path", "quantization_encoding", "serialized_model_path"),
-    *("force_download", "verify", "cache_strategy", "devices"),
-)
-"""Those that decide what a bundle holds; the others are chosen each time it is run."""
 
-_SURROGATE = re.compile("[\ud800-\udfff]")
-_NOT_IN_A_PATH = re.compile("[\0\ud800-\udc7f\udd00-\udfff]")  # The other surrogates stand for undecodable bytes.
-
-PathLike = str | os.PathLike[str]
-Options = TypeVar("Options", "LoadOptions", "GenerationOptions")
-
-
-def check_number(name: str, value: Any, low: float = -math.inf, high: float = math.inf, *, whole: bool = False) -> None:
-    """None passes."""
-    typed = isinstance(value, numbers.Integral if whole else numbers.Real) and not isinstance(value, bool)
-    if value is not None and not (typed and low <= value <= high and abs(value) != math.inf):
-        bounds = f" from {low} to {high}" if high < math.inf else f", at least {low}" if low > -math.inf else ""
-        raise OptionError(name, f"must be a {'whole ' * whole}number{bounds}, not {value!r}")
-
-
-def check_choice(name: str, value: object, choices: Sequence[object]) -> None:
-    if value is not None and not (isinstance(value, Hashable) and value in choices):
-        raise OptionError(name, f"must be one of {', '.join(map(str, choices))}, not {value!r}")
-
-
-def check_kind(name: str, value: object, kind: Any, described: str, *, optional: bool = True) -> None:
-    if not isinstance(value, kind) and not (optional and value is None):
-        raise OptionError(name, f"must be {described}, not {type(value).__name__}")
-
-
-def check_switch(name: str, value: Any) -> None:
-    """A text such as "false" would count as true."""
-    if value is not None and not (isinstance(value, Hashable) and value in (True, False)):
-        raise OptionError(name, f"must be True or False, not {value!r}")
-
-
-def checked_path(name: str, value: Any) -> Path:
-    check_kind(name, value, str | os.PathLike, "a path", optional=False)
-    if _NOT_IN_A_PATH.search(str(value)):
-        raise OptionError(name, "holds a character that no path can have")
-    return Path(value)
-
-
-def is_list(value: Any) -> bool:
-    """Whether it has items in an order, as a list, a tuple or an array has."""
-    indexed = hasattr(value, "__len__") and hasattr(value, "__getitem__") and getattr(value, "ndim", 1) > 0
-    return indexed and not isinstance(value, str | bytes | Mapping)
-
-
-def _check_switches(options: "LoadOptions | GenerationOptions") -> None:
-    for field in dataclasses.fields(options):
-        if field.type is bool:
-            check_switch(field.name, getattr(options, field.name))
-
-
-def from_keywords(kind: type[Options], keywords: Mapping[str, Any]) -> Options:
-    known = [field.name for field in dataclasses.fields(kind)]
-    for name in keywords:
-        if name not in known:
-            raise OptionError(name, f"is not an option; these are: {', '.join(known)}")
-    return kind(**{name: value for name, value in keywords.items() if value is not None})
+COMPLETIONS_ROUTE = "/v1/completions"
+CHAT_ROUTE = "/v1/chat/completions"
+EMBEDDINGS_ROUTE = "/v1/embeddings"
+_ROUTES = (COMPLETIONS_ROUTE, CHAT_ROUTE)
+_NOT_IN_CHAT_COMMAND = ("generate", *_ROUTES)
+_PLAIN_PROMPTS = ("generate", COMPLETIONS_ROUTE)
 
 
 @dataclass(frozen=True, kw_only=True)
-class LoadOptions:
+class LoadOptions(Options):
     """None leaves the choice to the model or the machine."""
 
-    revision: str | None = None
-    weight_path: PathLike | Sequence[PathLike] = ()
-    quantization_encoding: str | None = None
-    serialized_model_path: PathLike | None = None
-    save_to_serialized_model_path: PathLike | None = None
-    force_download: bool = False
-    verify: bool = False
-    max_length: int | None = None
-    max_source_length: int | None = None
-    max_batch_size: int = 64
-    kv_cache_tokens: int | None = None
-    prefix_cache: bool = True
-    cache_strategy: Literal["continuous", "naive"] | None = None
-    pad_to_multiple_of: int | None = None
-    max_num_steps: int | None = None
-    speculate: bool = False
-    devices: str = "cpu"
-    threads: int | None = None
+    revision: str | None = option(Text(), "Branch, tag or commit on the hub.", in_bundle=True)
+    weight_path: PathLike | Sequence[PathLike] = option(
+        Files(), "Weight file to use in place of the model's own.", default=(), in_bundle=True
+    )
+    quantization_encoding: str | None = option(
+        Choice(ENCODINGS), "How weights are kept; auto keeps them as stored.", in_bundle=True
+    )
+    serialized_model_path: PathLike | None = option(
+        Folder(), "Use this bundle's compiled graphs; without --model, its weights too.", in_bundle=True
+    )
+    save_to_serialized_model_path: PathLike | None = option(Folder(), "Also export the bundle here.")
+    force_download: bool = option(
+        Switch(), "Ask the hub again, and rebuild the cached weights.", default=False, in_bundle=True
+    )
+    verify: bool = option(Switch(), "Check the weights against their checksum.", default=False, in_bundle=True)
+    max_length: int | None = option(Whole(1), "Context limit, at most the model's.")
+    max_source_length: int | None = option(Whole(1), "An encoder-decoder's input limit.")
+    max_batch_size: int = option(
+        Whole(1, 65536), "Sequences run together.", default=64, flags="--max-batch-size --max-cache-batch-size"
+    )
+    kv_cache_tokens: int | None = option(Whole(1), "Size of the page pool. [default: bounded by free memory]")
+    prefix_cache: bool = option(Switch(), "Reuse the pages of earlier prompts.", default=True)
+    cache_strategy: Literal["continuous", "naive"] | None = option(
+        Choice(("continuous", "naive")), "Paged with our kernels (the default), or padded on stock ops.", in_bundle=True
+    )
+    pad_to_multiple_of: int | None = option(Whole(1, 4096), "Padding for the naive strategy.")
+    max_num_steps: int | None = option(Whole(1), "Decode steps between scheduling decisions. [default: 8]")
+    speculate: bool = option(
+        Switch(), "Guess ahead from the text so far. Same tokens; faster where the reply copies.", default=False
+    )
+    devices: str = option(Text("DEVICE"), "cpu, gpu or gpu:N.", default="cpu", in_bundle=True)
+    threads: int | None = option(Whole(1), "[default: the cores that the process may use]")
 
     def __post_init__(self) -> None:
-        _check_switches(self)
-        check_kind("revision", self.revision, str, "text")
-        for path in self.weight_path if is_list(self.weight_path) else [self.weight_path]:  # type: ignore[union-attr]
-            checked_path("weight_path", path)
-        for name in ("serialized_model_path", "save_to_serialized_model_path"):
-            if getattr(self, name) is not None:
-                checked_path(name, getattr(self, name))
-        check_kind("devices", self.devices, str, "cpu, gpu or gpu:N")
-        for name in ("max_length", "max_source_length", "kv_cache_tokens", "max_num_steps", "threads"):
-            check_number(name, getattr(self, name), 1, whole=True)
-        check_number("max_batch_size", self.max_batch_size, 1, MAX_BATCH_SIZE, whole=True)
-        check_number("pad_to_multiple_of", self.pad_to_multiple_of, 1, 4096, whole=True)
-        check_choice("quantization_encoding", self.quantization_encoding, ENCODINGS)
-        check_choice("cache_strategy", self.cache_strategy, STRATEGIES)
+        super().__post_init__()
         kind, colon, number = self.devices.partition(":")
-        if self.devices != "cpu" and (kind != "gpu" or (colon and not number.isdecimal())):
+        names_gpu = kind == "gpu" and (not colon or number.isdecimal())
+        if self.devices != "cpu" and not names_gpu:
             raise OptionError("devices", f"must be cpu, gpu or gpu:N, not {self.devices!r}")
-        if self.gpu is not None and self.cache_strategy == "continuous":
+        if names_gpu and self.cache_strategy == "continuous":
             raise OptionError("cache_strategy", "continuous runs only on the CPU; a GPU takes naive")
 
     @property
@@ -138,69 +93,110 @@ class LoadOptions:
 
 
 @dataclass(frozen=True, kw_only=True)
-class GenerationOptions:
+class GenerationOptions(Options):
     """None leaves the choice to the model's generation config."""
 
-    max_new_tokens: int | None = None
-    min_new_tokens: int | None = None
-    ignore_eos: bool = False
-    stop: str | Sequence[str] = ()
-    temperature: float | None = None
-    top_k: int | None = None
-    top_p: float | None = None
-    min_p: float | None = None
-    seed: int | None = None
-    repetition_penalty: float | None = None
-    presence_penalty: float = 0.0
-    frequency_penalty: float = 0.0
-    logit_bias: Mapping[int, float] | None = None
-    no_repeat_ngram_size: int | None = None
-    num_beams: int | None = None
-    length_penalty: float | None = None
-    early_stopping: bool | Literal["never"] | None = None
-    decoder_start_token_id: int | None = None
-    forced_bos_token_id: int | None = None
-    forced_eos_token_id: int | None = None
-    echo: bool = False
-    logprobs: int | None = None
-    json_schema: Mapping[str, Any] | None = None
-    raw: bool = False
-    system: str | None = None
-    suffix: str | None = None
-    truncate: bool = False
+    max_new_tokens: int | None = option(
+        Whole(0),
+        "[default: the model's; else to the end of the text or of the context]",
+        field="max_tokens",
+        in_checkpoint=True,
+    )
+    min_new_tokens: int | None = option(
+        Whole(0),
+        "Ban the end-of-sequence token until then.",
+        only=_NOT_IN_CHAT_COMMAND,
+        field="min_tokens",
+        in_checkpoint=True,
+    )
+    ignore_eos: bool = option(
+        Switch(), "Carry on past an end-of-sequence token.", default=False, only=_NOT_IN_CHAT_COMMAND
+    )
+    stop: str | Sequence[str] = option(Texts(), "End before this text.", default=())
+    temperature: float | None = option(
+        Number(0, 1000), "0 is greedy. [default: the model's; else 0, or 1 over HTTP]", in_checkpoint=True
+    )
+    top_k: int | None = option(Whole(-1), "Sample among this many best tokens; 0 or -1 for all.", in_checkpoint=True)
+    top_p: float | None = option(
+        Number(0, 1), "Sample among the best tokens that reach this probability together.", in_checkpoint=True
+    )
+    min_p: float | None = option(
+        Number(0, 1), "Sample among tokens at least this likely, relative to the best.", in_checkpoint=True
+    )
+    seed: int | None = option(Whole(), "Makes sampling repeat.")
+    repetition_penalty: float | None = option(
+        Number(0.001, 1000), "Above 1, discourages tokens that the text already has.", in_checkpoint=True
+    )
+    presence_penalty: float = option(
+        Number(-2, 2), "Taken from the logit of each token that the reply has.", default=0.0, only=_ROUTES
+    )
+    frequency_penalty: float = option(
+        Number(-2, 2), "Taken from a token's logit each time that the reply has it.", default=0.0, only=_ROUTES
+    )
+    logit_bias: Mapping[int, float] | None = option(
+        ByToken(Number(-100, 100)), "From token ids to what is added to their logits, -100 to 100.", only=_ROUTES
+    )
+    no_repeat_ngram_size: int | None = option(
+        Whole(0), "Never repeat a run of this many tokens.", only=_NOT_IN_CHAT_COMMAND, in_checkpoint=True
+    )
+    num_beams: int | None = option(Whole(1), "Above 1, beam search.", only=_NOT_IN_CHAT_COMMAND, in_checkpoint=True)
+    length_penalty: float | None = option(
+        Number(-10, 10),
+        "A beam's score is divided by its length to this power.",
+        only=_NOT_IN_CHAT_COMMAND,
+        in_checkpoint=True,
+    )
+    early_stopping: bool | Literal["never"] | None = option(
+        Choice((True, False, "never")),
+        "When beam search ends, as in transformers.",
+        only=_NOT_IN_CHAT_COMMAND,
+        in_checkpoint=True,
+    )
+    decoder_start_token_id: int | None = option(
+        Whole(0), "An encoder-decoder's first token.", only=["generate"], in_checkpoint=True
+    )
+    forced_bos_token_id: int | None = option(
+        Whole(-1), "The first generated token; -1 for none.", only=["generate"], in_checkpoint=True
+    )
+    forced_eos_token_id: int | None = option(
+        Whole(-1), "The last token, if the length limit is reached; -1 for none.", only=["generate"], in_checkpoint=True
+    )
+    echo: bool = option(
+        Switch(), "Start the text, and its log-probabilities, with the prompt.", default=False, only=_PLAIN_PROMPTS
+    )
+    logprobs: int | None = option(
+        Whole(0, MAX_LOGPROBS), "Report log-probabilities, as JSON, with this many alternatives.", only=_PLAIN_PROMPTS
+    )
+    json_schema: Mapping[str, Any] | None = option(
+        JsonObject(), "Generate JSON that follows this schema.", only=["generate"], field="response_format"
+    )
+    raw: bool = option(Switch(), "Skip the chat template.", default=False, only=["generate"])
+    system: str | None = option(Text(), "A system message for the chat template.", only=["generate", "chat"])
+    suffix: str | None = option(Text(), "Fill in the middle, between the prompt and this text.", only=_PLAIN_PROMPTS)
+    truncate: bool = option(
+        Switch(), "Cut an encoder-decoder's over-long input, rather than refuse it.", default=False, only=_PLAIN_PROMPTS
+    )
 
     def __post_init__(self) -> None:
-        _check_switches(self)
-        for name in ("system", "suffix"):
-            check_kind(name, getattr(self, name), str, "text")
-        check_kind("json_schema", self.json_schema, Mapping, "a JSON object")
-        if not (isinstance(self.logit_bias, list | tuple) and not self.logit_bias):
-            check_kind("logit_bias", self.logit_bias, Mapping, "a dict from token ids to numbers")
-        for name in ("max_new_tokens", "min_new_tokens", "top_k", "no_repeat_ngram_size", "decoder_start_token_id"):
-            check_number(name, getattr(self, name), 0, whole=True)
-        for name in ("forced_bos_token_id", "forced_eos_token_id"):
-            check_number(name, getattr(self, name), -1, whole=True)
-        for name in ("presence_penalty", "frequency_penalty"):
-            check_number(name, getattr(self, name), -2, 2)
-        check_number("temperature", self.temperature, 0, 1000)
-        check_number("top_p", self.top_p, 0, 1)
-        check_number("min_p", self.min_p, 0, 1)
-        check_number("seed", self.seed, whole=True)
-        check_number("repetition_penalty", self.repetition_penalty, 0.001, 1000)
-        check_number("num_beams", self.num_beams, 1, whole=True)
-        check_number("length_penalty", self.length_penalty, -10, 10)
-        check_number("logprobs", self.logprobs, 0, MAX_LOGPROBS, whole=True)
-        check_choice("early_stopping", self.early_stopping, (True, False, "never"))
-        for bias in (self.logit_bias or {}).values():
-            check_kind("logit_bias", bias, numbers.Real, "made of numbers", optional=False)
-            check_number("logit_bias", bias, -100, 100)
-        if not isinstance(self.stop, Sequence) or not all(isinstance(stop, str) and stop for stop in self.stops):
-            raise OptionError("stop", "must be text that is not empty")
-        if any(_SURROGATE.search(stop) for stop in self.stops):
-            raise OptionError("stop", "is not valid Unicode: it holds a lone surrogate")
+        super().__post_init__()
         if self.max_new_tokens is not None and (self.min_new_tokens or 0) > self.max_new_tokens:
             raise OptionError("min_new_tokens", f"is above the maximum of {self.max_new_tokens}")
 
     @property
     def stops(self) -> tuple[str, ...]:
         return (self.stop,) if isinstance(self.stop, str) else tuple(self.stop)
+
+
+@dataclass(frozen=True, kw_only=True)
+class EmbeddingOptions(Options):
+    """None leaves the choice to the model."""
+
+    pooling: str | None = option(
+        Choice(("cls", "mean", "max", "last")), "[default: the model's; else cls]", only=["embed"]
+    )
+    normalize: bool | None = option(
+        Switch(), "Scale each vector to length 1. [default: as the model does]", only=["embed"]
+    )
+    prompt_name: str | None = option(Text(), "Put one of the model's named prompts, such as query, before each text.")
+    dimensions: int | None = option(Whole(1), "Keep only the first values of each vector.")
+    truncate: bool = option(Switch(), "Cut an over-long text, which is otherwise refused.", default=True)

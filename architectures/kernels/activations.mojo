@@ -1,8 +1,8 @@
-"""The non-linearities that follow a matrix product."""
+"""The non-linearities that follow a matmul."""
 
 from std.math import erf
 
-from .common import Floats, decay
+from .common import Floats, exp_nonpositive
 
 comptime IDENTITY = 0
 comptime RELU = 1
@@ -11,9 +11,24 @@ comptime GELU = 3
 comptime GELU_TANH = 4
 
 
+def activation_named[name: StaticString]() -> Int:
+    """The number that `activate` takes. As a run-time value, it lets all activations share one compiled matmul."""
+    comptime if name == "none":
+        return IDENTITY
+    elif name == "relu":
+        return RELU
+    elif name == "silu":
+        return SILU
+    elif name == "gelu":
+        return GELU
+    else:
+        comptime assert name == "gelu_tanh", "no kernel has this activation"
+        return GELU_TANH
+
+
 @always_inline
 def _sigmoid(x: Floats) -> Floats:
-    var small = decay(-abs(x))
+    var small = exp_nonpositive(-abs(x))
     return x.lt(0).select(small, Floats(1)) / (1 + small)
 
 

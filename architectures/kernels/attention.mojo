@@ -8,7 +8,7 @@ exactly zero: a query's bits depend neither on the queries beside it nor on whic
 from std.math import align_down, ceildiv, fma, iota
 from std.memory import stack_allocation
 
-from .common import FEW_REGISTERS, FloatPtr, Floats, LOWEST, W, decay, fetch_nearby, raw
+from .common import FEW_REGISTERS, FloatPtr, Floats, LOWEST, W, exp_nonpositive, prefetch_l2, raw
 from .common import store_up_to, tile_height
 from .pages import Heads, MAX_DIM, PAGE, Pages
 
@@ -54,7 +54,7 @@ def _multiply_add(
                     acc[i] = target.unsafe_load[width=W](i // 2 * _RECORD + i % 2 * W)
             for i in range(depth):
                 comptime for line in range(ceildiv(W, 8)):
-                    fetch_nearby(ahead + i * 8 * W + line * 64)
+                    prefetch_l2(ahead + i * 8 * W + line * 64)
                 var low = right.unsafe_load[width=W](i * stride)
                 var high = right.unsafe_load[width=W](i * stride + W)
                 comptime for r in range(ROWS):
@@ -106,7 +106,7 @@ struct Attention(ImplicitlyCopyable):
         var records = raw[DType.float32](stack_allocation[JOB_QUERIES * _RECORD, DType.float32, alignment=64]())
         var sequence = queries.sequence
         var count = queries.count
-        self.pages.fetch_keys(sequence, kv_head, queries.first_key)
+        self.pages.prefetch_keys(sequence, kv_head, queries.first_key)
         var padded = count - count % TILE_ROWS + tile_height[TILE_ROWS](count % TILE_ROWS)
         for q in range(padded):
             var query = queries.first + min(q, count - 1)
@@ -138,8 +138,8 @@ struct Attention(ImplicitlyCopyable):
             var ours = sums.unsafe_offset(q * SUMS)
             var theirs = later.unsafe_offset(q * stride)
             var top = max(ours[unsafe_offset=_TOP], theirs[unsafe_offset=_TOP])
-            var kept = decay(Floats(ours[unsafe_offset=_TOP] - top))
-            var added = decay(Floats(theirs[unsafe_offset=_TOP] - top))
+            var kept = exp_nonpositive(Floats(ours[unsafe_offset=_TOP] - top))
+            var added = exp_nonpositive(Floats(theirs[unsafe_offset=_TOP] - top))
             ours[unsafe_offset=_TOP] = top
             for i in range(0, self.heads.dim + W, W):
                 var at = i if i < self.heads.dim else _TOTAL
@@ -182,7 +182,7 @@ struct Attention(ImplicitlyCopyable):
         for q in range(count):
             var head = kv_head * self.group + (first + q) % self.group
             var position = self._position(sequence, first + q)
-            self._soften(tile.unsafe_offset(q * _RECORD), sequence, head, position, span, start, end)
+            self._softmax(tile.unsafe_offset(q * _RECORD), sequence, head, position, span, start, end)
         for page in range(start, end, PAGE):
             var values = self.pages.values(sequence, kv_head, page)
             var next = self.pages.keys(sequence, kv_head, min(page + PAGE, last_key))
@@ -196,7 +196,7 @@ struct Attention(ImplicitlyCopyable):
                 _multiply_add(mixed, weights, values.unsafe_offset(i), width, depth, height, True, ahead)
 
     @no_inline
-    def _soften(self, record: FloatPtr, sequence: Int, head: Int, position: Int, span: Int, start: Int, end: Int):
+    def _softmax(self, record: FloatPtr, sequence: Int, head: Int, position: Int, span: Int, start: Int, end: Int):
         """Turns a query's scores into weights, and shrinks its sums if the highest score rose."""
         var scores = record.unsafe_offset(_SCORES - span)
         var first_key = self._first_key(position)
@@ -218,13 +218,13 @@ struct Attention(ImplicitlyCopyable):
         var top = tops.reduce_max()
         var total = record.unsafe_load[width=W](_TOTAL)
         if top > earlier:
-            var shrink = decay(Floats(earlier - top))
+            var shrink = exp_nonpositive(Floats(earlier - top))
             record[unsafe_offset=_TOP] = top
             total *= shrink
             for i in range(0, self.heads.dim, W):
                 record.unsafe_store(i, record.unsafe_load[width=W](i) * shrink)
         for key in range(start, end, W):
-            var weight = decay(scores.unsafe_load[width=W](key) - top)
+            var weight = exp_nonpositive(scores.unsafe_load[width=W](key) - top)
             scores.unsafe_store(key, weight)
             total += weight
         record.unsafe_store(_TOTAL, total)

@@ -13,8 +13,8 @@ from std.memory import stack_allocation
 
 from .attention import Attention, JOB_QUERIES, Queries, SEGMENT, SUMS
 from .common import FloatPtr, Scratch, raw
-from .crew import Crew, Jobs
-from .norm import Norm
+from .threads import ThreadPool, Jobs
+from .norm import Norm, norm_named
 from .pages import Heads, Pages
 
 comptime _ENOUGH_JOBS = 4
@@ -66,7 +66,7 @@ struct _Segments(Jobs):
 
 
 @no_inline
-def _share_out(attention: Attention, sequences: Int, stores: Bool, crew: Crew):
+def _parallelize(attention: Attention, sequences: Int, stores: Bool, threads: ThreadPool):
     var kv_heads = attention.pages.kv_heads
     var groups = List[Queries](capacity=sequences)
     var longest = 0
@@ -77,13 +77,13 @@ def _share_out(attention: Attention, sequences: Int, stores: Bool, crew: Crew):
             longest = max(longest, queries.end_key - queries.first_key)
             groups.append(queries)
     var jobs = len(groups) * kv_heads
-    var whole = jobs >= _ENOUGH_JOBS * crew.threads or longest <= SEGMENT
+    var whole = jobs >= _ENOUGH_JOBS * threads.size or longest <= SEGMENT
     # Where no job reads what another writes, as in decoding, one hand-off serves for both.
     var stores_in_job = stores and whole and len(groups) == sequences
     if stores and not stores_in_job:
-        attention.heads.store_all(attention.pages, sequences, crew)
+        attention.heads.store_all(attention.pages, sequences, threads)
     if whole:
-        crew.run(_Whole(attention, groups^, stores_in_job), jobs)
+        threads.run(_Whole(attention, groups^, stores_in_job), jobs)
         return
 
     var segments = List[Queries]()
@@ -99,7 +99,7 @@ def _share_out(attention: Attention, sequences: Int, stores: Bool, crew: Crew):
     jobs = len(segments) * kv_heads
     var scratch = Scratch(jobs * most * SUMS * 4)
     var work = _Segments(attention, segments^, scratch.start[DType.float32](), most)
-    crew.run(work, jobs)
+    threads.run(work, jobs)
     work.merge()
     _ = scratch^
 
@@ -116,7 +116,7 @@ struct AttentionOp:
         causal: Bool,
         window: Int,
         rotates: Bool,
-        norm: Int,
+        norm: StaticString,
         eps: Float32,
         biased: Bool,
     ](
@@ -130,7 +130,7 @@ struct AttentionOp:
         norm_weights: InputTensor[dtype=DType.float32, rank=2, ...],
         bias: InputTensor[dtype=DType.float32, rank=2, ...],
         layer: InputTensor[dtype=DType.int32, rank=1, ...],
-        crew: InputTensor[dtype=DType.int64, rank=1, ...],
+        threads: InputTensor[dtype=DType.int64, rank=1, ...],
     ):
         var pages = Pages(pool, table, Int(layer[0]))
         var heads = Heads(
@@ -141,7 +141,7 @@ struct AttentionOp:
             raw[DType.int32](lengths.unsafe_ptr()),
             raw[DType.float32](rotation.unsafe_ptr()),
             rotates,
-            Norm(norm, raw[DType.float32](norm_weights.unsafe_ptr()), eps),
+            Norm(norm_named[norm](), raw[DType.float32](norm_weights.unsafe_ptr()), eps),
         )
         var attention = Attention(
             raw[DType.float32](result.unsafe_ptr()),
@@ -154,4 +154,4 @@ struct AttentionOp:
             Optional(raw[DType.float32](bias.unsafe_ptr())) if biased else None,
             bias.dim_size(1) // 2,
         )
-        _share_out(attention, lengths.dim_size(0), stores, Crew(crew))
+        _parallelize(attention, lengths.dim_size(0), stores, ThreadPool(threads))

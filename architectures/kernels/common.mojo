@@ -26,29 +26,29 @@ def raw[dtype: DType](pointer: Pointer[...]) -> Raw[dtype]:
 
 
 @always_inline
-def fetch_soon(address: Int):
+def prefetch_l1(address: Int):
     prefetch[PrefetchOptions().for_read().high_locality()](BytePtr(unsafe_from_address=address))
 
 
 @always_inline
-def fetch_nearby(address: Int):
+def prefetch_l2(address: Int):
     """Into the second-level cache only, which can await more lines at once: for bursts, and for short runs."""
     prefetch[PrefetchOptions().for_read().medium_locality()](BytePtr(unsafe_from_address=address))
 
 
 @always_inline
-def fetch_once(address: Int):
+def prefetch_nontemporal(address: Int):
     """Past the outer caches, which then keep the interpreter, MAX and the activations from step to step."""
     prefetch[PrefetchOptions().for_read().no_locality()](BytePtr(unsafe_from_address=address))
 
 
 @always_inline
-def fetch_to_write(address: Int):
+def prefetch_for_write(address: Int):
     prefetch[PrefetchOptions().for_write().high_locality()](BytePtr(unsafe_from_address=address))
 
 
 @fieldwise_init
-struct Ahead(TrivialRegisterPassable):
+struct Prefetch(TrivialRegisterPassable):
     """The weights that a tile fetches for later tiles while it works."""
 
     var address: Int
@@ -89,7 +89,7 @@ def copy(target: FloatPtr, source: FloatPtr, size: Int):
 
 
 @always_inline
-def decay(x: Floats) -> Floats:
+def exp_nonpositive(x: Floats) -> Floats:
     """`exp(x)` for x <= 0: exactly 1 at 0, and exactly 0 where it would soon be subnormal."""
     comptime ROUNDER = Float32(12582912)  # Adding 1.5 * 2**23 leaves an integer in the low bits.
     var shifted = fma(x, Floats(1.442695041), Floats(ROUNDER))

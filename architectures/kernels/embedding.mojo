@@ -5,14 +5,14 @@ from extensibility import InputTensor, OutputTensor
 from std.math import ceildiv
 
 from .common import BytePtr, FloatPtr, IntPtr, W, raw
-from .crew import Crew, Jobs
+from .threads import ThreadPool, Jobs
 from .panels import HALF, PANEL, STRIPS, Strip
 
 comptime _JOB_ROWS = 8
 
 
 @fieldwise_init
-struct _Lookup[layout: Int](Jobs):
+struct _Lookup[weight_type: StaticString](Jobs):
     var result: FloatPtr  # [rows, size]
     var base: Optional[FloatPtr]  # [rows, size]
     var ids: IntPtr
@@ -26,7 +26,7 @@ struct _Lookup[layout: Int](Jobs):
     def job(self, index: Int):
         for row in range(index * _JOB_ROWS, min(self.rows, (index + 1) * _JOB_ROWS)):
             var id = Int(self.ids[unsafe_offset=row]) + self.shift
-            var strip = Strip[Self.layout].at(self.table, self.panel_bytes, id // PANEL * STRIPS + id % HALF // W)
+            var strip = Strip[Self.weight_type].at(self.table, self.panel_bytes, id // PANEL * STRIPS + id % HALF // W)
             var low = id % PANEL < HALF
             for i in range(self.size):
                 var value = (strip.weights[0](i) if low else strip.weights[1](i))[id % W] * self.scale
@@ -41,15 +41,15 @@ struct EmbeddingOp:
 
     @staticmethod
     def execute[
-        layout: Int, shift: Int, scale: Float32, adds: Bool
+        weight_type: StaticString, shift: Int, scale: Float32, adds: Bool
     ](
         result: OutputTensor[dtype=DType.float32, rank=2, ...],
         ids: InputTensor[dtype=DType.int32, rank=1, ...],
         table: InputTensor[dtype=DType.uint8, rank=2, ...],
         base: InputTensor[dtype=DType.float32, rank=2, ...],
-        crew: InputTensor[dtype=DType.int64, rank=1, ...],
+        threads: InputTensor[dtype=DType.int64, rank=1, ...],
     ):
-        var jobs = _Lookup[layout](
+        var jobs = _Lookup[weight_type](
             raw[DType.float32](result.unsafe_ptr()),
             Optional(raw[DType.float32](base.unsafe_ptr())) if adds else None,
             raw[DType.int32](ids.unsafe_ptr()),
@@ -60,4 +60,4 @@ struct EmbeddingOp:
             shift,
             scale,
         )
-        Crew(crew).run(jobs, ceildiv(jobs.rows, _JOB_ROWS))
+        ThreadPool(threads).run(jobs, ceildiv(jobs.rows, _JOB_ROWS))

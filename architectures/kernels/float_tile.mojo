@@ -1,9 +1,9 @@
-"""The innermost loop of a product with float32, bfloat16 or float16 weights."""
+"""The innermost loop of a matmul with float32, bfloat16 or float16 weights."""
 
 from std.math import fma
 
-from .common import Ahead, BytePtr, FEW_REGISTERS, FloatPtr, Floats, W, fetch_once, fetch_soon, raw
-from .panels import BLOCK, FLOAT32, STRIPS, Strip
+from .common import Prefetch, BytePtr, FEW_REGISTERS, FloatPtr, Floats, W, prefetch_nontemporal, prefetch_l1, raw
+from .panels import BLOCK, STRIPS, Strip, format_of
 
 comptime FLOAT_RECORD = BLOCK * 4
 """Bytes that one row's block of inputs takes."""
@@ -15,14 +15,15 @@ comptime FLOAT_ROWS = 6 if FEW_REGISTERS or PAIRS_PANELS else 8
 
 @always_inline
 def float_tile[
-    layout: Int, ROWS: Int, COUNT: Int
+    weight_type: StaticString, ROWS: Int, COUNT: Int
 ](
     sums: FloatPtr,  # [COUNT, ROWS, 2, W]
     inputs: BytePtr,  # [blocks, ROWS] records
-    first: Strip[layout],  # The tile takes COUNT strips from this one on.
+    first: Strip[weight_type],  # The tile takes COUNT strips from this one on.
     blocks: Int,
-    ahead: Ahead,
+    ahead: Prefetch,
 ):
+    comptime LINES = format_of[weight_type]().cache_lines // BLOCK
     var acc = Array[Floats, COUNT * ROWS * 2](fill=Floats(0))
     var x = raw[DType.float32](inputs)
     var next = ahead.address
@@ -30,11 +31,11 @@ def float_tile[
     for block in range(blocks):
         for pair in range(0, BLOCK, 2):
             comptime for i in range(2):
-                comptime for line in range(2 if layout == FLOAT32 else 1):
+                comptime for line in range(LINES):
                     if ROWS <= 2 and ahead.once:
-                        fetch_once(next + 64 * line)
+                        prefetch_nontemporal(next + 64 * line)
                     else:
-                        fetch_soon(next + 64 * line)
+                        prefetch_l1(next + 64 * line)
                 var weights = Array[Floats, COUNT * 2](fill=Floats(0))
                 comptime for s in range(COUNT):
                     weights[2 * s] = first.beside[s]().floats[0](block * BLOCK + pair + i)

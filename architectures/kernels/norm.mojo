@@ -5,12 +5,22 @@ from extensibility import InputTensor, OutputTensor
 from std.math import ceildiv, fma, sqrt
 
 from .common import FloatPtr, Floats, W, load_up_to, raw, store_up_to
-from .crew import Crew, Jobs
+from .threads import ThreadPool, Jobs
 
 comptime NO_NORM = 0
 comptime RMS_NORM = 1
 comptime LAYER_NORM = 2
 comptime _JOB_ROWS = 32
+
+
+def norm_named[name: StaticString]() -> Int:
+    comptime if name == "none":
+        return NO_NORM
+    elif name == "rms":
+        return RMS_NORM
+    else:
+        comptime assert name == "layer", "no kernel has this norm"
+        return LAYER_NORM
 
 
 @fieldwise_init
@@ -63,18 +73,18 @@ struct _Rows(Jobs):
 struct NormOp:
     @staticmethod
     def execute[
-        kind: Int, eps: Float32
+        kind: StaticString, eps: Float32
     ](
         result: OutputTensor[dtype=DType.float32, rank=2, ...],
         x: InputTensor[dtype=DType.float32, rank=2, ...],
         weights: InputTensor[dtype=DType.float32, rank=2, ...],
-        crew: InputTensor[dtype=DType.int64, rank=1, ...],
+        threads: InputTensor[dtype=DType.int64, rank=1, ...],
     ):
         var jobs = _Rows(
             raw[DType.float32](result.unsafe_ptr()),
             raw[DType.float32](x.unsafe_ptr()),
             x.dim_size(0),
             x.dim_size(1),
-            Norm(kind, raw[DType.float32](weights.unsafe_ptr()), eps),
+            Norm(norm_named[kind](), raw[DType.float32](weights.unsafe_ptr()), eps),
         )
-        Crew(crew).run(jobs, ceildiv(jobs.rows, _JOB_ROWS))
+        ThreadPool(threads).run(jobs, ceildiv(jobs.rows, _JOB_ROWS))

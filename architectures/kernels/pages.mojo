@@ -1,7 +1,7 @@
 """One layer's view of the paged cache, and writing keys and values into it.
 
 The pool is [page, layer, kv head, key or value, PAGE * width], where `width` is the head size
-rounded up to 32. Keys lie as [width, PAGE] and values as [PAGE, width]: both of attention's products
+rounded up to 32. Keys lie as [width, PAGE] and values as [PAGE, width]: both of attention's matmuls
 then run along vectors of outputs, and no sum crosses lanes.
 """
 
@@ -10,8 +10,8 @@ from extensibility import InputTensor
 from extensibility import _MutableInputTensor as MutableInputTensor
 from std.memory import stack_allocation
 
-from .common import FloatPtr, IntPtr, copy, fetch_nearby, fetch_soon, raw
-from .crew import Crew, Jobs
+from .common import FloatPtr, IntPtr, copy, prefetch_l2, prefetch_l1, raw
+from .threads import ThreadPool, Jobs
 from .norm import NO_NORM, Norm
 from .rope import rotate
 
@@ -54,10 +54,10 @@ struct Pages(ImplicitlyCopyable):
         return self.keys(sequence, head, position).unsafe_offset(PAGE * self.width)
 
     @always_inline
-    def fetch_keys(self, sequence: Int, head: Int, position: Int):
+    def prefetch_keys(self, sequence: Int, head: Int, position: Int):
         var keys = self.keys(sequence, head, position)
         for i in range(0, PAGE * self.width, 16):
-            fetch_nearby(Int(keys.unsafe_offset(i)))
+            prefetch_l2(Int(keys.unsafe_offset(i)))
 
 
 @fieldwise_init
@@ -90,7 +90,7 @@ struct Heads(ImplicitlyCopyable):
         """Also fetches the same head of a later row: the processor cannot foresee so long a stride."""
         var head = self.rows.unsafe_offset(row * self.row_size + column)
         for i in range(0, self.dim, 16):
-            fetch_soon(Int(head.unsafe_offset(4 * self.row_size + i)))
+            prefetch_l1(Int(head.unsafe_offset(4 * self.row_size + i)))
         return head
 
     @no_inline
@@ -117,7 +117,7 @@ struct Heads(ImplicitlyCopyable):
             var position = self.length(sequence) - count + i
             var slot = position & (PAGE - 1)
             if i == first or slot == 0:
-                pages.fetch_keys(sequence, head, position)
+                pages.prefetch_keys(sequence, head, position)
             self.read(key, row, value_column - pages.kv_heads * self.dim, True)
             var keys = pages.keys(sequence, head, position)
             for d in range(self.dim):
@@ -125,9 +125,9 @@ struct Heads(ImplicitlyCopyable):
             var value = pages.values(sequence, head, position).unsafe_offset(slot * pages.width)
             copy(value, self._head(row, value_column), self.dim)
 
-    def store_all(self, pages: Pages, sequences: Int, crew: Crew):
-        var parts = crew.threads if sequences < crew.threads else 1
-        crew.run(_Store(self, pages, parts), sequences * parts)
+    def store_all(self, pages: Pages, sequences: Int, threads: ThreadPool):
+        var parts = threads.size if sequences < threads.size else 1
+        threads.run(_Store(self, pages, parts), sequences * parts)
 
 
 @fieldwise_init
@@ -155,7 +155,7 @@ struct StoreOp:
         lengths: InputTensor[dtype=DType.int32, rank=1, ...],
         table: InputTensor[dtype=DType.int32, rank=2, ...],
         layer: InputTensor[dtype=DType.int32, rank=1, ...],
-        crew: InputTensor[dtype=DType.int64, rank=1, ...],
+        threads: InputTensor[dtype=DType.int64, rank=1, ...],
     ):
         var source = raw[DType.float32](rows.unsafe_ptr())
         Heads(
@@ -167,4 +167,4 @@ struct StoreOp:
             source,
             False,
             Norm(NO_NORM, source, 0),
-        ).store_all(Pages(pool, table, Int(layer[0])), lengths.dim_size(0), Crew(crew))
+        ).store_all(Pages(pool, table, Int(layer[0])), lengths.dim_size(0), ThreadPool(threads))

@@ -4,8 +4,8 @@ import extensibility
 from extensibility import InputTensor, OutputTensor
 from std.math import log
 
-from .common import FloatPtr, Floats, IntPtr, LOWEST, W, decay, load_up_to, raw
-from .crew import Crew, Jobs
+from .common import FloatPtr, Floats, IntPtr, LOWEST, W, exp_nonpositive, load_up_to, raw
+from .threads import ThreadPool, Jobs
 
 
 @no_inline
@@ -35,10 +35,10 @@ def _summarize(ids: IntPtr, best: FloatPtr, keep: Int, logits: FloatPtr, size: I
     var whole = size - size % W
     var totals = SIMD[DType.float64, W](0)
     for start in range(0, whole, W):
-        totals += decay(logits.unsafe_load[width=W](start) - top).cast[DType.float64]()
+        totals += exp_nonpositive(logits.unsafe_load[width=W](start) - top).cast[DType.float64]()
     var total = totals.reduce_add()
     for id in range(whole, size):
-        total += Float64(decay(Floats(logits[unsafe_offset=id] - top))[0])
+        total += Float64(exp_nonpositive(Floats(logits[unsafe_offset=id] - top))[0])
     return Float32(Float64(top) + log(total))
 
 
@@ -69,7 +69,7 @@ struct ScoresOp:
         top_ids: OutputTensor[dtype=DType.int32, rank=2, ...],
         top_logits: OutputTensor[dtype=DType.float32, rank=2, ...],
         logits: InputTensor[dtype=DType.float32, rank=2, ...],
-        crew: InputTensor[dtype=DType.int64, rank=1, ...],
+        threads: InputTensor[dtype=DType.int64, rank=1, ...],
     ):
         var jobs = _Rows(
             raw[DType.float32](normalizers.unsafe_ptr()),
@@ -79,4 +79,4 @@ struct ScoresOp:
             top_ids.dim_size(1),
             logits.dim_size(1),
         )
-        Crew(crew).run(jobs, logits.dim_size(0))
+        ThreadPool(threads).run(jobs, logits.dim_size(0))

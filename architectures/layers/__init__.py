@@ -1,1 +1,1 @@
-"""The layers that model files are written in, on our kernels or on stock MAX ops."""
+"""What a family is written in: the specs of its layers, and the operations of its forward pass."""

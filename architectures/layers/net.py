@@ -1,4 +1,4 @@
-"""The layers that a forward pass may use. A model file does not know which implementation it has."""
+"""The operations that a forward pass may use. A family does not know which strategy implements them."""
 
 from abc import ABC, abstractmethod
 from collections.abc import Mapping
@@ -7,21 +7,25 @@ from typing import Any, TypeAlias
 from max.dtype import DType
 from max.graph import DeviceRef, TensorType, TensorValue, ops
 
-from architectures.plan import GraphPlan
+from architectures.layers.body import Body
+from architectures.layers.layout import Place
+from architectures.layers.specs import Attention
 from architectures.weights.specs import pieces
 
 Value: TypeAlias = TensorValue
 
 
 class Net(ABC):
-    """Weights are named as in the family's `weights`. Activations have one row a token."""
+    """Names are those of the family's `weights` and `layers`. Activations have one row a token."""
 
-    def __init__(self, plan: GraphPlan, inputs: Mapping[str, Any], device: DeviceRef) -> None:
-        self.config = plan.config
-        self.tensors = plan.tensors
+    def __init__(self, body: Body, inputs: Mapping[str, Any], device: DeviceRef) -> None:
+        self.body = body
+        self.config = body.config
+        self.tensors = body.tensors
         self.inputs = inputs
         self.device = device
         self._constants: dict[str, Value] = {}
+        self._rotations: dict[str, Value] = {}
 
     @property
     def tokens(self) -> Value:
@@ -63,44 +67,22 @@ class Net(ABC):
         """
         # Only parts that a checkpoint stores in different types stay apart; these have no residual.
         parts = [
-            self._product(x, piece, f"{piece}.bias", norm, activation, residual) for piece in pieces(name, self.tensors)
+            self._matmul(x, piece, f"{piece}.bias", norm, activation, residual) for piece in pieces(name, self.tensors)
         ]
         return parts[0] if len(parts) == 1 else ops.concat(parts, axis=-1)
 
-    @abstractmethod
-    def rotation(self, name: str) -> Value:
-        """Each token's RoPE cosines, then its sines."""
+    def attention(self, rows: Value, name: str) -> Value:
+        """Rows hold queries, keys and values; for a layer that sees the source, only queries."""
+        return self._attention(rows, *self._attention_layer(name))
 
-    @abstractmethod
-    def attention(
-        self,
-        qkv: Value,
-        *,
-        layer: int | None = None,
-        scale: float | None = None,
-        rotation: Value | None = None,
-        head_norms: str | None = None,
-        window: int = 0,
-        bias: str | None = None,
-    ) -> Value:
-        """Self-attention over rows of queries, keys and values.
-
-        With a `layer` it is causal, and extends that layer's cache. Without one, every token sees its whole
-        sequence and nothing is kept. `bias` names a table of scores by head and distance.
-        """
-
-    @abstractmethod
-    def store_source(self, keys_and_values: Value, *, layer: int) -> None:
-        """Keeps what a decoder layer's cross-attention will read. Comes after the encoder's own attention."""
-
-    @abstractmethod
-    def cross_attention(self, queries: Value, *, layer: int, scale: float | None = None) -> Value:
-        """Attention to the source that `store_source` kept."""
+    def store_source(self, keys_and_values: Value, name: str) -> None:
+        """Keeps what this cross-attention layer will read. Comes after the encoder's own attention."""
+        self._store_source(keys_and_values, *self._attention_layer(name))
 
     def head(self, hidden: Value) -> list[Value]:
         """The logits."""
         matrix = "head" if "head" in self.tensors else "embeddings"
-        return [self._product(hidden, matrix, "head.bias", None, None, None)]
+        return [self._matmul(hidden, matrix, "head.bias", None, None, None)]
 
     def with_head(self, hidden: Value) -> list[Value]:
         """A forward pass's hidden states and, if the graph is told of rows that need it, the head's results."""
@@ -111,13 +93,31 @@ class Net(ABC):
         """Ends the graph. Keys and values follow the results, where they are not written in place."""
 
     @abstractmethod
-    def _product(
+    def _matmul(
         self, x: Value, name: str, bias: str, norm: str | None, activation: str | None, residual: Value | None
     ) -> Value:
         """One piece of `linear`. The bias is used if the model has a tensor of that name."""
 
-    def _scale(self, scale: float | None) -> float:
-        return self.config.head_dim**-0.5 if scale is None else scale
+    @abstractmethod
+    def _attention(self, rows: Value, layer: Attention, place: Place) -> Value: ...
+
+    @abstractmethod
+    def _store_source(self, keys_and_values: Value, layer: Attention, place: Place) -> None: ...
+
+    @abstractmethod
+    def _cosines_and_sines(self, rope: str) -> Value:
+        """For each token's position."""
+
+    def _rotation(self, rope: str) -> Value:
+        """Computed once for all the layers that use this table."""
+        if rope not in self._rotations:
+            self._rotations[rope] = self._cosines_and_sines(rope)
+        return self._rotations[rope]
+
+    def _attention_layer(self, name: str) -> tuple[Attention, Place]:
+        layer = self.body.layers[name]
+        assert isinstance(layer, Attention)
+        return layer, self.body.cache.places[name]
 
     def _constant(self, name: str, dtype: DType, shape: tuple[int, ...]) -> Value:
         if name not in self._constants:

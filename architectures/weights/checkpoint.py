@@ -10,7 +10,7 @@ import numpy as np
 from safetensors import SafetensorError, safe_open
 
 from architectures.errors import CheckpointError
-from architectures.weights.encodings import decode
+from architectures.weights.quantize import dequantize
 
 OTHER_FILE = "use another quantization of the model, such as Q4_K_M or Q8_0"
 _SAFETENSORS_TYPES = {"F64": "float64", "F32": "float32", "F16": "float16", "BF16": "bfloat16"}
@@ -34,7 +34,7 @@ class Stored:
 
     def floats(self) -> np.ndarray:
         assert self.dtype is not None
-        return decode(self.rows(), self.dtype).reshape(self.shape)
+        return dequantize(self.rows(), self.dtype).reshape(self.shape)
 
     def equals(self, other: "Stored") -> bool:
         """By value, whatever their types."""

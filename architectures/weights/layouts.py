@@ -5,18 +5,9 @@ Only bytes move, so packing loses nothing, and the layout is the same on every p
 
 import numpy as np
 
-from architectures.weights.specs import BLOCKS, PANEL, TensorInfo
+from architectures.weights.specs import PANEL, TensorInfo
+from architectures.weights.types import WEIGHT_TYPES
 
-_FIELDS = {
-    "float32": ((128, 4),),
-    "bfloat16": ((64, 2),),
-    "float16": ((64, 2),),
-    "q8_0": ((2, 2), (32, 4)),
-    "q4_0": ((2, 2), (16, 4)),
-    "q4_k": ((4, 2), (140, 4)),
-    "q6_k": ((208, 4), (2, 2)),
-}
-"""The runs of a block: how many bytes each has, and how many of them stay together."""
 _HALF = PANEL // 2
 
 
@@ -30,19 +21,20 @@ def _row_order(info: TensorInfo) -> np.ndarray:
     else:
         order = np.arange(panels * PANEL).reshape(panels, 2, _HALF)
         order[order >= rows] = -1
-    if info.dtype == "bfloat16":  # The two halves share words.
+    if WEIGHT_TYPES[info.dtype].pairs_halves:
         order = order.transpose(0, 2, 1)
     return order.reshape(panels, PANEL)
 
 
 def pack(rows: np.ndarray, info: TensorInfo) -> np.ndarray:
     """From [rows, bytes of whole blocks] to [panels, bytes]."""
+    weight_type = WEIGHT_TYPES[info.dtype]
     order = _row_order(info)
     lanes = rows[order]
     lanes[order < 0] = 0
-    blocks = lanes.reshape(len(order), PANEL, -1, BLOCKS[info.dtype][1])
+    blocks = lanes.reshape(len(order), PANEL, -1, weight_type.block_bytes)
     runs, start = [], 0
-    for size, unit in _FIELDS[info.dtype]:
+    for size, unit in weight_type.runs:
         words = np.ascontiguousarray(blocks[..., start : start + size]).view(f"u{unit}")
         side_by_side = np.ascontiguousarray(words.transpose(0, 2, 3, 1))
         runs.append(side_by_side.view(np.uint8).reshape(len(order), -1, size * PANEL))
@@ -52,10 +44,11 @@ def pack(rows: np.ndarray, info: TensorInfo) -> np.ndarray:
 
 def unpack(panels: np.ndarray, info: TensorInfo) -> np.ndarray:
     """The inverse of `pack`."""
+    weight_type = WEIGHT_TYPES[info.dtype]
     order = _row_order(info)
-    blocks = panels.reshape(len(order), -1, BLOCKS[info.dtype][1] * PANEL)
+    blocks = panels.reshape(len(order), -1, weight_type.block_bytes * PANEL)
     runs, start = [], 0
-    for size, unit in _FIELDS[info.dtype]:
+    for size, unit in weight_type.runs:
         words = np.ascontiguousarray(blocks[..., start : start + size * PANEL]).view(f"u{unit}")
         by_lane = words.reshape(len(order), -1, size // unit, PANEL).transpose(0, 3, 1, 2)
         runs.append(np.ascontiguousarray(by_lane).view(np.uint8))

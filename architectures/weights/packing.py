@@ -8,10 +8,11 @@ import numpy as np
 
 from architectures.errors import CheckpointError
 from architectures.weights.checkpoint import OTHER_FILE, Stored
-from architectures.weights.encodings import encode
 from architectures.weights.layouts import pack
+from architectures.weights.quantize import quantize
 from architectures.weights.recipes import Recipe, array_recipe, matrix_recipes
-from architectures.weights.specs import BLOCKS, FLOAT_TYPES, Array, Matrix, Spec
+from architectures.weights.specs import Array, Matrix, Spec
+from architectures.weights.types import WEIGHT_TYPES
 
 _log = logging.getLogger("pipelines")
 
@@ -52,10 +53,15 @@ def choose_recipes(specs: Mapping[str, Spec], checkpoint: Mapping[str, Stored], 
 
 
 def _choose_type(spec: Matrix, stored: str, encoding: str) -> str:
-    if encoding == "auto" or (spec.role == "table" and encoding not in FLOAT_TYPES):
-        return stored if stored in BLOCKS else "float32"
-    # Four bits in the output head cost more accuracy than in any other matrix.
-    return "q8_0" if encoding == "q4_0" and spec.role == "vocabulary" else encoding
+    as_stored = stored if stored in WEIGHT_TYPES else "float32"
+    if encoding == "auto":
+        return as_stored
+    wanted = WEIGHT_TYPES[encoding]
+    if spec.role == "table" and wanted.quantized:
+        return as_stored
+    if spec.role == "vocabulary" and wanted.vocabulary_type:
+        return wanted.vocabulary_type
+    return encoding
 
 
 def make_tensor(recipe: Recipe, checkpoint: Mapping[str, Stored]) -> np.ndarray:
@@ -66,16 +72,17 @@ def make_tensor(recipe: Recipe, checkpoint: Mapping[str, Stored]) -> np.ndarray:
             checkpoint[name].floats() if name in checkpoint else np.zeros(shape, np.float32)
             for name, shape in spec.sources.items()
         ]
-        return encode(spec.make(*sources), "float32")
+        return quantize(spec.make(*sources), "float32")
     rows = np.concatenate([_part_rows(name, checkpoint[name], spec, info.dtype) for name in spec.parts])
-    return pack(np.pad(rows, ((0, 0), (0, -rows.shape[1] % BLOCKS[info.dtype][1]))), info)
+    padding = -rows.shape[1] % WEIGHT_TYPES[info.dtype].block_bytes
+    return pack(np.pad(rows, ((0, 0), (0, padding))), info)
 
 
 def _part_rows(name: str, stored: Stored, spec: Matrix, dtype: str) -> np.ndarray:
     if stored.dtype == dtype and not spec.transposed:
         return stored.rows()
     try:
-        return encode(stored.floats().T if spec.transposed else stored.floats(), dtype)
+        return quantize(stored.floats().T if spec.transposed else stored.floats(), dtype)
     except FloatingPointError:
         raise CheckpointError(f"tensor {name} has values too large for {dtype}; use another encoding") from None
     except NotImplementedError:

@@ -7,7 +7,8 @@ from typing import Literal
 import numpy as np
 
 from architectures.errors import CheckpointError
-from architectures.weights.specs import BLOCKS, Array, Matrix, Spec, TensorInfo, piece_name, pieces
+from architectures.weights.specs import Array, Matrix, Spec, TensorInfo, piece_name, pieces
+from architectures.weights.types import WEIGHT_TYPES
 
 
 @dataclass(frozen=True)
@@ -59,7 +60,7 @@ def _runs(name: str, spec: Matrix, tensors: Mapping[str, TensorInfo]) -> list[tu
     runs, rows = [], 0
     for piece in pieces(name, tensors):
         info = tensors[piece]
-        if info.dtype not in BLOCKS or rows + info.shape[0] not in ends:
+        if info.dtype not in WEIGHT_TYPES or rows + info.shape[0] not in ends:
             break
         runs.append((info.dtype, ends.index(rows + info.shape[0]) - ends.index(rows)))
         rows += info.shape[0]

@@ -7,22 +7,12 @@ from typing import Literal
 import numpy as np
 
 from architectures.config import ModelConfig
+from architectures.weights.types import WEIGHT_TYPES
 
 PANEL = 32
+"""A packed matrix is cut into panels of this many outputs."""
 HOST_PREFIX = "host."
 """Marks a tensor that is used outside the graphs."""
-
-BLOCKS = {
-    "float32": (32, 128),
-    "bfloat16": (32, 64),
-    "float16": (32, 64),
-    "q8_0": (32, 34),
-    "q4_0": (32, 18),
-    "q4_k": (256, 144),
-    "q6_k": (256, 210),
-}
-"""For each type, the weights and the bytes in a block. Rows are padded to whole blocks."""
-FLOAT_TYPES = ("float32", "bfloat16", "float16")
 
 
 @dataclass(frozen=True)
@@ -42,8 +32,9 @@ class TensorInfo:
         rows, columns = self.shape
         if self.layout == "plain":
             return rows, columns * 4
-        weights, size = BLOCKS[self.dtype]
-        return -(-rows // PANEL), -(-columns // weights) * size * PANEL
+        weight_type = WEIGHT_TYPES[self.dtype]
+        blocks = -(-columns // weight_type.block_weights)
+        return -(-rows // PANEL), blocks * weight_type.block_bytes * PANEL
 
     @property
     def size(self) -> int:
@@ -52,7 +43,7 @@ class TensorInfo:
 
 @dataclass(frozen=True)
 class Matrix:
-    """Checkpoint matrices that take the same input, joined so that one product serves them all."""
+    """Checkpoint matrices that take the same input, joined so that one matmul serves them all."""
 
     parts: Mapping[str, int]
     """Each one's name and number of outputs."""

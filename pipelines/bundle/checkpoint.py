@@ -5,13 +5,12 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
-from architectures.bert import BertConfig
 from architectures.config import ModelConfig
 from architectures.errors import CheckpointError
+from architectures.matching import match_tensors, name_some
 from architectures.registry import ARCHITECTURES
 from architectures.weights.checkpoint import Stored, read_safetensors
 from architectures.weights.gguf_file import GGUFFile
-from architectures.weights.matching import match_tensors, name_some
 from pipelines.bundle import description
 from pipelines.bundle.download import Repository
 from pipelines.bundle.gguf_vocabulary import read_gguf_vocabulary
@@ -93,8 +92,8 @@ def _read_folder(files: _Files, source: Source) -> Checkpoint:
     if architecture.kind == "encoder":
         saved = read_sentence_files(folder, vocabulary)
         embedding, dense, vocabulary = saved.embedding, saved.tensors, saved.vocabulary
-        if saved.pools and isinstance(config, BertConfig):
-            config = replace(config, scorer=None)
+        if saved.pools:
+            config = config.without_score_head()
     elif (folder / "modules.json").is_file():
         notices.append("has sentence-transformers modules, which are not used: a model of this kind only generates")
 

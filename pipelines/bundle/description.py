@@ -8,8 +8,8 @@ from typing import Any
 
 from architectures.config import HubConfig, ModelConfig
 from architectures.errors import CheckpointError
+from architectures.matching import ADAPTER_REMEDY
 from architectures.registry import ARCHITECTURES, identify
-from architectures.weights.matching import ADAPTER_REMEDY
 
 _LEGACY_GENERATION_KEYS = """
     bos_token_id eos_token_id decoder_start_token_id forced_bos_token_id forced_eos_token_id max_length min_length

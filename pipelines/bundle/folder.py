@@ -10,8 +10,10 @@ import numpy as np
 
 from architectures.config import ModelConfig
 from architectures.errors import CheckpointError
-from architectures.plan import Device, GraphPlan, Strategy
+from architectures.plan import Device, GraphPlan
 from architectures.registry import ARCHITECTURES
+from architectures.strategies.base import Strategy
+from architectures.strategies.table import usual_strategy
 from architectures.weights.recipes import Recipe, recover_recipes
 from architectures.weights.specs import HOST_PREFIX, Spec, TensorInfo, host_linear
 from kvcache.memory import prefer_huge_pages
@@ -57,9 +59,9 @@ class Folder:
             raise PipelinesError(f"the bundle {path} is damaged: {error}; copy or export it again") from error
         return cls(path, manifest, config, recipes)
 
-    def plan(self, strategy: Strategy = "continuous", device: Device = "cpu") -> GraphPlan:
+    def plan(self, strategy: Strategy | None = None, device: Device = "cpu") -> GraphPlan:
         tensors = {name: recipe.info for name, recipe in self.recipes.items()}
-        return GraphPlan(self.manifest.family, self.config, tensors, strategy, device)
+        return GraphPlan(self.manifest.family, self.config, tensors, strategy or usual_strategy(device), device)
 
     def without_contents(self) -> Manifest:
         """What a folder of graphs alone says of them. Dense layers after pooling belong to the checkpoint."""

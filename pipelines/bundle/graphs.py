@@ -22,7 +22,7 @@ def _wanted(plan: GraphPlan, gpu_target: str | None) -> Graphs:
     platform, features = processor()
     return Graphs(
         signature=plan.signature(),
-        strategy=plan.strategy,
+        strategy=plan.strategy.name,
         device=plan.device,
         max_version=__version__,
         kernel_fingerprint=source_fingerprint(Path(__file__).with_name("compiler.py")),

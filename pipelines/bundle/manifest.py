@@ -6,7 +6,8 @@ from typing import Any, Literal
 
 import msgspec
 
-from architectures.plan import Device, Strategy
+from architectures.plan import Device
+from architectures.strategies.base import StrategyName
 from architectures.weights.specs import TensorInfo
 from pipelines.errors import PipelinesError
 
@@ -33,7 +34,7 @@ class Graphs(msgspec.Struct, frozen=True, kw_only=True):
     """What a MEF was compiled from, and for."""
 
     signature: str
-    strategy: Strategy
+    strategy: StrategyName
     device: Device
     max_version: str
     kernel_fingerprint: str

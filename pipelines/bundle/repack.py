@@ -7,9 +7,9 @@ import numpy as np
 
 from architectures.plan import GraphPlan
 from architectures.weights.checkpoint import Stored
-from architectures.weights.encodings import widen
 from architectures.weights.layouts import unpack
 from architectures.weights.packing import check_sources, make_tensor
+from architectures.weights.quantize import widen
 from architectures.weights.recipes import Recipe
 from architectures.weights.specs import Array
 from pipelines.bundle.checkpoint import read_checkpoint

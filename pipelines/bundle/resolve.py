@@ -5,10 +5,12 @@ import logging
 from collections.abc import Iterable
 from dataclasses import dataclass
 from pathlib import Path
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Literal
 
-from architectures.plan import GraphPlan, Strategy
-from architectures.weights.specs import FLOAT_TYPES
+from architectures.plan import Device, GraphPlan
+from architectures.strategies.base import Strategy
+from architectures.strategies.table import STRATEGIES, usual_strategy
+from architectures.weights.types import WEIGHT_TYPES
 from pipelines.bundle import cache
 from pipelines.bundle.folder import Folder
 from pipelines.bundle.graphs import check_same_shape, find_graphs
@@ -20,6 +22,7 @@ from pipelines.options import DEFAULT_MODEL, LoadOptions
 if TYPE_CHECKING:
     from pipelines.bundle.download import Repository
 
+Task = Literal["generate", "embed", "rerank"]
 PACKING_VERSION = 1
 """Raised when a checkpoint would be packed differently, so that cached entries are built again."""
 _log = logging.getLogger("pipelines")
@@ -40,6 +43,15 @@ class Bundle:
         assert self.weights.manifest.contents is not None
         return self.weights.manifest.contents
 
+    @property
+    def task(self) -> Task:
+        """Which head follows the body. The checkpoint decides that, and not its family."""
+        embedding = self.contents.embedding
+        if self.plan.config.score_head or (embedding and embedding.scores):
+            return "rerank"
+        has_output_head = "head" in self.plan.graphs
+        return "generate" if has_output_head and embedding is None else "embed"
+
     @functools.cached_property
     def graphs(self) -> Folder:
         return find_graphs(self.weights, self.plan, self.offered, self.gpu_target)
@@ -53,8 +65,10 @@ def resolve(model: str | None, options: LoadOptions, gpu_target: str | None = No
     """`gpu_target` names a GPU to compile for, in place of this machine's."""
     if options.gpu is not None:
         gpu_target = gpu_target or _local_gpu(options.gpu)
-    if options.cache_strategy == "naive" or gpu_target:
-        _check_naive(options, [options.quantization_encoding or "auto"])
+    device: Device = "gpu" if gpu_target else "cpu"
+    chosen = STRATEGIES[options.cache_strategy] if options.cache_strategy else None
+    if chosen or gpu_target:  # Known already, so a misfit is refused before anything is downloaded.
+        _check_strategy(chosen or usual_strategy(device), options, [options.quantization_encoding or "auto"])
     offered = None
     if options.serialized_model_path is not None:
         offered = Folder.open(Path(options.serialized_model_path).expanduser(), verify=options.verify)
@@ -72,12 +86,9 @@ def resolve(model: str | None, options: LoadOptions, gpu_target: str | None = No
     offered = offered or weights
 
     graphs = offered.manifest.graphs
-    usual: Strategy = graphs.strategy if graphs and graphs.device == "cpu" else "continuous"
-    plan = weights.plan("naive", "gpu") if gpu_target else weights.plan(options.cache_strategy or usual)
-    if plan.strategy == "naive":
-        _check_naive(options, [info.dtype for info in plan.tensors.values()])
-    elif options.pad_to_multiple_of is not None:
-        raise OptionError("pad_to_multiple_of", "applies only to the naive cache strategy; continuous pads nothing")
+    compiled_for = STRATEGIES[graphs.strategy] if graphs and graphs.device == device else None
+    plan = weights.plan(chosen or compiled_for, device)
+    _check_strategy(plan.strategy, options, [info.dtype for info in plan.tensors.values()])
     bundle = Bundle(model, weights, plan, offered, gpu_target)
     for notice in bundle.contents.notices:
         _log.warning("%s %s.", model, notice)
@@ -93,13 +104,13 @@ def _local_gpu(number: int) -> str:
     return str(driver.accelerator_architecture_name())
 
 
-def _check_naive(options: LoadOptions, dtypes: Iterable[str]) -> None:
-    if quantized := [dtype for dtype in dtypes if dtype not in ("auto", *FLOAT_TYPES)]:
+def _check_strategy(strategy: Strategy, options: LoadOptions, dtypes: Iterable[str]) -> None:
+    quantized = [dtype for dtype in dtypes if dtype != "auto" and WEIGHT_TYPES[dtype].quantized]
+    if quantized and not strategy.uses_kernels:
         raise OptionError("quantization_encoding", f"{quantized[0]} needs the continuous cache strategy, on the CPU")
-    if options.threads is not None:
-        raise OptionError("threads", "applies only to the continuous cache strategy; stock ops use every core")
-    if options.speculate:
-        raise OptionError("speculate", "applies only to the continuous cache strategy, where it is exact")
+    for name, reason in strategy.refused_options.items():
+        if getattr(options, name):
+            raise OptionError(name, reason)
 
 
 def _whole(folder: Folder, options: LoadOptions) -> Folder:

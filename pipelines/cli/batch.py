@@ -10,7 +10,7 @@ import tempfile
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeVar
 
 import click
 
@@ -21,6 +21,7 @@ from pipelines.cli.journal import Journal, check_output
 from pipelines.cli.terminal import explain, note, write
 from pipelines.errors import OptionError, PipelinesError
 
+Item = TypeVar("Item")
 Record = dict[str, Any]
 Process = Callable[[Iterator[str | Exception]], Iterable[Record | Exception]]
 """Gives one result for each text, in order, and passes an exception on in its place."""
@@ -155,3 +156,13 @@ def _line(record: Record) -> bytes:
         return json_line(record) + b"\n"
     except UnicodeEncodeError:  # An id or a file name with a lone surrogate can only be written as an escape.
         return json.dumps(msgspec.to_builtins(record)).encode() + b"\n"
+
+
+def requests_for(texts: Iterable[str | Exception], build: Callable[[str], Item]) -> Iterator[Item | Exception]:
+    """A text that cannot be made a request gives its error in its place."""
+    for text in texts:
+        try:
+            request = text if isinstance(text, Exception) else build(text)
+        except PipelinesError as error:
+            request = error
+        yield request

@@ -10,21 +10,22 @@ from typing import TYPE_CHECKING, Any
 import click
 
 from pipelines.cli import flags as shared
-from pipelines.cli.flags import flags, take
+from pipelines.cli.flags import flags, option_flags, take
+from pipelines.cli.loading import load_generator
 from pipelines.cli.terminal import explain, note, write
 from pipelines.errors import ContextLengthError, OptionError, PipelinesError
 from pipelines.options import GenerationOptions, LoadOptions
 
 if TYPE_CHECKING:
     from pipelines.engine.request import Request
-    from pipelines.library.language_model import LanguageModel
+    from pipelines.runtime.generator import HostedGenerator
 
 _ROOM_FOR_AN_ANSWER = 256
 Messages = list[dict[str, str]]
 
 
 @click.command("chat")
-@flags(*shared.SAMPLING, *shared.MODEL)
+@flags(*option_flags(GenerationOptions, "chat"), *shared.MODEL)
 def command(model: str | None, **given: Any) -> None:
     """Holds a conversation. Ctrl-C stops an answer, /clear forgets the turns so far, and Ctrl-D or /exit leaves.
 
@@ -34,8 +35,8 @@ def command(model: str | None, **given: Any) -> None:
       pipelines chat --model HuggingFaceTB/SmolLM2-1.7B-Instruct --quantization-encoding q8_0 --system "Be brief."
     """
     loading, options = take(LoadOptions, given), take(GenerationOptions, given)
-    loaded = shared.load_language_model(model, loading)
-    if not loaded._builder.has_template:
+    hosted = load_generator(model, loading)
+    if not hosted.builder.has_template:
         raise PipelinesError(f"{model} has no chat template; use `pipelines generate`")
     history: Messages = []
     for line in _lines():
@@ -45,8 +46,8 @@ def command(model: str | None, **given: Any) -> None:
             continue
         turns = [*history, {"role": "user", "content": line}]
         try:
-            request = _fit(loaded, turns, options)
-            history = [*turns, {"role": "assistant", "content": _answer(loaded, request)}]
+            request = _fit(hosted, turns, options)
+            history = [*turns, {"role": "assistant", "content": _answer(hosted, request)}]
         except OptionError:
             raise
         except PipelinesError as error:
@@ -75,13 +76,14 @@ def _lines() -> Iterator[str]:
             yield line
 
 
-def _fit(model: "LanguageModel", turns: Messages, options: GenerationOptions) -> "Request":
+def _fit(hosted: "HostedGenerator", turns: Messages, options: GenerationOptions) -> "Request":
     """Once an answer has no room, drops the older half of the exchanges that would still fit.
 
     Any drop moves all later tokens, and so costs the prefix cache. A large one lasts for many turns.
     """
-    build = model._builder.with_options(options)
-    room = min(_ROOM_FOR_AN_ANSWER, model.max_length // 4, model._builder.defaults.max_new_tokens(0) or sys.maxsize)
+    build = hosted.builder.with_options(options)
+    usual_length = hosted.builder.defaults.max_new_tokens(0) or sys.maxsize
+    room = min(_ROOM_FOR_AN_ANSWER, hosted.model.max_length // 4, usual_length)
     shortest = build(turns[-1:])
     largest = None
     for dropped in range(0, len(turns), 2):
@@ -100,25 +102,28 @@ def _fit(model: "LanguageModel", turns: Messages, options: GenerationOptions) ->
     return request
 
 
-def _answer(model: "LanguageModel", request: "Request") -> str:
-    from pipelines.library.language_model import Stream
+def _answer(hosted: "HostedGenerator", request: "Request") -> str:
+    from pipelines.runtime.replies import Reply, progress
 
     # An exception in the middle of a step would cost the cache, so Ctrl-C only sets a flag.
     stopped = threading.Event()
     usual = signal.signal(signal.SIGINT, lambda *_: stopped.set())
-    stream, text = Stream(model._driver, request), ""
+    steps, text = progress(hosted, [request]), ""
     try:
-        for piece in stream:
-            write(piece)
-            text += piece
+        for reply, _ in steps:
+            assert isinstance(reply, Reply)
+            if reply.error:
+                raise reply.error
+            write(reply.text[len(text) :])
+            text, reason = reply.text, reply.finish_reason
             if stopped.is_set():
                 break
     finally:
-        stream.close()
+        steps.close()
         signal.signal(signal.SIGINT, usual)
     write("\n")
-    if stream.completion is None:
+    if reason is None:
         note("[Stopped.]")
-    elif stream.completion.finish_reason == "length":
+    elif reason == "length":
         note("[The answer reached the length limit.]")
     return text

@@ -6,9 +6,9 @@ from typing import Any
 import click
 
 from pipelines.cli import flags as shared
-from pipelines.cli.flags import FOLDER, flag, flags
+from pipelines.cli.flags import FOLDER, flag, flags, option_flag
 from pipelines.cli.terminal import note
-from pipelines.options import BUILD_OPTIONS
+from pipelines.options import LoadOptions
 
 
 @click.command("export")
@@ -16,8 +16,9 @@ from pipelines.options import BUILD_OPTIONS
     flag("--output", FOLDER, "A new or empty folder, or an earlier bundle to replace.", required=True),
     flag("--no-weights", bool, "Only the graphs, for any checkpoint of the same shape."),
     flag("--target", str, "With --devices gpu: compile for this GPU, such as sm_90a, on a machine without one."),
+    shared.MODEL_NAME,
+    *(option_flag(name, option) for name, option in LoadOptions.declared() if option.in_bundle),
 )
-@flags(*shared.MODEL, only=("model", *BUILD_OPTIONS))
 def command(model: str | None, output: Path, no_weights: bool, target: str | None, **given: Any) -> None:
     """Writes a bundle: a compiled model that starts offline, wherever it is copied.
 

@@ -1,20 +1,31 @@
-"""Flags that several commands share."""
+"""Makes flags from declared options, and lists the other flags that several commands share."""
 
-import dataclasses
-from collections.abc import Callable, Collection
+import json
+from collections.abc import Callable
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, TypeVar, cast
+from typing import Any, TypeVar
 
 import click
 
+from dataprocessing.files.decoding import read_text
 from pipelines.cli.terminal import explain
+from pipelines.declarations import (
+    Choice,
+    Files,
+    Folder,
+    JsonObject,
+    Number,
+    Option,
+    Options,
+    Switch,
+    Text,
+    Texts,
+    Whole,
+)
 from pipelines.errors import OptionError, PipelinesError
-from pipelines.options import ENCODINGS, STRATEGIES, LoadOptions, Options, from_keywords
+from pipelines.options import LoadOptions
 
-if TYPE_CHECKING:
-    from pipelines.library.embedding_model import EmbeddingModel
-    from pipelines.library.language_model import LanguageModel
-
+SomeOptions = TypeVar("SomeOptions", bound=Options)
 Function = TypeVar("Function", bound=Callable[..., Any])
 Flag = tuple[str, dict[str, Any]]
 FILE = click.Path(dir_okay=False, path_type=Path)
@@ -29,48 +40,80 @@ def flag(names: str, kind: Any, text: str, **settings: Any) -> Flag:
     return names, {**typed, "help": text, **settings}
 
 
-def flags(*wanted: Flag, only: Collection[str] | None = None) -> Callable[[Function], Function]:
+def flags(*wanted: Flag) -> Callable[[Function], Function]:
     def decorate(function: Function) -> Function:
         for names, settings in reversed(wanted):
-            if only is None or names.split()[0][2:].replace("-", "_") in only:
-                function = click.option(*names.split(), **settings)(function)
+            function = click.option(*names.split(), **settings)(function)
         return function
 
     return decorate
 
 
-MODEL = (
-    flag("--model --huggingface-repo-id", str, "Hub id, checkpoint folder, GGUF file or bundle.", metavar="MODEL"),
-    flag("--revision", str, "Branch, tag or commit on the hub."),
-    flag("--weight-path", str, "Weight file to use in place of the model's own.", multiple=True, metavar="FILE"),
-    flag("--quantization-encoding", click.Choice(ENCODINGS), "How weights are kept; auto keeps them as stored."),
-    flag("--serialized-model-path", FOLDER, "Use this bundle's compiled graphs; without --model, its weights too."),
-    flag("--save-to-serialized-model-path", FOLDER, "Also export the bundle here."),
-    flag("--force-download", bool, "Ask the hub again, and rebuild the cached weights."),
-    flag("--verify", bool, "Check the weights against their checksum."),
-    flag("--max-length", int, "Context limit, at most the model's."),
-    flag("--max-source-length", int, "An encoder-decoder's input limit."),
-    flag("--max-batch-size --max-cache-batch-size", int, "Sequences run together. [default: 64]"),
-    flag("--kv-cache-tokens", int, "Size of the page pool. [default: bounded by free memory]"),
-    flag("--no-prefix-cache", bool, "Do not reuse the pages of earlier prompts."),
-    flag("--cache-strategy", click.Choice(STRATEGIES), "Paged with our kernels (the default), or padded on stock ops."),
-    flag("--pad-to-multiple-of", int, "Padding for the naive strategy."),
-    flag("--max-num-steps", int, "Decode steps between scheduling decisions. [default: 8]"),
-    flag("--speculate", bool, "Guess ahead from the text so far. Same tokens; faster where the reply copies."),
-    flag("--enable-echo", bool, "Accepted for scripts that pass it; echo always works.", expose_value=False),
-    flag("--devices", str, "cpu (the default), gpu or gpu:N.", metavar="DEVICE"),
-    flag("--threads", int, "[default: the cores that the process may use]"),
+def option_flags(options: type[Options], command: str | None = None) -> list[Flag]:
+    """One for each option that the command offers."""
+    return [option_flag(name, option) for name, option in options.declared() if option.offered_by(command)]
+
+
+def option_flag(name: str, option: Option) -> Flag:
+    """The command gets the option's value under the option's name, or None."""
+    word = name.replace("_", "-")
+    if isinstance(option.kind, Switch):
+        return _switch(name, word, option)
+    text = option.help
+    if option.variable:
+        text += f" Also read from {option.variable}."
+    if option.default:
+        text += f" [default: {option.default}]"
+    names = f"{option.flags or '--' + word} {name}"
+    match option.kind:
+        case Whole():
+            return flag(names, int, text, envvar=option.variable)
+        case Number():
+            return flag(names, float, text, envvar=option.variable)
+        case Text(metavar):
+            return flag(names, str, text, metavar=metavar, envvar=option.variable)
+        case Texts():
+            return flag(names, str, f"{text} Repeatable.", multiple=True)
+        case Files():
+            return flag(names, str, f"{text} Repeatable.", multiple=True, metavar="FILE")
+        case Folder():
+            return flag(names, FOLDER, text)
+        case JsonObject():
+            return flag(names, FILE, text, callback=_converting(_read_json))
+        case Choice(values):
+            by_word = {str(value).lower(): value for value in values}
+            return flag(names, click.Choice(list(by_word)), text, callback=_converting(by_word.get))
+    raise TypeError(f"a flag cannot give an option of the kind {type(option.kind).__name__}")
+
+
+def _switch(name: str, word: str, option: Option) -> Flag:
+    if option.default is None:
+        return flag(f"--{word}/--no-{word}", bool, option.help, default=None)
+    if option.default:
+        text = f"Do not {option.help[0].lower()}{option.help[1:]}"
+        return flag(f"--no-{word} {name}", bool, text, callback=_converting(lambda given: not given))
+    return flag(f"--{word}", bool, option.help)
+
+
+def _converting(convert: Callable[[Any], Any]) -> Callable[[click.Context, click.Parameter, Any], Any]:
+    return lambda context, parameter, value: None if value is None else convert(value)
+
+
+def _read_json(path: Path) -> Any:
+    text = read_text(path, str(path))
+    try:
+        return json.loads(text)
+    except (ValueError, RecursionError) as error:
+        raise PipelinesError(f"{path} is not valid JSON: {error}") from error
+
+
+MODEL_NAME = flag(
+    "--model --huggingface-repo-id", str, "Hub id, checkpoint folder, GGUF file or bundle.", metavar="MODEL"
 )
-SAMPLING = (
-    flag("--system", str, "A system message for the chat template."),
-    flag("--max-new-tokens", int, "[default: the model's; else to the end of the text or of the context]"),
-    flag("--temperature", float, "0 is greedy. [default: the model's; else 0]"),
-    flag("--top-k", int, "Sample among this many best tokens."),
-    flag("--top-p", float, "Sample among the best tokens that reach this probability together."),
-    flag("--min-p", float, "Sample among tokens at least this likely, relative to the best."),
-    flag("--repetition-penalty", float, "Above 1, discourages tokens that the text already has."),
-    flag("--seed", int, "Makes sampling repeat."),
-    flag("--stop", str, "End before this text. Repeatable.", multiple=True),
+MODEL = (
+    MODEL_NAME,
+    *option_flags(LoadOptions),
+    flag("--enable-echo", bool, "Accepted for scripts that pass it; echo always works.", expose_value=False),
 )
 FILES = (
     flag(
@@ -92,37 +135,10 @@ SNAPSHOTS = (
 )
 
 
-def take(kind: type[Options], given: dict[str, Any]) -> Options:
-    """Removes this kind's options from the command's arguments. A value out of range is a usage error."""
-    if kind is LoadOptions:
-        given["prefix_cache"] = not given.pop("no_prefix_cache", False)
-    names = {field.name for field in dataclasses.fields(kind)} & given.keys()
+def take(options: type[SomeOptions], given: dict[str, Any]) -> SomeOptions:
+    """Removes these options from the command's arguments. A value out of range is a usage error."""
+    names = [name for name, _ in options.declared() if name in given]
     try:
-        return from_keywords(kind, {name: given.pop(name) for name in names})
+        return options.from_keywords({name: given.pop(name) for name in names})
     except OptionError as error:
         raise click.UsageError(explain(error)) from error
-
-
-def _load(model: str | None, options: LoadOptions, *, encoder: bool) -> object:
-    from pipelines.library.loading import find, start
-
-    bundle = find(model, options)
-    if (bundle.plan.architecture.kind == "encoder") != encoder:
-        problem = "generates text; embed needs an encoder" if encoder else "is an encoder; use `pipelines embed`"
-        raise PipelinesError(f"{bundle.name} {problem}")
-    return start(bundle, options)
-
-
-def load_language_model(model: str | None, options: LoadOptions) -> "LanguageModel":
-    return cast("LanguageModel", _load(model, options, encoder=False))
-
-
-def load_embedding_model(model: str | None, options: LoadOptions) -> "EmbeddingModel":
-    return cast("EmbeddingModel", _load(model, options, encoder=True))
-
-
-def prepare_snapshots(model: "LanguageModel", load: Path | None, save: Path | None) -> None:
-    if save:
-        model._check_dump(save)
-    if load:
-        model.cache_load(load)

@@ -7,10 +7,10 @@ from typing import Any
 
 import click
 
-from pipelines import __version__
 from pipelines.cli import cache, chat, embed, export, generate, listing, score, serve
 from pipelines.cli.terminal import explain, printable
 from pipelines.errors import PipelinesError, user_errors
+from pipelines.version import __version__
 
 _INTERRUPTED, _PIPE_CLOSED = 130, 141
 

@@ -10,12 +10,13 @@ import click
 
 from pipelines.cli import flags as shared
 from pipelines.cli.batch import Batch, Record
-from pipelines.cli.flags import flag, flags, take
+from pipelines.cli.flags import flag, flags, option_flag, take
+from pipelines.cli.loading import load_generator
 from pipelines.cli.terminal import printable, write
-from pipelines.options import LoadOptions
+from pipelines.options import GenerationOptions, LoadOptions
 
 if TYPE_CHECKING:
-    from pipelines.library.results import Logprobs
+    from pipelines.runtime.results import Logprobs
 
 # The least probability of each colour, and its number among a terminal's 256.
 _SHADES = ((0.5, 120, "over 50%"), (0.1, 193, "over 10%"), (0.01, 222, "over 1%"), (0.0, 210, "less"))
@@ -28,7 +29,7 @@ _SHADES = ((0.5, 120, "over 50%"), (0.1, 193, "over 10%"), (0.01, 222, "over 1%"
     *shared.FILES,
     flag("--source", str, "For an encoder-decoder: the input whose target the text is."),
     flag("--stride", int, "How far the window moves over a long text. [default: half the context]"),
-    flag("--logprobs", int, "Report each token with this many alternatives (0 to 20). Implies --json."),
+    option_flag("logprobs", dict(GenerationOptions.declared())["logprobs"]),
     *shared.MODEL,
 )
 def command(
@@ -46,16 +47,16 @@ def command(
     with Batch(given, text, "--text") as batch:
         batch.as_json |= logprobs is not None
         batch.open()
-        loaded = shared.load_language_model(model, loading)
-        from pipelines.library.scoring import score_texts
+        hosted = load_generator(model, loading)
+        from pipelines.runtime.scoring import score_texts
 
         def process(texts: Iterator[str | Exception]) -> Iterator[Record | Exception]:
             pairs = (each if isinstance(each, Exception) else (each, source) for each in texts)
             hidden = "logprobs" if batch.as_json and logprobs is None else None
-            for score in score_texts(loaded._driver, loaded._builder, pairs, stride=stride, logprobs=logprobs or 0):
+            for score in score_texts(hosted, pairs, stride=stride, logprobs=logprobs or 0):
                 yield score if isinstance(score, Exception) else {k: v for k, v in vars(score).items() if k != hidden}
 
-        identity = ("score", loaded._weights.fingerprint, loaded.max_length, source, stride, logprobs)
+        identity = ("score", hosted.weights.fingerprint, hosted.model.max_length, source, stride, logprobs)
         batch.conclude(batch.run(process, _show, identity))
 
 

@@ -8,11 +8,11 @@ from typing import TYPE_CHECKING, Any
 import click
 
 from pipelines.cli import flags as shared
-from pipelines.cli.flags import flag, flags, take
-from pipelines.cli.terminal import explain, note
-from pipelines.errors import OptionError, PipelinesError
+from pipelines.cli.flags import flag, flags, option_flags, take
+from pipelines.cli.loading import prepare_snapshots, save_snapshot
+from pipelines.errors import PipelinesError
 from pipelines.options import DEFAULT_MODEL, LoadOptions
-from pipelines.serve.settings import API_KEY_VARIABLE, ServerSettings
+from pipelines.serve.settings import ServerSettings
 
 if TYPE_CHECKING:
     from pipelines.bundle.resolve import Bundle
@@ -22,11 +22,7 @@ if TYPE_CHECKING:
 @flags(
     flag("--host", str, "[default: 127.0.0.1]", default="127.0.0.1"),
     flag("--port", click.IntRange(0, 65535), "0 takes a free one. [default: 8000]", default=8000, metavar="PORT"),
-    flag("--model-name", str, "The name that clients use. [default: what --model was given]"),
-    flag("--api-key", str, f"Require this key. Also read from {API_KEY_VARIABLE}.", envvar=API_KEY_VARIABLE),
-    flag("--cors-origin cors_origins", str, "Let pages from this origin call the server. Repeatable.", multiple=True),
-    flag("--max-queue", int, "Sequences that may run or wait; more get a 429. [default: 4096]"),
-    flag("--shutdown-timeout", float, "Seconds for running requests to end after SIGTERM. [default: 30]"),
+    *option_flags(ServerSettings),
     flag("--replicas", click.IntRange(1), "Serve from this many replicas on Ray Serve.", metavar="N"),
     flag("--ray-address", str, "Put the replicas on this Ray cluster, rather than start one here."),
     *shared.SNAPSHOTS,
@@ -52,10 +48,7 @@ def command(
     """
     options = take(LoadOptions, given)
     given["model_name"] = given["model_name"] or model or str(options.serialized_model_path or DEFAULT_MODEL)
-    try:
-        settings = ServerSettings(**{name: value for name, value in given.items() if value is not None})
-    except OptionError as error:
-        raise click.UsageError(explain(error)) from error
+    settings = take(ServerSettings, given)
     on_ray = replicas is not None or ray_address is not None
     if on_ray:
         from pipelines.serve.replicas import import_ray
@@ -64,26 +57,27 @@ def command(
             raise click.UsageError("--save-cache does not go with replicas, each of which has a cache of its own")
         import_ray()
 
-    from pipelines.library.language_model import LanguageModel
-    from pipelines.library.loading import find, start
+    from pipelines.runtime.generator import HostedGenerator
+    from pipelines.runtime.host import HOST, find
     from pipelines.serve import server
     from pipelines.serve.service import Service
 
     with server.bind(host, port, has_key=settings.api_key is not None) as bound:
         bundle = find(model, options)
-        if (load_cache or save_cache) and bundle.plan.architecture.kind != "decoder":
+        keeps_prefixes = bundle.task == "generate" and bundle.plan.architecture.kind == "decoder"
+        if (load_cache or save_cache) and not keeps_prefixes:
             raise PipelinesError(f"cache snapshots need a decoder, which {bundle.name} is not")
         if on_ray:
             listen = bound.getsockname()[:2]
             bound.close()
             _serve_replicas(bundle, replicas or 1, options, settings, ray_address, listen, load_cache)
             return
-        loaded = start(bundle, options)
-        if isinstance(loaded, LanguageModel):
-            shared.prepare_snapshots(loaded, load_cache, save_cache)
-        server.run(Service(loaded, settings), bound)
-    if save_cache and isinstance(loaded, LanguageModel):
-        note(f"Saved {loaded.cache_dump(save_cache)} tokens to {save_cache}.")
+        hosted = HOST.load(bundle, options)
+        if isinstance(hosted, HostedGenerator):
+            prepare_snapshots(hosted, load_cache, save_cache)
+        server.run(Service(HOST, hosted, settings), bound)
+    if isinstance(hosted, HostedGenerator):
+        save_snapshot(hosted, save_cache)
 
 
 def _serve_replicas(

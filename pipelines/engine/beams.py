@@ -5,8 +5,7 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from pipelines.engine.request import Sampling
-from pipelines.engine.sampling import ALL_BANNED, adjust, only_bans
+from pipelines.engine.sampling import ALL_BANNED, Sampling, adjust, only_bans
 from pipelines.errors import PipelinesError
 from pipelines.models.context import TextContext
 from pipelines.models.logprobs import HeadOutputs

@@ -1,13 +1,17 @@
-"""Add, cancel, step."""
+"""The engine that generates and scores: add, cancel, step."""
 
 import time
-from collections.abc import Sequence
+from collections.abc import Hashable, Mapping, Sequence
 
-from pipelines.engine.job import Job
-from pipelines.engine.request import Request, Update
-from pipelines.engine.scheduler import Batch, Feed, Scheduler
-from pipelines.models.batching import ModelInputs
+from architectures.strategies.base import ModelInputs
+from pipelines.engine.events import Error, Event, is_last
+from pipelines.engine.job import Feed, Job
+from pipelines.engine.request import Request
+from pipelines.engine.scheduler import Batch, Scheduler
+from pipelines.engine.transcript import check_finite
+from pipelines.models.context import TextContext
 from pipelines.models.decoder import DecoderModel, Seq2SeqModel
+from pipelines.models.logprobs import HeadOutputs
 
 DEFAULT_STEPS = 8
 _LONGEST_RUN = 0.1
@@ -19,85 +23,106 @@ class Engine:
 
     def __init__(self, model: DecoderModel) -> None:
         self.model = model
-        self.scheduler = Scheduler(model.cache, model.max_batch_size, model.options.max_num_steps or DEFAULT_STEPS)
+        self.scheduler = Scheduler(model.max_batch_size, model.options.max_num_steps or DEFAULT_STEPS)
         self._jobs: dict[Request, Job] = {}
 
-    def add(self, request: Request) -> None:
-        self._jobs[request] = Job(request, self.model.tokenizer, speculate=self.model.options.speculate)
-        self.scheduler.add(self._jobs[request])
+    def add(self, request: Request, owner: Hashable) -> None:
+        """Requests with the same owner share their turns."""
+        job = Job(request, self.model.cache, self.model.tokenizer, speculate=self.model.options.speculate)
+        self._jobs[request] = job
+        self.scheduler.add(job, owner)
 
     def cancel(self, request: Request) -> None:
         if job := self._jobs.pop(request, None):
             self.scheduler.remove(job)
 
-    def step(self) -> list[Update]:
-        """Runs one batch, and returns at most one update for each request."""
+    def step(self) -> list[Event]:
+        """Runs one batch."""
         batch = self.scheduler.schedule()
-        jobs = list(self.scheduler.running)
-        if batch.sources:
-            assert isinstance(self.model, Seq2SeqModel)
-            self.model.encode([pages for pages, _ in batch.sources], [tokens for _, tokens in batch.sources])
-        if batch.feeds:
-            self._run(batch, jobs)
+        jobs = list(batch.feeds)
+        self._encode_sources(jobs)
+        if any(any(feed.counts) for feed in batch.feeds.values()):
+            self._run(batch)
         else:
             self._write(jobs)
-        return [update for job in jobs + batch.failed if (update := self._report(job))]
+        for job in jobs:
+            for context in job.decoding.contexts:
+                self.model.cache.slide_windows(context.held)
+        return [event for job in jobs + batch.failed for event in self._report(job)]
 
-    def _run(self, batch: Batch, jobs: Sequence[Job]) -> None:
-        fed = [pair for feed in batch.feeds for pair in zip(feed.job.contexts, feed.counts, strict=True) if pair[1]]
-        inputs = self.model.prepare_initial_token_inputs(
-            [context.held for context, _ in fed], [context.next_tokens(count) for context, count in fed]
-        )
+    def _encode_sources(self, jobs: Sequence[Job]) -> None:
+        unencoded = {job.source: job.request.source for job in jobs if job.source and job.must_encode}
+        if unencoded:
+            assert isinstance(self.model, Seq2SeqModel)
+            self.model.encode(list(unencoded), list(unencoded.values()))
+
+    def _run(self, batch: Batch) -> None:
+        contexts: list[TextContext] = []
+        chunks, sources = [], []
+        for job, feed in batch.feeds.items():
+            for context, count in zip(job.decoding.contexts, feed.counts, strict=True):
+                if count:
+                    contexts.append(context)
+                    chunks.append(context.next_tokens(count))
+                    sources += [job.source] if job.source else []
+        inputs = self.model.prepare_initial_token_inputs([context.held for context in contexts], chunks, sources)
+
+        jobs = list(batch.feeds)
         deadline = time.perf_counter() + _LONGEST_RUN
-        for left in reversed(range(batch.steps)):
-            self._pass(inputs, batch.feeds)
+        for steps_left in reversed(range(batch.steps)):
+            self._forward(inputs, batch.feeds, contexts)
             self._write(jobs)
-            if not left or time.perf_counter() > deadline:
+            if not steps_left or time.perf_counter() > deadline:
                 return
-            if any(job.error or job.transcript.finish_reason or job.contexts[0].draft for job in jobs):
+            any_ended = any(job.error or job.transcript.finish_reason for job in jobs)
+            if any_ended or any(context.draft for context in contexts):
                 return
-            inputs = self.model.prepare_next_token_inputs([context.tokens[-1] for context, _ in fed], inputs)
+            inputs = self.model.prepare_next_token_inputs([context.tokens[-1] for context in contexts], inputs)
 
-    def _pass(self, inputs: ModelInputs, feeds: Sequence[Feed]) -> None:
+    def _forward(self, inputs: ModelInputs, feeds: Mapping[Job, Feed], fed: Sequence[TextContext]) -> None:
         """One forward pass, and a choice of tokens wherever it reached the end of a sequence."""
-        cache = self.model.cache
-        rows: list[int] = []
-        choosers: list[tuple[Job, int]] = []
+        head_rows: list[int] = []
+        first_rows: dict[Job, int] = {}  # Where each job's rows start in the head's outputs
         end = 0
-        for feed in feeds:
-            chooses = feed.complete and feed.job.chooses
+        for job, feed in feeds.items():
+            chooses = feed.complete and job.decoding.chooses
             if chooses:
-                choosers.append((feed.job, len(rows)))
-            for context, count in zip(feed.job.contexts, feed.counts, strict=True):
+                first_rows[job] = len(head_rows)
+            for context, count in zip(job.decoding.contexts, feed.counts, strict=True):
                 end += count
                 if chooses:
-                    rows += range(end - 1 - len(context.draft), end)
-        head = self.model.extend(inputs, rows).head
-        for context in (context for feed in feeds for context in feed.job.contexts if not context.generated):
-            cache.publish(context.held, context.tokens)
-        if head is None:
+                    head_rows += range(end - 1 - len(context.draft), end)
+        head = self.model.extend(inputs, head_rows).head
+        for context in fed:
+            if not context.generated:  # Other jobs may be waiting for this prompt.
+                self.model.cache.publish(context.held)
+        if head is not None:
+            for job, row in first_rows.items():
+                self._choose(job, head, row)
+
+    def _choose(self, job: Job, head: HeadOutputs, row: int) -> None:
+        try:
+            check_finite(head.normalizers[row])
+            gained = job.decoding.advance(head, row)
+        except Exception as error:  # Whatever one request's options provoke, the others go on.
+            job.error = error
             return
-        for job, row in choosers:
-            try:
-                gained = job.advance(head, row, cache)
-            except Exception as error:  # Whatever one request's options provoke, the others go on.
-                job.error = error
-                continue
-            if gained and job.reports_scores:
-                self.model.record_scores(job.contexts[0], head, row, gained)
+        if gained and job.reports_scores:
+            self.model.record_scores(job.decoding.contexts[0], head, row, gained)
+        job.decoding.drop_rejected()
 
     def _write(self, jobs: Sequence[Job]) -> None:
         """Brings each transcript up to date with its sequence."""
-        live = [job for job in jobs if not job.error and not job.search]
+        live = [job for job in jobs if not job.error and job.decoding.has_one_answer]
         scored = [job for job in live if job.reports_scores]
         scores = self.model.compute_log_probabilities(
-            [job.contexts[0] for job in scored],
+            [job.decoding.contexts[0] for job in scored],
             [job.request.logprobs or 0 for job in scored],
             [job.request.echo is not None for job in scored],
         )
         by_job = dict(zip(scored, scores, strict=True))
         for job in live:
-            context = job.contexts[0]
+            context = job.decoding.contexts[0]
             if not context.generated and context.pending and not job.reports_scores:
                 continue  # Even a request for no tokens has its prompt computed, which warms the cache.
             try:
@@ -105,10 +130,8 @@ class Engine:
             except Exception as error:
                 job.error = error
 
-    def _report(self, job: Job) -> Update | None:
-        update = Update(job.request, error=job.error) if job.error else job.transcript.take()
-        if update:
-            update.cached_tokens = job.cached_tokens or 0
-            if update.final:
-                self.cancel(job.request)
-        return update
+    def _report(self, job: Job) -> Sequence[Event]:
+        events = [Error(job.request, job.error)] if job.error else job.transcript.take(job.cached_tokens or 0)
+        if events and is_last(events[-1]):
+            self.cancel(job.request)
+        return events

@@ -1,82 +1,125 @@
-"""A request in progress: its sequences, and how they grow."""
+"""A request in progress. It answers the scheduler's questions, so only it knows of beams, sources, scores or drafts."""
+
+from collections.abc import Iterable
+from dataclasses import dataclass
 
 from dataprocessing.tokenizer import Tokenizer
-from kvcache.manager import KVCacheManager
-from pipelines.engine.beams import BeamSearch
+from kvcache.manager import CachedSequence, KVCacheManager
+from pipelines.engine.decoding import decoding_for
 from pipelines.engine.request import Request
-from pipelines.engine.sampling import Sampler
-from pipelines.engine.speculation import Speculator
-from pipelines.engine.transcript import Transcript, check_finite
-from pipelines.models.context import TextContext
-from pipelines.models.logprobs import HeadOutputs
+from pipelines.engine.transcript import Transcript
+
+_WORTH_WAITING = 16
+"""Tokens that a job must be about to find in the cache for it to wait a step."""
+
+
+@dataclass(frozen=True)
+class Feed:
+    """A job's part of a batch."""
+
+    counts: list[int]
+    """Tokens for each of its sequences."""
+    cost: int
+    """What it takes of the batch's budget of prompt tokens."""
+    complete: bool
+    """The counts reach the end of every sequence, so the next tokens can be chosen."""
 
 
 class Job:
-    """The scheduler's unit: one sequence, or all the beams of a search."""
+    """One sequence, or all the beams of a search."""
 
-    def __init__(self, request: Request, tokenizer: Tokenizer, *, speculate: bool = False) -> None:
-        sampling = request.sampling
+    def __init__(self, request: Request, cache: KVCacheManager, tokenizer: Tokenizer, *, speculate: bool) -> None:
         self.request = request
-        self.contexts = [TextContext(list(request.tokens), len(request.tokens))]
+        self.width = request.sampling.num_beams
+        """The places that it takes in a batch."""
+        self.decoding = decoding_for(request, cache, speculate=speculate)
         self.transcript = Transcript(request, tokenizer)
-        self.width = sampling.num_beams
-        self.chooses = sampling.max_new_tokens > 0
-        """False where all tokens are known, and only their scores are wanted."""
-        self.search = BeamSearch(sampling) if self.width > 1 and self.chooses else None
+        self.source: CachedSequence | None = None
+        """An encoder-decoder's cross-attention keys and values."""
         self.cached_tokens: int | None = None
         """Of the prompt, when the job first ran."""
         self.error: Exception | None = None
-        self._sampler = Sampler(sampling)
-        self._speculator = Speculator() if speculate else None
-
-    @property
-    def steps_left(self) -> int:
-        return self.request.sampling.max_new_tokens - self.contexts[0].generated
+        self._cache = cache
 
     @property
     def reports_scores(self) -> bool:
-        return self.request.logprobs is not None and not self.search
+        return self.request.logprobs is not None and self.decoding.has_one_answer
 
     @property
-    def owes_scores(self) -> bool:
-        """Whether cached tokens still wait for their turn at the output head."""
-        return self.reports_scores and bool(self.contexts[0].scorable(self.request.echo is not None))
+    def must_encode(self) -> bool:
+        return self.source is not None and not self.source.length
 
-    def advance(self, head: HeadOutputs, row: int, cache: KVCacheManager) -> int:
-        """Chooses tokens from this job's rows of the head, and returns how many a single sequence gained."""
-        check_finite(head.normalizers[row])
-        if self.search:
-            self._advance_beams(self.search, head, row, cache)
-            return 0
-        context = self.contexts[0]
-        draft, context.draft = context.draft, []
-        gained = 0
-        # Each token is chosen exactly as it would be without a draft; a guess that equals it saves a pass.
-        for guess in [*draft, None]:
-            token = self._sampler.choose(head, row + gained, context)
-            context.tokens.append(token)
-            gained += 1
-            if token != guess or self.request.sampling.ends(token):
-                break
-        if self._speculator:
-            if draft:
-                self._speculator.review(len(draft), gained - 1)
-                cache.rewind(context.held, len(context.tokens) - 1)
-            context.draft = self._speculator.guess(context.tokens, max(self.steps_left - 1, 0))
-        return gained
+    def claim(self) -> None:
+        """Takes whatever the prefix cache has of its sequences."""
+        for context in self.decoding.contexts:
+            # The last token always runs: its logits are not kept.
+            context.cache = self._cache.claim(context.tokens[:-1], salt=self.request.source)
 
-    def _advance_beams(self, search: BeamSearch, head: HeadOutputs, row: int, cache: KVCacheManager) -> None:
-        parents, prompt_length = self.contexts, len(self.request.tokens)
-        childless = dict(enumerate(parents))
-        children = []
-        for parent, token in search.advance(head, row, parents):
-            held = childless.pop(parent).held if parent in childless else cache.fork(parents[parent].held)
-            children.append(TextContext([*parents[parent].tokens, token], prompt_length, held))
-        if not children:
-            # The winner goes on as a sequence of known tokens, to be written out and, if wanted, scored.
-            winner = TextContext(search.best, prompt_length, cache.fork(parents[0].held))
-            cache.rewind(winner.held, prompt_length)
-            children, self.search, self.chooses = [winner], None, False
-        self.contexts = children
-        for context in childless.values():
-            cache.release(context.held)
+    def awaits(self, others: Iterable["Job"]) -> bool:
+        """Whether one of these jobs is about to compute what this one, once it has claimed, would compute too."""
+        context = self.decoding.contexts[0]
+        wanted = min(context.cached + _WORTH_WAITING, len(context.tokens) - 1)
+        can_share = self._cache.prefix_cache and wanted > context.cached
+        for other in others:
+            if other.request.source != self.request.source:
+                continue
+            if other.must_encode:
+                return True
+            is_ahead = other.decoding.contexts[0].cached < wanted <= len(other.request.tokens)
+            if can_share and is_ahead and other.request.tokens[:wanted] == context.tokens[:wanted]:
+                return True
+        return False
+
+    def reserve_known(self, running: Iterable["Job"]) -> bool:
+        """Takes the pages for its source and for all its known tokens, so that it will not stall halfway."""
+        if self.request.source and self.source is None:
+            twins = (other.source for other in running if other.request.source == self.request.source)
+            encoded = next((source for source in twins if source and source.length), None)
+            self.source = self._cache.fork(encoded) if encoded else self._cache.claim()
+        if self.source and self.must_encode and not self._cache.reserve(self.source, len(self.request.source)):
+            return False
+        return all(self._cache.reserve_ahead(context.held, context.pending) for context in self.decoding.contexts)
+
+    def plan(self, budget: int) -> Feed | None:
+        """What it would feed the model under this budget; None if that lets it do nothing."""
+        contexts = self.decoding.contexts
+        encoding = len(self.request.source) if self.must_encode else 0
+        if self.reports_scores and contexts[0].scorable(self.request.echo is not None):
+            return Feed([0], encoding, complete=False)  # Its cached tokens first go through the output head.
+        budget = max(budget - encoding, 0)
+        # A sequence's last token costs nothing, so decoding never waits; and beams reach theirs together.
+        costs = [max(context.pending - 1, 0) for context in contexts]
+        if sum(costs) <= budget:
+            counts = [context.pending + len(context.draft) for context in contexts]
+            return Feed(counts, encoding + sum(costs), complete=True)
+        counts = []
+        for cost in costs:
+            counts.append(min(cost, budget - sum(counts)))
+        return Feed(counts, encoding + budget, complete=False) if budget or encoding else None
+
+    def reserve(self, counts: list[int]) -> bool:
+        """Makes room for so many tokens in each of its sequences."""
+        for context, count in zip(self.decoding.contexts, counts, strict=True):
+            if count and not self._cache.reserve(context.held, count):
+                return False
+        return True
+
+    def steps_ahead(self, feed: Feed) -> int:
+        """How many passes of one token it could take, this one included, without asking the scheduler."""
+        context = self.decoding.contexts[0]
+        is_decoding = self.width == 1 and feed.complete and feed.counts == [1] and context.generated > 0
+        return self.request.sampling.max_new_tokens - context.generated if is_decoding else 1
+
+    def note_start(self) -> None:
+        if self.cached_tokens is None:
+            self.cached_tokens = self.decoding.contexts[0].cached
+
+    def release(self) -> None:
+        """Gives back all that it holds, and leaves what it has computed in the prefix cache."""
+        for context in self.decoding.contexts:
+            self._cache.publish(context.held)
+            self._cache.release(context.held)
+            context.cache, context.draft = None, []
+        if self.source:
+            self._cache.release(self.source)
+            self.source = None

@@ -9,12 +9,13 @@ import numpy as np
 
 from dataprocessing.infill import infill_frame
 from dataprocessing.tokenizer import readable_bytes
-from kvcache.params import PAGE_SIZE, pages_for
-from pipelines.engine.request import LogitBias, Request, Sampling
+from pipelines.checks import is_list
+from pipelines.engine.request import Request
+from pipelines.engine.sampling import LogitBias, Sampling
 from pipelines.engine.settings import GenerationDefaults
 from pipelines.errors import ContextLengthError, OptionError, PipelinesError, user_errors
 from pipelines.models.decoder import DecoderModel, Seq2SeqModel
-from pipelines.options import GenerationOptions, is_list
+from pipelines.options import GenerationOptions
 
 if TYPE_CHECKING:
     from dataprocessing.chat import ChatTemplate
@@ -59,7 +60,9 @@ class RequestBuilder:
     def _build(self, shared: _Shared, prompt: Prompt) -> Request:
         options = shared.options
         conversation = self._conversation(prompt, options)
-        text = self._render(conversation) if conversation else prompt if isinstance(prompt, str) else None
+        text = prompt if isinstance(prompt, str) else None
+        if conversation:
+            text = self._render(conversation)
         ids: list[Any]
         endings = self._turn_ends if conversation else []
         if shared.infill:
@@ -229,7 +232,7 @@ class RequestBuilder:
 
     def _room(self, prompt: int, source: int, beams: int, wanted: int | None) -> int:
         """How many tokens may be generated: those wanted, or all that fit."""
-        in_pool = max(self.model.cache.pool.size - pages_for(source), 0) // beams * PAGE_SIZE
+        in_pool = self.model.cache.longest(beams, source)
         limit = min(self.model.max_length, in_pool)
         needed = 1 if wanted is None else wanted
         if prompt + needed <= limit:

@@ -2,11 +2,11 @@
 
 import functools
 import random
-from typing import TYPE_CHECKING
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, Literal, NamedTuple
 
 import numpy as np
 
-from pipelines.engine.request import Sampling
 from pipelines.errors import PipelinesError
 from pipelines.models.context import TextContext
 from pipelines.models.logprobs import HeadOutputs
@@ -16,6 +16,41 @@ if TYPE_CHECKING:
 
 ALL_BANNED = "the options ban every token that could come next"
 _BLOCK = 256
+
+
+class LogitBias(NamedTuple):
+    ids: np.ndarray
+    values: np.ndarray
+
+
+@dataclass(frozen=True, kw_only=True)
+class Sampling:
+    """A request's settled choices. A field with the name of a generation option gets that option's value."""
+
+    max_new_tokens: int
+    min_new_tokens: int = 0
+    eos_ids: frozenset[int] = frozenset()
+    ignore_eos: bool = False
+    stops: tuple[str, ...] = ()
+    temperature: float = 0.0
+    top_k: int = 0
+    top_p: float = 1.0
+    min_p: float = 0.0
+    seed: str | None = None
+    repetition_penalty: float = 1.0
+    presence_penalty: float = 0.0
+    frequency_penalty: float = 0.0
+    logit_bias: LogitBias | None = None
+    no_repeat_ngram_size: int = 0
+    forced_bos: int | None = None
+    forced_eos: int | None = None
+    num_beams: int = 1
+    length_penalty: float = 1.0
+    early_stopping: bool | Literal["never"] = False
+    grammar: "Grammar | None" = None
+
+    def ends(self, token: int) -> bool:
+        return token in self.eos_ids and not self.ignore_eos
 
 
 def only_bans(sampling: Sampling, context: TextContext) -> list[int] | None:

@@ -1,163 +1,184 @@
-"""Chooses the next batch under a token budget. It holds no tensors and does no I/O."""
+"""Chooses the next batch. It counts places, tokens and pages, and asks each job for the rest.
+
+The jobs of one caller's request wait in a line of their own, and lines take turns: a batch is dealt one job from each
+line, then a second, until it is full. A job that gets no place keeps its pages and pauses. Lines that got nothing are
+dealt to first in the next step.
+
+When pages run out, the job furthest back in its line gives its own up, and is computed again later. Between equal
+places, the line that has waited longest for a job to end is the stronger, so its first job always ends.
+"""
 
 import itertools
-from collections import deque
+from collections import OrderedDict, deque
+from collections.abc import Hashable
 from dataclasses import dataclass, field
 
-from kvcache.manager import CachedSequence, KVCacheManager
-from pipelines.engine.job import Job
+from kvcache.params import PREFILL_CHUNK
+from pipelines.engine.job import Feed, Job
 from pipelines.errors import PipelinesError
 
-TOKEN_BUDGET = 512
-"""Prompt tokens in a step: the longest that a prefill keeps other streams waiting."""
-_WORTH_WAITING = 16
-"""Tokens that a request must be about to find in the cache for it to wait a step."""
+_NO_ROOM = "the KV cache has no room: open sequences hold its pages; close some"
 
 
-@dataclass(frozen=True)
-class Feed:
-    job: Job
-    counts: list[int]
-    """Tokens for each of its sequences."""
-    complete: bool
-    """They reach the end of every sequence, so the next tokens can be chosen."""
+@dataclass(eq=False)
+class _Line:
+    owner: Hashable
+    since: int
+    """When it came, or when its first job last ended."""
+    running: list[Job] = field(default_factory=list)
+    """The jobs that hold pages."""
+    waiting: deque[Job] = field(default_factory=deque)
 
 
 @dataclass
 class Batch:
+    places: int
+    """Sequences that it may still take."""
     budget: int
     """Prompt tokens that it may still take."""
-    feeds: list[Feed] = field(default_factory=list)
-    sources: list[tuple[CachedSequence, list[int]]] = field(default_factory=list)
-    """To be encoded first."""
+    feeds: dict[Job, Feed] = field(default_factory=dict)
     steps: int = 1
     """Decode steps for which pages are reserved."""
     failed: list[Job] = field(default_factory=list)
+    short_of_pages: bool = False
 
 
 class Scheduler:
-    """First come, first served. When pages run out, the youngest job gives its own back and waits again."""
-
-    def __init__(
-        self, cache: KVCacheManager, max_batch_size: int, max_steps: int, token_budget: int = TOKEN_BUDGET
-    ) -> None:
-        self.cache = cache
+    def __init__(self, max_batch_size: int, max_steps: int, token_budget: int = PREFILL_CHUNK) -> None:
         self.max_batch_size = max_batch_size
         self.max_steps = max_steps
         self.token_budget = token_budget
-        self.waiting: deque[Job] = deque()
-        self.running: list[Job] = []
+        self.running: dict[Job, None] = {}
         self.preemptions = 0
+        self._lines: OrderedDict[Hashable, _Line] = OrderedDict()  # In the order of their turns
+        self._line_of: dict[Job, _Line] = {}
+        self._dealt_to: list[_Line] = []  # In this step
+        self._clock = itertools.count()
 
-    def add(self, job: Job) -> None:
-        self.waiting.append(job)
+    def add(self, job: Job, owner: Hashable) -> None:
+        if owner not in self._lines:
+            self._lines[owner] = _Line(owner, next(self._clock))
+        self._line_of[job] = self._lines[owner]
+        self._lines[owner].waiting.append(job)
 
     def remove(self, job: Job) -> None:
+        line = self._line_of.pop(job)
         if job in self.running:
-            self.running.remove(job)
-            self._release(job)
-        elif job in self.waiting:
-            self.waiting.remove(job)
+            if job is line.running[0]:
+                line.since = next(self._clock)
+            self._stop(job, line)
+        else:
+            line.waiting.remove(job)
+        if not line.running and not line.waiting:
+            del self._lines[line.owner]
 
     def schedule(self) -> Batch:
-        batch = Batch(self.token_budget)
-        preemptions = self.preemptions
-        for job in list(self.running):
-            while job.contexts[0].cache and not self._feed(job, batch):
-                self.preemptions += 1
-                self.waiting.appendleft(self.running.pop())
-                self._release(self.waiting[0])
-        if self.preemptions == preemptions or not self.running:
-            self._admit(batch)
+        batch = Batch(self.max_batch_size, self.token_budget)
+        self._dealt_to = self._lines_with_a_turn()
+        turns = deque((line, self._offered(line)) for line in self._dealt_to)
+        while turns:
+            line, jobs = turns.popleft()
+            if jobs and self._take_turn(jobs.popleft(), line, batch):
+                turns.append((line, jobs))
+        for line in dict.fromkeys(self._line_of[job] for job in batch.feeds):
+            self._lines.move_to_end(line.owner)
         self._reserve_steps(batch)
         return batch
 
-    def _feed(self, job: Job, batch: Batch) -> bool:
-        """Adds the job's next tokens to the batch, if it is ready for any. False if pages are lacking."""
-        source = job.contexts[0].held.source
-        if job.owes_scores or (source and not source.length and len(job.contexts) > 1):
-            return True
-        for context in job.contexts[1:] if source else ():  # Beams that resume share the source, once encoded.
-            context.held.source = context.held.source or (source and self.cache.fork(source))
-        # A sequence's last token costs nothing, so decoding never waits; and beams reach theirs together.
-        costs = [max(context.pending - 1, 0) for context in job.contexts]
-        complete = sum(costs) <= max(batch.budget, 0)
-        if complete:
-            counts = [context.pending + len(context.draft) for context in job.contexts]
-        else:
-            earlier = itertools.accumulate(costs, initial=0)
-            counts = [max(min(cost, batch.budget - used), 0) for cost, used in zip(costs, earlier, strict=False)]
-        if not all(self.cache.reserve(c.held, n) for c, n in zip(job.contexts, counts, strict=True) if n):
+    def _lines_with_a_turn(self) -> list[_Line]:
+        """Those that have begun, and the next ones up to the batch size. More would only hold pages and pause."""
+        vacancies = self.max_batch_size - len({self._line_of[job] for job in self.running})
+        lines = []
+        for line in self._lines.values():
+            if line.running:
+                lines.append(line)
+            elif vacancies > 0:
+                lines.append(line)
+                vacancies -= 1
+        return lines
+
+    def _offered(self, line: _Line) -> deque[Job]:
+        return deque([*line.running, *itertools.islice(line.waiting, self.max_batch_size)])
+
+    def _take_turn(self, job: Job, line: _Line, batch: Batch) -> bool:
+        """Adds a job to the batch if it can. Returns whether the jobs behind it may try."""
+        if job.width > batch.places:
             return False
-        if any(counts):
-            batch.feeds.append(Feed(job, counts, complete))
-            batch.budget -= sum(costs if complete else counts)
+        if job in self.running:
+            self._continue(job, line, batch)
+            return job in self.running
+        if batch.budget <= 0 or (line.running and batch.short_of_pages):
+            return False
+        job.claim()
+        if job.awaits([*batch.feeds, *(each.running[0] for each in self._dealt_to if each.running)]):
+            job.release()
+            return True
+        return self._start(job, line, batch)
+
+    def _continue(self, job: Job, line: _Line, batch: Batch) -> None:
+        feed = job.plan(batch.budget)
+        if feed is None:
+            return
+        while not job.reserve(feed.counts):
+            victim = self._weakest()
+            if victim is job and len(self.running) == 1 and self._is_eldest(line):
+                self._fail(job, batch)
+                return
+            self._preempt(victim, batch)
+            if victim is job:
+                return
+        self._feed(job, feed, batch)
+
+    def _start(self, job: Job, line: _Line, batch: Batch) -> bool:
+        """A line's first job may take pages from other lines' later jobs; the eldest line's, from any job."""
+        while not (job.reserve_known(self.running) and (feed := job.plan(batch.budget)) and job.reserve(feed.counts)):
+            batch.short_of_pages = True
+            has_priority = not line.running and self._is_eldest(line)
+            may_preempt = not line.running and any(len(other.running) > 1 for other in self._dealt_to)
+            if may_preempt or (has_priority and self.running):
+                self._preempt(self._weakest(), batch)
+                continue
+            job.release()
+            if has_priority:
+                self._fail(job, batch)
+            return False
+        job.note_start()
+        line.waiting.remove(job)
+        line.running.append(job)
+        self.running[job] = None
+        self._feed(job, feed, batch)
         return True
 
-    def _admit(self, batch: Batch) -> None:
-        free = self.max_batch_size - sum(job.width for job in self.running)
-        for job in list(itertools.islice(self.waiting, self.max_batch_size)):
-            if batch.budget <= 0 or job.width > free:
-                return
-            started = self._start(job, batch)
-            if started:
-                self.waiting.remove(job)
-                self.running.append(job)
-                free -= job.width
-                self._feed(job, batch)
-            elif started is None:
-                continue
-            elif self.running:
-                return
-            else:
-                job.error = PipelinesError("the KV cache has no room: open sequences hold its pages; close some")
-                batch.failed.append(job)
+    def _feed(self, job: Job, feed: Feed, batch: Batch) -> None:
+        batch.feeds[job] = feed
+        batch.places -= job.width
+        batch.budget -= feed.cost
 
-    def _start(self, job: Job, batch: Batch) -> bool | None:
-        """Gives a job the pages for all its known tokens. None if another job is about to compute its prefix."""
-        source = job.request.source
-        for context in job.contexts:
-            # The last token always runs: its logits are not kept.
-            context.cache = self.cache.claim(context.tokens[:-1], source)
-        twin = next((each for each in self.running if source and each.request.source == source), None)
-        encoded = twin.contexts[0].held.source if twin else None
-        if (encoded and not encoded.length) or self._is_coming(job):
-            self._release(job)
-            return None
-        fits = all(self.cache.reserve(context.held, context.pending) for context in job.contexts)
-        if source and fits:
-            job.contexts[0].held.source = pages = self.cache.fork(encoded) if encoded else self.cache.claim()
-            fits = bool(encoded) or self.cache.reserve(pages, len(source))
-            if fits and not encoded:
-                batch.sources.append((pages, source))
-                batch.budget -= len(source)
-        if not fits:
-            self._release(job)
-        elif job.cached_tokens is None:
-            job.cached_tokens = job.contexts[0].cached
-        return fits
+    def _fail(self, job: Job, batch: Batch) -> None:
+        job.error = PipelinesError(_NO_ROOM)
+        batch.failed.append(job)
 
-    def _is_coming(self, job: Job) -> bool:
-        context = job.contexts[0]
-        wanted = min(context.cached + _WORTH_WAITING, len(context.tokens) - 1)
-        return (self.cache.prefix_cache and wanted > context.cached) and any(
-            other.contexts[0].cached < wanted <= other.contexts[0].prompt_length
-            and other.request.source == job.request.source
-            and other.request.tokens[:wanted] == context.tokens[:wanted]
-            for other in self.running
-        )
+    def _is_eldest(self, line: _Line) -> bool:
+        return line.since == min(other.since for other in self._dealt_to)
+
+    def _weakest(self) -> Job:
+        return max(self._dealt_to, key=lambda line: (len(line.running), line.since)).running[-1]
+
+    def _preempt(self, job: Job, batch: Batch) -> None:
+        line = self._line_of[job]
+        self._stop(job, line)
+        line.waiting.appendleft(job)
+        self._lines.move_to_end(line.owner, last=False)
+        batch.feeds.pop(job, None)
+        batch.short_of_pages = True
+        self.preemptions += 1
+
+    def _stop(self, job: Job, line: _Line) -> None:
+        job.release()
+        line.running.remove(job)
+        del self.running[job]
 
     def _reserve_steps(self, batch: Batch) -> None:
-        jobs = [feed.job for feed in batch.feeds]
-        decoding = all(feed.counts == [1] and feed.complete and feed.job.width == 1 for feed in batch.feeds)
-        if jobs and decoding and len(jobs) == len(self.running) and all(job.contexts[0].generated for job in jobs):
-            steps = min(self.max_steps, *(job.steps_left for job in jobs))
-            if steps > 1 and all(self.cache.reserve(job.contexts[0].held, steps) for job in jobs):
-                batch.steps = steps
-
-    def _release(self, job: Job) -> None:
-        for context in job.contexts:
-            self.cache.rewind(context.held, min(context.cached, len(context.tokens)))  # Less any unchecked draft
-            self.cache.publish(context.held, context.tokens)
-            self.cache.release(context.held)
-            context.cache, context.draft = None, []
+        steps = min([self.max_steps, *(job.steps_ahead(feed) for job, feed in batch.feeds.items())])
+        if steps > 1 and all(job.reserve([steps]) for job in batch.feeds):
+            batch.steps = steps

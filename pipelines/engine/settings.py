@@ -5,18 +5,14 @@ import logging
 from collections.abc import Mapping
 from typing import Any
 
-from pipelines.engine.request import Sampling
+from pipelines.engine.sampling import Sampling
 from pipelines.errors import OptionError, PipelinesError
 from pipelines.options import GenerationOptions
 
 _SAMPLING = ("temperature", "top_k", "top_p", "min_p")
-_SAME_NAME = (
-    *_SAMPLING,
-    *("max_new_tokens", "min_new_tokens", "repetition_penalty", "no_repeat_ngram_size"),
-    *("num_beams", "length_penalty", "early_stopping"),
-    *("decoder_start_token_id", "forced_bos_token_id", "forced_eos_token_id"),
-)
-_UNDERSTOOD = {*_SAME_NAME, "do_sample", "max_length", "min_length", "bos_token_id", "eos_token_id"}
+_IN_CHECKPOINT = [name for name, option in GenerationOptions.declared() if option.in_checkpoint]
+_UNDERSTOOD = {*_IN_CHECKPOINT, "do_sample", "max_length", "min_length", "bos_token_id", "eos_token_id"}
+_SAME_NAME = [field.name for field in dataclasses.fields(Sampling) if field.name in dict(GenerationOptions.declared())]
 _WITHOUT_EFFECT = ("_", "output_", "return_", "pad_token_id", "use_cache", "cache_", "transformers_version")
 _NEUTRAL_AT_ONE = {"typical_p", "num_beam_groups", "num_return_sequences", "encoder_repetition_penalty"}
 _log = logging.getLogger("pipelines")
@@ -30,7 +26,8 @@ class GenerationDefaults:
         self.samples = bool(config.get("do_sample"))
         ends = config.get("eos_token_id", [])
         self.eos_ids = frozenset(ends if isinstance(ends, list) else [ends])
-        known = {key: config[key] for key in _SAME_NAME if key in config and (self.samples or key not in _SAMPLING)}
+        followed = [key for key in _IN_CHECKPOINT if self.samples or key not in _SAMPLING]
+        known = {key: config[key] for key in followed if key in config}
         try:
             self.options = GenerationOptions(**known)
         except OptionError as error:
@@ -41,8 +38,11 @@ class GenerationDefaults:
                 _log.warning("The generation config of %s sets %s = %r, which is not supported.", name, key, value)
 
     def pick(self, options: GenerationOptions, name: str, fallback: Any = None) -> Any:
-        given = (getattr(each, name) for each in (options, self.options))
-        return next((value for value in given if value is not None), fallback)
+        """The user's value, or else the config's."""
+        for value in (getattr(options, name), getattr(self.options, name)):
+            if value is not None:
+                return value
+        return fallback
 
     def max_new_tokens(self, prompt_length: int) -> int | None:
         """The config's `max_length` counts the prompt; one that the prompt already reaches is no limit."""
@@ -67,28 +67,22 @@ class GenerationDefaults:
             if beams == 1 and getattr(options, name) is not None:
                 raise OptionError(name, "applies only to beam search; set the number of beams above 1")
         bos, eos = (self.pick(options, f"forced_{end}_token_id", -1) for end in ("bos", "eos"))
-        sampling = Sampling(
-            max_new_tokens=0,
-            min_new_tokens=self.pick(options, "min_new_tokens", self.config.get("min_length", 0) - prompt_length),
-            eos_ids=self.eos_ids,
-            ignore_eos=options.ignore_eos,
-            stops=options.stops,
-            temperature=0.0 if beams > 1 else temperature,
-            top_k=self.pick(options, "top_k", 0),
-            top_p=self.pick(options, "top_p", 1.0),
-            min_p=self.pick(options, "min_p", 0.0),
-            seed=None if options.seed is None else str(options.seed),
-            repetition_penalty=self.pick(options, "repetition_penalty", 1.0),
-            presence_penalty=options.presence_penalty,
-            frequency_penalty=options.frequency_penalty,
-            no_repeat_ngram_size=self.pick(options, "no_repeat_ngram_size", 0),
-            # As in transformers, the config's BOS is forced only where the decoder starts from one token.
-            forced_bos=bos if bos >= 0 and (prompt_length == 1 or options.forced_bos_token_id is not None) else None,
-            forced_eos=eos if eos >= 0 else None,
-            num_beams=beams,
-            length_penalty=self.pick(options, "length_penalty", 1.0),
-            early_stopping=self.pick(options, "early_stopping", False),
-        )
+        given = {name: value for name in _SAME_NAME if (value := self.pick(options, name)) is not None}
+        # As in transformers, the config's BOS is forced only where the decoder starts from one token.
+        forces_bos = bos >= 0 and (prompt_length == 1 or options.forced_bos_token_id is not None)
+        settled = {
+            "max_new_tokens": 0,
+            "min_new_tokens": self.pick(options, "min_new_tokens", self.config.get("min_length", 0) - prompt_length),
+            "eos_ids": self.eos_ids,
+            "stops": options.stops,
+            "temperature": 0.0 if beams > 1 else temperature,
+            "seed": None if options.seed is None else str(options.seed),
+            "logit_bias": None,
+            "forced_bos": bos if forces_bos else None,
+            "forced_eos": eos if eos >= 0 else None,
+            "num_beams": beams,
+        }
+        sampling = Sampling(**given | settled)
         return _for_grammar(sampling, options) if constrained else sampling
 
 

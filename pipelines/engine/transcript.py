@@ -6,7 +6,8 @@ from collections.abc import Sequence
 
 from dataprocessing.detokenizer import Detokenizer
 from dataprocessing.tokenizer import Tokenizer
-from pipelines.engine.request import Candidate, FinishReason, Request, ScoredToken, Update
+from pipelines.engine.events import Candidate, End, Event, FinishReason, ScoredToken, Scores, Text
+from pipelines.engine.request import Request
 from pipelines.errors import PipelinesError
 from pipelines.models.logprobs import TokenScore
 
@@ -21,7 +22,8 @@ class Transcript:
         self._request = request
         self._tokenizer = tokenizer
         self._text = Detokenizer(request.sampling.stops)
-        self._update = Update(request)
+        self._new_text = ""
+        self._new_ids: list[int] = []
         self._scores: deque[TokenScore] = deque()
         self._held: deque[tuple[ScoredToken, int]] = deque()  # With the end of its text, until that is released
         self._next = 0 if request.echo is not None else len(request.tokens)
@@ -42,14 +44,14 @@ class Transcript:
                 silent = self._tokenizer.is_special(token) or sampling.ends(token)
                 piece = b"" if silent else self._tokenizer.piece(token, self._at_start)
                 self._at_start &= silent
-                self._update.token_ids.append(token)
+                self._new_ids.append(token)
             else:
                 assert request.echo is not None
                 piece = request.echo[self._next]
             if generated and self._tokenizer.is_special(token):
-                self._update.text += self._text.push_special(self._tokenizer.piece(token).decode())
+                self._new_text += self._text.push_special(self._tokenizer.piece(token).decode())
             else:
-                self._update.text += self._text.push(piece, may_stop=generated)
+                self._new_text += self._text.push(piece, may_stop=generated)
             if request.logprobs is not None:
                 self._hold(token, piece, self._scores.popleft() if scored else None)
             self._next += 1
@@ -58,20 +60,28 @@ class Transcript:
         if not self.finish_reason and self._next == len(request.tokens) + sampling.max_new_tokens:
             self._finish("length")
 
-    def take(self) -> Update | None:
+    def take(self, cached_tokens: int) -> list[Event]:
         """What has become final since the last call."""
-        update, released = self._update, self._text.released
+        events: list[Event] = []
+        if self._new_text or self._new_ids:
+            events.append(Text(self._request, self._new_text, self._new_ids))
+            self._new_text, self._new_ids = "", []
+        if scored := self._released_scores():
+            events.append(Scores(self._request, scored))
+        if self.finish_reason:
+            generated = self._next - len(self._request.tokens)
+            events.append(End(self._request, self.finish_reason, generated, cached_tokens))
+        return events
+
+    def _released_scores(self) -> list[ScoredToken]:
+        scored, released = [], self._text.released
         while self._held and (self._held[0][1] <= released or self.finish_reason):
             entry, end = self._held.popleft()
             if self._text.stopped and end > released:
                 kept = entry.piece.decode(errors="ignore")[: max(released - entry.offset, 0)]
                 entry = entry._replace(piece=kept.encode(), offset=min(entry.offset, released))
-            update.scored.append(entry)
-        update.finish_reason = self.finish_reason
-        if not (update.text or update.token_ids or update.scored or update.final):
-            return None
-        self._update = Update(self._request)
-        return update
+            scored.append(entry)
+        return scored
 
     def _hold(self, token: int, piece: bytes, score: TokenScore | None) -> None:
         top = []
@@ -82,5 +92,5 @@ class Transcript:
         self._held.append((entry, self._text.decoded + self._text.is_mid_character))
 
     def _finish(self, reason: FinishReason) -> None:
-        self._update.text += self._text.flush()
+        self._new_text += self._text.flush()
         self.finish_reason = "stop" if self._text.stopped else reason

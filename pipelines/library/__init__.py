@@ -1,1 +1,1 @@
-"""The objects behind the public Python API. Import them from `pipelines`."""
+"""The public Python API: it checks a caller's arguments, and hands the work to the runtime."""

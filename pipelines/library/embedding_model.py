@@ -1,25 +1,25 @@
-"""A loaded encoder: embeddings, or a cross-encoder's scores."""
+"""A loaded model that gives embeddings, or a cross-encoder's scores."""
 
 from collections.abc import Iterable, Mapping, Sequence
-from typing import Any
 
 import numpy as np
 
-from pipelines.bundle.resolve import Bundle
+from pipelines.checks import check_number, check_switch
+from pipelines.engine.request import PoolingRequest
 from pipelines.errors import OptionError, user_errors
-from pipelines.library.embedder import Embedder, Task
-from pipelines.library.results import Ranked, ranking
 from pipelines.library.text_encoder import TextEncoder
-from pipelines.models.encoder import EncoderModel
-from pipelines.options import LoadOptions, check_number, check_switch
+from pipelines.options import EmbeddingOptions
+from pipelines.runtime.embedder import HostedEmbedder
+from pipelines.runtime.replies import all_finished
+from pipelines.runtime.results import Ranked, ranking
 
 
 class EmbeddingModel:
-    """Made by `pipelines.load`. Safe to call from several threads."""
+    """Made by `pipelines.load`. Safe to call from several threads, whose texts run in one batch."""
 
-    def __init__(self, bundle: Bundle, options: LoadOptions) -> None:
-        self._model = EncoderModel(bundle, options)
-        self._embedder = Embedder(self._model)
+    def __init__(self, hosted: HostedEmbedder) -> None:
+        self._hosted = hosted
+        self._model = hosted.model
 
     @property
     def max_length(self) -> int:
@@ -41,12 +41,14 @@ class EmbeddingModel:
         truncate: bool = True,
     ) -> np.ndarray:
         """A float32 vector for a text, or one row for each of several. Unset options are the model's own."""
-        make, width = self._embedder.embedding_tasks(
+        options = EmbeddingOptions(
             pooling=pooling, normalize=normalize, prompt_name=prompt_name, dimensions=dimensions, truncate=truncate
         )
-        _check_texts("texts", [texts] if isinstance(texts, str) else texts)
-        vectors = self._run([make(text) for text in ([texts] if isinstance(texts, str) else texts)])
-        return vectors[0] if isinstance(texts, str) else np.array(vectors, np.float32).reshape(-1, width)
+        make, width = self._hosted.builder.for_embedding(options)
+        if isinstance(texts, str):
+            return self._run([make(texts)], width)[0]
+        _check_texts("texts", texts)
+        return self._run([make(text) for text in texts], width)
 
     def rerank(
         self, query: str, documents: Sequence[str], *, top_n: int | None = None, truncate: bool = True
@@ -54,17 +56,19 @@ class EmbeddingModel:
         """The documents by a cross-encoder's score, best first."""
         check_number("top_n", top_n, 1, whole=True)
         _check_texts("documents", documents)
-        make = self._embedder.reranking_tasks(query, truncate=truncate)
-        return ranking(self._run([make(document) for document in documents]), top_n)
+        make = self._hosted.builder.for_reranking(query, truncate=truncate)
+        scores = self._run([make(document) for document in documents], width=1)
+        return ranking(scores[:, 0].tolist(), top_n)
 
     def text_encoder(self, *, granularity: int = 32) -> TextEncoder:
         """For callers that need a state for every token."""
         longest = self._model.length_limit("max_length", self._model.options.max_length)
-        return TextEncoder(self._model, longest, granularity, self._embedder.exclusive)
+        return TextEncoder(self._hosted, longest, granularity)
 
-    def _run(self, tasks: list[Task]) -> list[Any]:
-        self._embedder.warn_of_cuts(sum(task.truncated for task in tasks))
-        return self._embedder.run(tasks)
+    def _run(self, requests: list[PoolingRequest], width: int) -> np.ndarray:
+        self._hosted.builder.warn_of_cuts(sum(request.truncated for request in requests))
+        vectors = [reply.vector for reply in all_finished(self._hosted, requests)]
+        return np.array(vectors, np.float32).reshape(-1, width)
 
 
 def _check_texts(name: str, texts: object) -> None:

@@ -6,19 +6,14 @@ from pathlib import Path
 from typing import Any
 
 from pipelines.bundle.export import check_target, export_bundle
-from pipelines.bundle.resolve import Bundle, resolve
+from pipelines.bundle.resolve import resolve
+from pipelines.checks import PathLike, check_kind, check_switch, checked_path
 from pipelines.errors import OptionError, user_errors
 from pipelines.library.embedding_model import EmbeddingModel
 from pipelines.library.language_model import LanguageModel
-from pipelines.options import (
-    BUILD_OPTIONS,
-    LoadOptions,
-    PathLike,
-    check_kind,
-    check_switch,
-    checked_path,
-    from_keywords,
-)
+from pipelines.options import LoadOptions
+from pipelines.runtime.generator import HostedGenerator
+from pipelines.runtime.host import HOST, find
 
 
 def load(model: PathLike | None = None, **options: Any) -> Any:
@@ -27,15 +22,9 @@ def load(model: PathLike | None = None, **options: Any) -> Any:
     Returns a `LanguageModel` for a decoder or an encoder-decoder, and an `EmbeddingModel` for an encoder.
     The options are the command line's model options, such as `quantization_encoding="q8_0"` or `max_length=2048`.
     """
-    settings = from_keywords(LoadOptions, options)
-    return start(find(model, settings), settings)
-
-
-@user_errors()
-def find(model: PathLike | None, options: LoadOptions) -> Bundle:
-    if options.save_to_serialized_model_path is not None:
-        check_target(Path(options.save_to_serialized_model_path).expanduser())
-    return resolve(_name(model), options)
+    settings = LoadOptions.from_keywords(options)
+    hosted = HOST.load(find(_name(model), settings), settings)
+    return LanguageModel(hosted) if isinstance(hosted, HostedGenerator) else EmbeddingModel(hosted)
 
 
 def _name(model: PathLike | None) -> str | None:
@@ -43,14 +32,6 @@ def _name(model: PathLike | None) -> str | None:
         return None
     checked_path("model", model)
     return os.fspath(model)
-
-
-@user_errors()
-def start(bundle: Bundle, options: LoadOptions) -> LanguageModel | EmbeddingModel:
-    loaded = (EmbeddingModel if bundle.plan.architecture.kind == "encoder" else LanguageModel)(bundle, options)
-    if options.save_to_serialized_model_path is not None:
-        export_bundle(bundle, Path(options.save_to_serialized_model_path))
-    return loaded
 
 
 @user_errors()
@@ -62,9 +43,9 @@ def export(
     Without `weights` it holds only the graphs, for any checkpoint of the same shape. With `devices="gpu"`,
     a `target` such as "sm_90a" compiles for that GPU on a machine without one.
     """
-    settings = from_keywords(LoadOptions, options)
-    for name, value in options.items():
-        if name not in BUILD_OPTIONS and value is not None:
+    settings = LoadOptions.from_keywords(options)
+    for name, option in LoadOptions.declared():
+        if not option.in_bundle and options.get(name) is not None:
             raise OptionError(name, "is not stored in a bundle; give it when the bundle is loaded")
     check_switch("weights", weights)
     check_kind("target", target, str, "text")

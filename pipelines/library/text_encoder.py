@@ -1,18 +1,19 @@
 """Hidden states for every token, within a memory bound that the caller sets."""
 
 import numbers
-from collections.abc import Callable, Sequence
-from contextlib import AbstractContextManager
+import threading
+from collections.abc import Sequence
 
 import numpy as np
 
+from architectures.strategies.base import Batcher
 from kvcache.params import pages_for
+from pipelines.checks import check_kind, check_number, is_list
 from pipelines.errors import PipelinesError
 from pipelines.machine import available_memory, human_size
-from pipelines.models.base import PipelineModel
-from pipelines.models.batching import Batcher
-from pipelines.models.encoder import Segment, encode
-from pipelines.options import check_kind, check_number, is_list
+from pipelines.models.capacity import uniform_capacity
+from pipelines.models.pooling import Segment
+from pipelines.runtime.hosted import HostedModel
 
 Shape = tuple[int, int]
 
@@ -24,18 +25,13 @@ class TextEncoder:
     and makes one if none does, until `freeze`.
     """
 
-    def __init__(
-        self,
-        model: PipelineModel,
-        max_length: int,
-        granularity: int,
-        exclusive: Callable[[], AbstractContextManager[object]],
-    ) -> None:
+    def __init__(self, hosted: HostedModel, max_length: int, granularity: int) -> None:
         _check_size("granularity", granularity)
-        self._model = model
+        self._hosted = hosted
+        self._model = hosted.model
         self._max_length = max_length
         self._granularity = granularity
-        self._exclusive = exclusive
+        self._lock = threading.Lock()
         self._buckets: dict[Shape, Batcher] = {}
         self._reused = 0
         self._frozen = False
@@ -61,21 +57,22 @@ class TextEncoder:
         checked = [Segment(self._model.checked_ids(segment)) for segment in segments]
         if not checked:
             return []
-        with self._exclusive():
+        with self._lock:
             shape = self._shape(len(checked), max(map(len, segments)))
             fitting = [each for each in self._buckets if each[0] >= shape[0] and each[1] >= shape[1]]
             self._reused += bool(fitting)
             bucket = self._buckets[min(fitting, key=lambda each: each[0] * each[1])] if fitting else self._make(shape)
-            return [states.copy() for states in encode(self._model, bucket, checked)]
+        return self._hosted.encode(bucket, checked)
 
     def warmup(self, batch_size: int, token_length: int) -> None:
         """Makes this bucket and runs it full, so that its memory is taken now."""
         for name, value in (("batch_size", batch_size), ("token_length", token_length)):
             _check_size(name, value)
-        with self._exclusive():
+        with self._lock:
             shape = self._shape(batch_size, token_length)
             if shape not in self._buckets:
-                encode(self._model, self._make(shape), [Segment([0] * min(shape[1], self._max_length))] * batch_size)
+                longest = Segment([0] * min(shape[1], self._max_length))
+                self._hosted.encode(self._make(shape), [longest] * batch_size)
 
     def freeze(self) -> None:
         """From now on, a shape that fits no bucket is refused."""
@@ -89,10 +86,11 @@ class TextEncoder:
     def _make(self, shape: Shape) -> Batcher:
         if self._frozen:
             raise PipelinesError(f"the encoder is frozen, and the shape {shape} fits none of {self.buckets}")
-        size = shape[0] * self._model.kv_params.size_in_bytes(shape[1])
+        capacity = uniform_capacity(shape[0] * pages_for(shape[1]), shape[0])
+        size = self._model.kv_params.size_in_bytes(capacity)
         if size > available_memory():
             raise PipelinesError(f"a bucket of {shape} needs {human_size(size)}, more memory than is available")
-        self._buckets[shape] = self._model.make_batcher(shape[0] * pages_for(shape[1]))
+        self._buckets[shape] = self._model.make_batcher(capacity)
         return self._buckets[shape]
 
 

@@ -6,19 +6,30 @@ from dataclasses import dataclass
 import numpy as np
 
 from architectures.config import UNBOUNDED
+from architectures.strategies.base import Batcher, ModelInputs
 from dataprocessing.tokenizer import Tokenizer
-from kvcache.naive import NaiveKVCacheManager
-from kvcache.paged import PagedKVCacheManager
+from kvcache.params import Capacity
 from pipelines.bundle.manifest import TOKENIZER
 from pipelines.bundle.resolve import Bundle
+from pipelines.checks import check_number
 from pipelines.errors import OptionError, PipelinesError
-from pipelines.machine import available_memory, human_size
-from pipelines.models.batching import Batcher, ModelInputs, PaddedBatcher, RaggedBatcher
-from pipelines.models.compiled import CompiledGraphs, check_not_forked
+from pipelines.machine import human_size
+from pipelines.models.compiled import CompiledGraphs
 from pipelines.models.logprobs import HeadOutputs
-from pipelines.options import LoadOptions, check_number
+from pipelines.options import LoadOptions
 
 _LIMIT_OF_LAST_RESORT = 512
+
+
+@dataclass(frozen=True)
+class Allowance:
+    """What the host lets a model use."""
+
+    threads: int
+    memory: int
+    """Bytes that are available now."""
+    promised: int = 0
+    """Bytes of those into which other models' caches may grow."""
 
 
 @dataclass(frozen=True)
@@ -32,13 +43,19 @@ class ModelOutputs:
 class PipelineModel:
     """Subclasses check their options and their memory before `load_model`, which may have to compile."""
 
-    def __init__(self, bundle: Bundle, options: LoadOptions) -> None:
-        check_not_forked()
+    max_length: int
+    max_batch_size: int
+
+    def __init__(self, bundle: Bundle, options: LoadOptions, allowance: Allowance) -> None:
         self.bundle = bundle
         self.options = options
         self.config = bundle.plan.config
-        self.kv_params = self.config.kv_params()
-        self.spare_memory = self._spare_memory()
+        self.strategy = bundle.plan.strategy
+        self.kv_params = bundle.plan.body.cache.params
+        self.allowance = allowance
+        self.spare_memory = self._spare_memory(allowance.memory)
+        self.cache_bytes = 0
+        """What its cache may grow to."""
         self.tokenizer = Tokenizer(
             bundle.weights.path / TOKENIZER,
             bundle.contents.special_tokens,
@@ -47,21 +64,20 @@ class PipelineModel:
         )
 
     def load_model(self) -> None:
-        self.graphs = CompiledGraphs(self.bundle, self.options)
+        self.graphs = CompiledGraphs(self.bundle, self.options.gpu, self.allowance.threads)
 
     def execute(self, inputs: ModelInputs, batcher: Batcher, head_rows: Sequence[int] = ()) -> ModelOutputs:
-        """A ragged graph ends with the output head, which saves a second execution for each token."""
-        results = self.graphs.run(inputs.graph, {**vars(inputs), "head_rows": np.array(head_rows, np.int32)})
-        hidden = batcher.collect(inputs, results)
-        if head_rows and isinstance(batcher, RaggedBatcher):
-            return ModelOutputs(hidden, HeadOutputs(*(result.to_numpy() for result in results[1:])))
+        """A graph may end with the output head for these rows, which saves a second execution for each token."""
+        results = self.graphs.run(inputs.graph, inputs.arrays | {"head_rows": np.array(head_rows, np.int32)})
+        hidden, head = batcher.collect(inputs, results)
+        if head_rows and head:
+            return ModelOutputs(hidden, HeadOutputs(*(result.to_numpy() for result in head)))
         return ModelOutputs(hidden)
 
-    def make_batcher(self, pages: int, *, prefix_cache: bool = False) -> Batcher:
+    def make_batcher(self, capacity: Capacity, *, prefix_cache: bool = False) -> Batcher:
         """With a cache of its own."""
-        if self.bundle.plan.strategy == "naive":
-            return PaddedBatcher(NaiveKVCacheManager(self.kv_params, pages), self.options.pad_to_multiple_of or 1)
-        return RaggedBatcher(PagedKVCacheManager(self.kv_params, pages, prefix_cache=prefix_cache))
+        pad_to = self.options.pad_to_multiple_of or 1
+        return self.strategy.batcher(self.kv_params, capacity, prefix_cache=prefix_cache, pad_to=pad_to)
 
     def length_limit(self, option: str, chosen: int | None, usual: int | None = None) -> int:
         """The chosen limit, or the config's; if that has none, the tokenizer's."""
@@ -74,12 +90,9 @@ class PipelineModel:
             usual = self.bundle.contents.token_limit or _LIMIT_OF_LAST_RESORT
         return chosen or min(usual or trained, most)
 
-    def _spare_memory(self) -> int:
-        """What is available beside the weights, before they or any cache take it. Refuses weights that do not fit."""
-        tensors = self.bundle.plan.tensors.values()
-        widened = self.bundle.plan.strategy == "naive"
-        weights = sum(4 * info.shape[0] * info.shape[1] if widened else info.size for info in tensors)
-        available = available_memory()
+    def _spare_memory(self, available: int) -> int:
+        """What is left beside the weights, before any cache takes it. Refuses weights that do not fit."""
+        weights = sum(map(self.strategy.weight_bytes, self.bundle.plan.tensors.values()))
         if weights > available:
             raise PipelinesError(
                 f"the weights of {self.bundle.name} need {human_size(weights)} of memory, but {human_size(available)} "

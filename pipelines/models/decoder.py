@@ -5,13 +5,14 @@ from collections.abc import Sequence
 
 import numpy as np
 
+from architectures.strategies.base import Batcher, Chunks, ModelInputs
 from kvcache.manager import CachedSequence, KVCacheManager
-from kvcache.params import PAGE_SIZE, pages_for
+from kvcache.params import PAGE_SIZE, Capacity, pages_for
 from pipelines.bundle.resolve import Bundle
 from pipelines.errors import PipelinesError
 from pipelines.machine import human_size
-from pipelines.models.base import ModelOutputs, PipelineModel
-from pipelines.models.batching import Batcher, Chunks, ModelInputs
+from pipelines.models.base import Allowance, ModelOutputs, PipelineModel
+from pipelines.models.capacity import most_pages, uniform_capacity, usual_capacity
 from pipelines.models.context import TextContext
 from pipelines.models.logprobs import HeadOutputs, TokenScore, token_scores
 from pipelines.options import LoadOptions
@@ -27,8 +28,8 @@ REPORTED_ROWS = 4096
 class DecoderModel(PipelineModel):
     max_source_length = 0
 
-    def __init__(self, bundle: Bundle, options: LoadOptions) -> None:
-        super().__init__(bundle, options)
+    def __init__(self, bundle: Bundle, options: LoadOptions, allowance: Allowance) -> None:
+        super().__init__(bundle, options, allowance)
         if bundle.plan.architecture.kind == "decoder":
             self.refuse_options("which has no encoder", "max_source_length")
         self.configure(self.length_limit("max_length", options.max_length), options.max_batch_size)
@@ -40,33 +41,47 @@ class DecoderModel(PipelineModel):
 
     def configure(self, max_length: int, max_batch_size: int) -> None:
         """Sets the capacity, which is not compiled in, and starts with an empty cache."""
-        self.batcher = self.load_kv_manager(self._pool_tokens(max_length, max_batch_size))
+        capacity = self._capacity(max_length, max_batch_size)
+        self.batcher = self.load_kv_manager(capacity)
+        self.cache_bytes = self.estimate_kv_cache_size(capacity)
         self.max_length, self.max_batch_size = max_length, max_batch_size
         self._single_token_offsets = np.arange(max_batch_size + 1, dtype=np.int32)
 
-    def estimate_kv_cache_size(self, tokens: int) -> int:
-        """In bytes. A contiguous cache is there twice while a step makes the next one."""
-        return self.kv_params.size_in_bytes(tokens) * (2 if self.bundle.plan.strategy == "naive" else 1)
+    def estimate_kv_cache_size(self, capacity: Capacity) -> int:
+        """In bytes."""
+        return self.strategy.cache_bytes(self.kv_params, capacity)
 
-    def load_kv_manager(self, tokens: int) -> Batcher:
-        return self.make_batcher(pages_for(tokens), prefix_cache=self.options.prefix_cache)
+    def load_kv_manager(self, capacity: Capacity) -> Batcher:
+        return self.make_batcher(capacity, prefix_cache=self.options.prefix_cache)
 
-    def _pool_tokens(self, max_length: int, max_batch_size: int) -> int:
-        """By default, a quarter of spare memory; up to three quarters if one whole sequence needs that."""
-        spare = self.spare_memory
-        affordable = spare // self.estimate_kv_cache_size(PAGE_SIZE) * PAGE_SIZE
-        one = (pages_for(max_length) + pages_for(self.max_source_length)) * PAGE_SIZE
-        usual = min(one * max_batch_size, max(affordable // 4, min(one, affordable * 3 // 4)))
-        tokens = self.options.kv_cache_tokens or max(usual, PAGE_SIZE)
-        if (size := self.estimate_kv_cache_size(tokens)) > spare:
-            raise PipelinesError(
-                f"a KV cache of {tokens} tokens needs {human_size(size)} of memory, but {human_size(spare)} is "
-                f"available beside the weights; free some, or set --kv-cache-tokens to at most {affordable}"
+    def _capacity(self, max_length: int, max_batch_size: int) -> Capacity:
+        if self.options.kv_cache_tokens:
+            capacity = uniform_capacity(pages_for(self.options.kv_cache_tokens), max_batch_size)
+        else:
+            capacity = usual_capacity(
+                self.kv_params,
+                self.estimate_kv_cache_size,
+                sequence_pages=pages_for(max_length) + pages_for(self.max_source_length),
+                max_batch_size=max_batch_size,
+                spare=self.spare_memory,
+                promised=self.allowance.promised,
             )
-        return tokens
+        size, spare = self.estimate_kv_cache_size(capacity), self.spare_memory
+        if size <= spare:
+            return capacity
+        affordable = most_pages(
+            lambda pages: self.estimate_kv_cache_size(uniform_capacity(pages, max_batch_size)), spare, spare
+        )
+        raise PipelinesError(
+            f"a KV cache of {self.options.kv_cache_tokens or PAGE_SIZE} tokens needs {human_size(size)} of memory, "
+            f"but {human_size(spare)} is available beside the weights; "
+            f"free some, or set --kv-cache-tokens to at most {affordable * PAGE_SIZE}"
+        )
 
-    def prepare_initial_token_inputs(self, sequences: Sequence[CachedSequence], chunks: Chunks) -> ModelInputs:
-        return self.batcher.decoder_inputs(sequences, chunks)
+    def prepare_initial_token_inputs(
+        self, sequences: Sequence[CachedSequence], chunks: Chunks, sources: Sequence[CachedSequence] = ()
+    ) -> ModelInputs:
+        return self.batcher.decoder_inputs(sequences, chunks, sources)
 
     def prepare_next_token_inputs(self, tokens: Sequence[int], previous: ModelInputs) -> ModelInputs:
         """Continues a batch whose pages were reserved beforehand, without asking the scheduler."""
@@ -76,8 +91,8 @@ class DecoderModel(PipelineModel):
         """Executes, and extends each sequence's cache by its tokens."""
         outputs = self.execute(inputs, self.batcher, head_rows)
         spans = itertools.pairwise(inputs.row_offsets.tolist())
-        for sequence, (start, end) in zip(inputs.sequences, spans, strict=True):
-            self.cache.commit(sequence, outputs.hidden[start:end])
+        for sequence, chunk, (start, end) in zip(inputs.sequences, inputs.chunks, spans, strict=True):
+            self.cache.commit(sequence, chunk, outputs.hidden[start:end])
         if head_rows and outputs.head is None:
             return ModelOutputs(outputs.hidden, self.output_head(outputs.hidden[np.array(head_rows)]))
         return outputs
@@ -89,8 +104,8 @@ class DecoderModel(PipelineModel):
     def record_scores(self, context: TextContext, head: HeadOutputs, row: int, count: int) -> None:
         """Keeps the scores of the last `count` tokens, which were chosen from these rows on."""
         end = len(context.tokens)
-        slots = self.cache.slots(context.held, end - count - 1, end - 1)
-        self.cache.scores[slots] = head.scores(np.arange(row, row + count), np.array(context.tokens[-count:]))
+        kept = self.cache.rows(context.held, end - count - 1, end - 1)
+        self.cache.scores[kept] = head.scores(np.arange(row, row + count), np.array(context.tokens[-count:]))
 
     def compute_log_probabilities(
         self, contexts: Sequence[TextContext], top_n: Sequence[int], echo: Sequence[bool]
@@ -104,20 +119,20 @@ class DecoderModel(PipelineModel):
         allowance, reportable = SCORING_ROWS, REPORTED_ROWS
         for context, count, echoes in zip(contexts, top_n, echo, strict=True):
             span = context.scorable(echoes)[: max(reportable, 1)]
-            where = self.cache.slots(context.held, span.start - 1, span.stop - 1)
-            slots = np.arange(where.start, where.stop) if isinstance(where, slice) else where
+            where = self.cache.rows(context.held, span.start - 1, span.stop - 1)
+            kept = np.arange(where.start, where.stop) if isinstance(where, slice) else where
             tokens = np.array(context.tokens[span.start : span.stop], np.int32)
-            missing = np.flatnonzero(self.cache.scores["token"][slots] != tokens)
+            missing = np.flatnonzero(self.cache.scores["token"][kept] != tokens)
             if len(missing) > allowance:
-                slots, missing = slots[: missing[allowance]], missing[:allowance]
+                kept, missing = kept[: missing[allowance]], missing[:allowance]
             allowance -= len(missing)
-            reportable -= len(slots)
+            reportable -= len(kept)
             for first in range(0, len(missing), HEAD_ROWS):
                 rows = missing[first : first + HEAD_ROWS]
-                head = self.output_head(self.cache.hidden[slots[rows]])
-                self.cache.scores[slots[rows]] = head.scores(np.arange(len(rows)), tokens[rows])
-            context.scored = span.start + len(slots)
-            results.append(token_scores(self.cache.scores[slots], count))
+                head = self.output_head(self.cache.hidden[kept[rows]])
+                self.cache.scores[kept[rows]] = head.scores(np.arange(len(rows)), tokens[rows])
+            context.scored = span.start + len(kept)
+            results.append(token_scores(self.cache.scores[kept], count))
         return results
 
 
@@ -129,4 +144,4 @@ class Seq2SeqModel(DecoderModel):
         super().configure(max_length, max_batch_size)
 
     def encode(self, sources: Sequence[CachedSequence], tokens: Chunks) -> None:
-        self.extend(self.batcher.encoder_inputs(sources, tokens, None, None))
+        self.extend(self.batcher.encoder_inputs(sources, tokens))

@@ -1,62 +1,59 @@
-"""From one text's token states to its vector or its score.
+"""Models whose task needs a state for every token of a whole text: embedding and reranking, on any body."""
 
-Each text is reduced alone, and without BLAS, so that its bits depend neither on the batch nor on threads.
-"""
-
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Sequence
+from dataclasses import dataclass
 
 import numpy as np
 
-from architectures.weights.specs import HOST_PREFIX
-from pipelines.bundle.manifest import Step
+from architectures.strategies.base import Batcher
+from kvcache.params import pages_for
+from pipelines.bundle.resolve import Bundle
+from pipelines.models.base import Allowance, PipelineModel
+from pipelines.models.capacity import uniform_capacity
+from pipelines.options import LoadOptions
 
-Weights = Mapping[str, np.ndarray]
-
-_ACTIVATIONS: dict[str, Callable[[np.ndarray], np.ndarray]] = {
-    "identity": lambda x: x,
-    "tanh": np.tanh,
-    "relu": lambda x: np.maximum(x, 0),
-    "sigmoid": lambda x: np.exp(-np.logaddexp(0, -x)),
-}
+TOKEN_BUDGET = 1024
+"""Tokens in a batch. More would push its activations out of the processor's caches."""
 
 
-def pool(states: np.ndarray, modes: Sequence[str], skip: int = 0) -> np.ndarray:
-    """Joins one vector for each mode. The first `skip` tokens, a prompt's, are left out."""
-    kept = states[skip:]
-    reducers: dict[str, Callable[[], np.ndarray]] = {
-        "cls": lambda: kept[0],
-        "last": lambda: kept[-1],
-        "max": lambda: kept.max(axis=0),
-        "mean": lambda: kept.sum(axis=0) / len(kept),
-        "mean_sqrt": lambda: kept.sum(axis=0) / len(kept) ** 0.5,
-        "weighted_mean": lambda: np.average(kept, axis=0, weights=np.arange(skip, len(states)) + 1),
-    }
-    return np.concatenate([reducers[mode]() for mode in modes], dtype=np.float32)
+@dataclass(frozen=True)
+class Segment:
+    tokens: list[int]
+    types: list[int] | None = None
+    """Which text of a pair each token belongs to."""
 
 
-def normalized(vector: np.ndarray) -> np.ndarray:
-    return vector / max(float(np.square(vector).sum()) ** 0.5, 1e-12)
+def encode(model: PipelineModel, batcher: Batcher, segments: Sequence[Segment]) -> list[np.ndarray]:
+    """Each segment's hidden states. The batcher's cache is scratch memory, and has room for them all."""
+    cache = batcher.cache
+    chunks = [segment.tokens for segment in segments]
+    sequences = [cache.claim() for _ in segments]
+    try:
+        reserved = [cache.reserve(each, len(chunk)) for each, chunk in zip(sequences, chunks, strict=True)]
+        assert all(reserved)
+        if "encode" in model.bundle.plan.graphs:
+            types = [segment.types or [0] * len(segment.tokens) for segment in segments]
+            positions = [ids for chunk in chunks if (ids := model.config.position_ids(chunk))]
+            inputs = batcher.encoder_inputs(sequences, chunks, types, positions)
+        else:
+            inputs = batcher.decoder_inputs(sequences, chunks)
+        return np.split(model.execute(inputs, batcher).hidden, inputs.row_offsets[1:-1])
+    finally:
+        for sequence in reversed(sequences):
+            cache.release(sequence)
 
 
-def _dense(vector: np.ndarray, weights: Weights, module: str, activation: str) -> np.ndarray:
-    name = HOST_PREFIX + module
-    result = np.einsum("oi,i->o", weights[name].view(np.float32), vector)
-    if f"{name}.bias" in weights:
-        result += weights[f"{name}.bias"].view(np.float32)[0]
-    return _ACTIVATIONS[activation](result)
+class PoolingModel(PipelineModel):
+    def __init__(self, bundle: Bundle, options: LoadOptions, allowance: Allowance) -> None:
+        super().__init__(bundle, options, allowance)
+        generating = ("max_source_length", "kv_cache_tokens", "prefix_cache", "max_num_steps", "speculate")
+        self.refuse_options("which does not generate", *generating)
+        self.max_length = self.length_limit("max_length", options.max_length, bundle.contents.token_limit)
+        self.max_batch_size = options.max_batch_size
+        self.load_model()
+        pages = pages_for(max(TOKEN_BUDGET, self.max_length)) + self.max_batch_size
+        self._scratch = self.make_batcher(uniform_capacity(pages, self.max_batch_size))
 
-
-def apply_steps(vector: np.ndarray, steps: Sequence[Step], weights: Weights) -> np.ndarray:
-    for number, step in enumerate(steps):
-        dense = step.kind == "dense"
-        vector = _dense(vector, weights, f"step.{number}.linear", step.activation) if dense else normalized(vector)
-    return vector
-
-
-def head_logit(states: np.ndarray, activation: str, weights: Weights) -> np.ndarray:
-    """The one output of a classification head, which has this activation inside it."""
-    return _dense(_dense(states[0], weights, "pooler.dense", activation), weights, "classifier", "identity")
-
-
-def relevance(logit: np.ndarray, activation: str) -> float:
-    return float(_ACTIVATIONS[activation](logit)[0])
+    def encode(self, segments: Sequence[Segment]) -> list[np.ndarray]:
+        """One segment, or a batch within `TOKEN_BUDGET`."""
+        return encode(self, self._scratch, segments)

@@ -7,14 +7,14 @@ from starlette.exceptions import HTTPException
 from starlette.responses import Response
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
-from pipelines import __version__
-from pipelines.serve.encoding import add_encoding_routes
+from pipelines.serve.embeddings import add_embedding_routes
 from pipelines.serve.generation import add_generation_routes
 from pipelines.serve.guard import guarded
 from pipelines.serve.info import add_info_routes, add_open_routes
 from pipelines.serve.refusals import as_api_error, describe_invalid
 from pipelines.serve.responses import ApiError, notices
 from pipelines.serve.service import Service
+from pipelines.version import __version__
 
 
 def create_app(service: Service) -> ASGIApp:
@@ -23,7 +23,7 @@ def create_app(service: Service) -> ASGIApp:
     router = fastapi.APIRouter(
         dependencies=[fastapi.Depends(HTTPBearer(auto_error=False))] if service.settings.api_key else []
     )
-    for add_routes in (add_generation_routes, add_encoding_routes, add_info_routes):
+    for add_routes in (add_generation_routes, add_embedding_routes, add_info_routes):
         add_routes(router, service)
     app.include_router(router)
     add_open_routes(app, service)

@@ -57,19 +57,19 @@ class PrefixRouter(RequestRouter):
 
 class Replica:
     def __init__(self, bundle: str, options: LoadOptions, settings: ServerSettings, snapshot: str | None) -> None:
-        from pipelines.library.language_model import LanguageModel
-        from pipelines.library.loading import find, start
+        from pipelines.runtime.generator import HostedGenerator
+        from pipelines.runtime.host import HOST, find
         from pipelines.serve.app import create_app
         from pipelines.serve.service import Service
 
         found = find(bundle, options)
-        if found.plan.strategy == "continuous":
+        if found.plan.strategy.uses_kernels:
             cores = ray.get_runtime_context().get_assigned_resources().get("CPU", 1)
             options = replace(options, threads=math.ceil(cores))
-        loaded = start(found, options)
-        if snapshot and isinstance(loaded, LanguageModel):
-            loaded.cache_load(snapshot)
-        self._service = Service(loaded, replace(settings, cors_origins=()))
+        hosted = HOST.load(found, options)
+        if snapshot and isinstance(hosted, HostedGenerator):
+            hosted.load_snapshot(Path(snapshot))
+        self._service = Service(HOST, hosted, replace(settings, cors_origins=()))
         self._app = create_app(self._service)
 
     async def handle(self, scope: Scope, body: bytes, *, prefix: bytes | None) -> AsyncIterator[Message]:
@@ -97,8 +97,8 @@ class Replica:
         return families
 
     def check_health(self) -> None:
-        if self._service.worker.refusal:
-            raise RuntimeError(str(self._service.worker.refusal))
+        if self._service.queue.refusal:
+            raise RuntimeError(str(self._service.queue.refusal))
 
 
 @serve.ingress()

@@ -11,6 +11,7 @@ from typing import Any
 
 from pydantic import BaseModel
 
+from pipelines.options import CHAT_ROUTE, COMPLETIONS_ROUTE, GenerationOptions
 from pipelines.serve import schemas
 from pipelines.serve.responses import ApiError, printable_name
 
@@ -32,10 +33,16 @@ def _refuse(
     return dict.fromkeys(names.split(), _Unsupported(remedy, idle))
 
 
+_ONLY_IN_PYTHON = [
+    name
+    for name, option in GenerationOptions.declared()
+    if option.default is None and not (option.offered_by(COMPLETIONS_ROUTE) or option.offered_by(CHAT_ROUTE))
+]
 _NO_TOOLS = "this server has no tool calling"
 _TEXT_ONLY = "only text is supported"
 # These are the fields of OpenAI, vLLM, llama.cpp, Ollama, OpenRouter, Cohere, Jina and Voyage, and our Python options.
 _GENERATION = {
+    **_refuse(" ".join(_ONLY_IN_PYTHON), idle=()),
     **_refuse("tools functions", _NO_TOOLS),
     **_refuse("tool_choice function_call", _NO_TOOLS, idle=("none", "auto")),
     **_refuse("web_search_options", _NO_TOOLS, idle=()),
@@ -61,9 +68,8 @@ _GENERATION = {
     **_refuse("top_n_sigma", idle=(0, -1)),
     **_refuse("top_a mirostat dynatemp_range xtc_probability dry_multiplier samplers logits_processors"),
     **_refuse("options lora prompt_embeds truncate_prompt_tokens return_token_ids system"),
-    **_refuse("decoder_start_token_id forced_bos_token_id forced_eos_token_id", idle=()),
 }
-_ENCODING = {
+_POOLING = {
     **_refuse("input_type task instruction", "use prompt_name, or put the instruction before the text"),
     **_refuse("truncate_prompt_tokens max_tokens_per_query", "use truncate", idle=(-1,)),
     **_refuse("truncation", "use truncate", idle=(True,)),
@@ -90,14 +96,14 @@ _UNSUPPORTED: dict[type, dict[str, _Unsupported]] = {
     },
     schemas.ResponseFormat: _refuse("schema", "use the type json_schema, with the schema in json_schema.schema"),
     schemas.EmbeddingRequest: {
-        **_ENCODING,
+        **_POOLING,
         **_refuse("output_dimension", "use dimensions"),
         **_refuse("output_dtype embedding_type embed_dtype", "vectors are float32", idle=("float", "float32")),
         **_refuse("normalize normalized pooling", "the model's own settings apply", idle=()),
         **_refuse("late_chunking"),
     },
     schemas.RerankRequest: {
-        **_ENCODING,
+        **_POOLING,
         **_refuse("top_k", "use top_n"),
         **_refuse("rank_fields", "only a document's text is ranked", idle=([], ["text"])),
         **_refuse("max_chunks_per_doc", "a document is cut, not split", idle=(1,)),

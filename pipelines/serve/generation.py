@@ -3,8 +3,8 @@
 import functools
 import time
 import uuid
-from collections.abc import AsyncIterator, Callable, Sequence
-from dataclasses import dataclass, replace
+from collections.abc import AsyncIterator, Callable, Mapping
+from dataclasses import dataclass
 from typing import Any
 
 import fastapi
@@ -12,21 +12,23 @@ import msgspec
 from starlette.concurrency import run_in_threadpool
 from starlette.responses import Response, StreamingResponse
 
-from pipelines.engine.request import Candidate, ScoredToken, Update
-from pipelines.library.results import as_logprobs, token_label
+from pipelines.engine.events import Candidate, End, ScoredToken
+from pipelines.options import CHAT_ROUTE, COMPLETIONS_ROUTE
+from pipelines.runtime.replies import Reply
+from pipelines.runtime.results import as_logprobs, token_label
 from pipelines.serve import responses, schemas
+from pipelines.serve.admission import Step
 from pipelines.serve.guard import hold
 from pipelines.serve.preparation import within_token_limit
 from pipelines.serve.refusals import as_api_error
 from pipelines.serve.responses import UNENFORCED_SCHEMA, ApiError, add_notice, documented, event, json_response
-from pipelines.serve.sequences import choices
+from pipelines.serve.sequences import Body, choices
 from pipelines.serve.service import Service
 from pipelines.serve.settings import MAX_ITEMS
 
 _QUICK_SCORES = 256
 _MEMORY_PER_BODY_BYTE = 6
 """What a body takes once it is read, parsed and tokenized."""
-Steps = AsyncIterator[list[tuple[int, Update]]]
 
 
 @dataclass(frozen=True)
@@ -36,19 +38,19 @@ class _Form:
     id_prefix: str
     whole_object: str
     chunk_object: str
-    whole: Callable[[int, Update], Any]
-    chunk: Callable[[int, Update], Any]
+    whole: Callable[[int, Reply], Any]
+    chunk: Callable[[int, Reply], Any]
     openings: Callable[[int], list[Any]] = lambda count: []
     """What a stream of this many choices starts with."""
 
 
 def add_generation_routes(router: fastapi.APIRouter, service: Service) -> None:
-    @router.post("/v1/completions", **documented(responses.CompletionResponse, streams=True))
+    @router.post(COMPLETIONS_ROUTE, **documented(responses.CompletionResponse, streams=True))
     async def completions(body: schemas.CompletionRequest, http: fastapi.Request) -> Response:
         """Completes prompts as they are, with no chat template."""
         return await _answer(service, body, http, len(schemas.as_list(body.prompt)), _COMPLETION)
 
-    @router.post("/v1/chat/completions", **documented(responses.ChatResponse, streams=True))
+    @router.post(CHAT_ROUTE, **documented(responses.ChatResponse, streams=True))
     async def chat_completions(body: schemas.ChatRequest, http: fastapi.Request) -> Response:
         """Answers a conversation through the model's chat template."""
         return await _answer(service, body, http, 1, _CHAT)
@@ -56,7 +58,7 @@ def add_generation_routes(router: fastapi.APIRouter, service: Service) -> None:
 
 async def _answer(
     service: Service,
-    body: schemas.CompletionRequest | schemas.ChatRequest,
+    body: Body,
     http: fastapi.Request,
     prompts: int,
     form: _Form,
@@ -67,22 +69,19 @@ async def _answer(
         raise ApiError(400, f"{prompts} prompts times n = {body.n} is above the limit of {MAX_ITEMS}", param="n")
     if body.stream_options and not body.stream:
         raise ApiError(400, "stream_options needs stream to be true", param="stream_options")
-    making = within_token_limit(choices(service.builder, body, count), lambda request: request.prompt_tokens)
+    making = within_token_limit(choices(service.builder, body, count))
     has_schema = body.response_format is not None and body.response_format.type != "text"
     requests = await service.preparer.prepare(http, count, making, has_schema=has_schema)
     if grammar := requests[0].sampling.grammar:
         add_notice(http.scope, UNENFORCED_SCHEMA, grammar.verdict.unenforced)
         hold(http.scope, grammar.verdict.size // _MEMORY_PER_BODY_BYTE)
-    steps = service.worker.submit(requests, http.receive)
-    totals = [Update(request) for request in requests]
+    steps = service.queue.submit(requests, http.receive)
     envelope = {"id": f"{form.id_prefix}-{uuid.uuid4().hex}", "created": int(time.time()), "model": service.name}
     if body.stream:
-        chunks = _stream(steps, totals, {**envelope, "object": form.chunk_object}, form, body)
+        chunks = _stream(steps, count, {**envelope, "object": form.chunk_object}, form, body)
         return StreamingResponse(chunks, media_type="text/event-stream", headers={"Cache-Control": "no-cache"})
-    finished = await _gather(steps, totals, form)
-    return json_response(
-        {**envelope, "object": form.whole_object, "choices": finished, "usage": _usage(totals, body.n)}
-    )
+    finished, ends = await _gather(steps, form)
+    return json_response({**envelope, "object": form.whole_object, "choices": finished, "usage": _usage(ends, body.n)})
 
 
 async def _encoded(encode: Callable[[], bytes], scored: int) -> bytes:
@@ -90,87 +89,97 @@ async def _encoded(encode: Callable[[], bytes], scored: int) -> bytes:
     return await run_in_threadpool(encode) if scored > _QUICK_SCORES else encode()
 
 
-async def _gather(steps: Steps, totals: list[Update], form: _Form) -> list[msgspec.Raw]:
+def _absorb(replies: dict[int, Reply], step: Step) -> dict[int, End]:
+    """Adds a step's events to the choices' replies. Returns the ends among them."""
+    for index, happened in step:
+        if index not in replies:
+            replies[index] = Reply(happened.request)
+        replies[index].absorb(happened)
+    return {index: happened for index, happened in step if isinstance(happened, End)}
+
+
+async def _gather(steps: AsyncIterator[Step], form: _Form) -> tuple[list[msgspec.Raw], dict[int, End]]:
     """A choice becomes JSON as soon as it ends: its scores take ten times the memory as objects."""
 
-    def encode(index: int) -> bytes:
-        return msgspec.json.encode(form.whole(index, totals[index]))
+    def encode(index: int, reply: Reply) -> bytes:
+        return msgspec.json.encode(form.whole(index, reply))
 
-    finished = {}
+    replies: dict[int, Reply] = {}
+    finished, ends = {}, {}
     async for step in steps:
-        for index, update in step:
-            total = totals[index]
-            total.absorb(update)
-            if total.final:
-                finished[index] = msgspec.Raw(await _encoded(functools.partial(encode, index), len(total.scored)))
-                total.scored = []
-    return [finished[index] for index in range(len(totals))]
+        for index, end in _absorb(replies, step).items():
+            reply = replies.pop(index)
+            finished[index] = msgspec.Raw(await _encoded(functools.partial(encode, index, reply), len(reply.scored)))
+            ends[index] = end
+    return [finished[index] for index in sorted(finished)], ends
 
 
 async def _stream(
-    steps: Steps, totals: list[Update], envelope: dict[str, Any], form: _Form, body: schemas.Generation
+    steps: AsyncIterator[Step], count: int, envelope: dict[str, Any], form: _Form, body: Body
 ) -> AsyncIterator[bytes]:
     with_usage = body.stream_options is not None and body.stream_options.include_usage
     envelope |= {"usage": None} if with_usage else {}
 
-    def encode(step: list[tuple[int, Update]]) -> bytes:
-        news = [form.chunk(index, update) for index, update in step if update.text or update.scored or update.final]
+    def encode(parts: dict[int, Reply]) -> bytes:
+        news = [form.chunk(index, part) for index, part in parts.items() if part.text or part.scored or part.end]
         return b"".join(event({**envelope, "choices": [choice]}) for choice in news)
 
-    unsent = b"".join(event({**envelope, "choices": [choice]}) for choice in form.openings(len(totals)))
+    unsent = b"".join(event({**envelope, "choices": [choice]}) for choice in form.openings(count))
+    ends: dict[int, End] = {}
     try:
         async for step in steps:
-            for index, update in step:
-                totals[index].absorb(replace(update, text="", scored=[]))
-            scored = sum(len(update.scored) for _, update in step)
-            if events := await _encoded(functools.partial(encode, step), scored):
+            parts: dict[int, Reply] = {}
+            ends |= _absorb(parts, step)
+            scored = sum(len(part.scored) for part in parts.values())
+            if events := await _encoded(functools.partial(encode, parts), scored):
                 yield unsent + events
                 unsent = b""
     except Exception as error:  # The status line has gone, so the error travels as an event.
         yield event(as_api_error(error).body())
         return
     if with_usage:
-        yield event({**envelope, "choices": [], "usage": _usage(totals, body.n)})
+        yield event({**envelope, "choices": [], "usage": _usage(ends, body.n)})
     yield b"data: [DONE]\n\n"
 
 
-def _usage(totals: Sequence[Update], samples: int) -> responses.Usage:
+def _usage(ends: Mapping[int, End], samples: int) -> responses.Usage:
     """A prompt counts once, however many samples it has."""
-    prompt = sum(total.request.prompt_tokens for total in totals[::samples])
-    completion = sum(len(total.token_ids) for total in totals)
+    first_samples = [end for index, end in ends.items() if index % samples == 0]
+    prompt = sum(end.request.prompt_tokens for end in first_samples)
+    completion = sum(end.generated_tokens for end in ends.values())
     return {
         "prompt_tokens": prompt,
         "completion_tokens": completion,
         "total_tokens": prompt + completion,
-        "prompt_tokens_details": {"cached_tokens": sum(total.cached_tokens for total in totals[::samples])},
+        "prompt_tokens_details": {"cached_tokens": sum(end.cached_tokens for end in first_samples)},
     }
 
 
-def _completion_choice(index: int, update: Update) -> responses.CompletionChoice:
-    logprobs = None if update.request.logprobs is None else as_logprobs(update.scored)
-    return {"index": index, "text": update.text, "logprobs": logprobs, "finish_reason": update.finish_reason}
+def _completion_choice(index: int, reply: Reply) -> responses.CompletionChoice:
+    logprobs = as_logprobs(reply.scored) if reply.has_scores else None
+    return {"index": index, "text": reply.text, "logprobs": logprobs, "finish_reason": reply.finish_reason}
 
 
 def _chat_token(token: ScoredToken | Candidate) -> responses.TopLogprob:
     return {"token": token_label(token.piece), "logprob": token.logprob, "bytes": list(token.piece)}
 
 
-def _chat_choice(index: int, update: Update) -> responses.ChatChoice:
+def _chat_choice(index: int, reply: Reply) -> responses.ChatChoice:
     content: list[responses.TokenLogprob] = [
-        {**_chat_token(entry), "top_logprobs": [_chat_token(each) for each in entry.top]} for entry in update.scored
+        {**_chat_token(entry), "top_logprobs": [_chat_token(each) for each in entry.top]} for entry in reply.scored
     ]
     return {
         "index": index,
-        "message": {"role": "assistant", "content": update.text},
-        "logprobs": None if update.request.logprobs is None else {"content": content},
-        "finish_reason": update.finish_reason,
+        "message": {"role": "assistant", "content": reply.text},
+        "logprobs": {"content": content} if reply.has_scores else None,
+        "finish_reason": reply.finish_reason,
     }
 
 
-def _chat_chunk(index: int, update: Update) -> dict[str, Any]:
-    choice: dict[str, Any] = {**_chat_choice(index, update)}
+def _chat_chunk(index: int, reply: Reply) -> dict[str, Any]:
+    choice: dict[str, Any] = {**_chat_choice(index, reply)}
     del choice["message"]
-    return {**choice, "delta": {"content": update.text}}
+    return {**choice, "delta": {"content": reply.text}}
 
 
 def _chat_openings(count: int) -> list[dict[str, Any]]:

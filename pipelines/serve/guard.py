@@ -41,13 +41,13 @@ class _Share:
 
     def __init__(self, holders: "set[_Share]") -> None:
         self._holders = holders
-        self._size = 0
+        self.size = 0
 
     def grow(self, size: int) -> None:
-        self._size += size
-        if self._size > limits.SMALL_BODY_BYTES:
+        self.size += size
+        if self.size > limits.SMALL_BODY_BYTES:
             self._holders.add(self)
-            if len(self._holders) > 1 and sum(share._size for share in self._holders) > limits.MAX_HELD_BYTES:
+            if len(self._holders) > 1 and sum(share.size for share in self._holders) > limits.MAX_HELD_BYTES:
                 self.release()
                 raise ApiError(429, "too many large requests are in progress; try again shortly")
 

@@ -74,8 +74,8 @@ def add_open_routes(app: fastapi.FastAPI, service: Service) -> None:
     @app.get("/health", **documented(responses.Health))
     async def health() -> Response:
         """200 only while requests can be served."""
-        if service.worker.refusal:
-            raise ApiError(503, str(service.worker.refusal))
+        if service.queue.refusal:
+            raise ApiError(503, str(service.queue.refusal))
         return json_response({"status": "ok"})
 
     def static(name: str) -> Callable[[], Response]:

@@ -5,10 +5,12 @@ import traceback
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-from pipelines.errors import ContextLengthError, OptionError, PipelinesError
+from pipelines.errors import ContextLengthError, InterruptedRequestError, OptionError, PipelinesError
+from pipelines.options import GenerationOptions
 from pipelines.serve.responses import ApiError
 
-_PARAMETERS = {"max_new_tokens": "max_tokens", "min_new_tokens": "min_tokens", "json_schema": "response_format"}
+WORKER_DIED = "the server's worker has died"
+_PARAMETERS = {name: option.field for name, option in GenerationOptions.declared() if option.field}
 # By the type of pydantic's error.
 _KINDS = {
     "string_type": "text",
@@ -48,6 +50,8 @@ def as_api_error(error: Exception) -> ApiError:
         # litellm knows an overflow by this message's first words, LangChain by its second clause, others by the code.
         message = f"This model's maximum context length is {error.limit} tokens, so the prompt is too long: {error}"
         return ApiError(400, message, code="context_length_exceeded")
+    if isinstance(error, InterruptedRequestError):
+        return ApiError(500, WORKER_DIED)
     if isinstance(error, PipelinesError):
         return ApiError(400, str(error))
     # The error's own message may quote a prompt.

@@ -10,9 +10,10 @@ from dataclasses import fields, replace
 from pathlib import Path
 from typing import Any
 
+from pipelines.checks import check_number
 from pipelines.errors import OptionError, PipelinesError
 from pipelines.machine import usable_cores
-from pipelines.options import LoadOptions, check_number, from_keywords
+from pipelines.options import LoadOptions
 from pipelines.serve.settings import API_KEY_VARIABLE, ServerSettings
 
 _APPLICATION = "pipelines"
@@ -40,7 +41,7 @@ def ray_application(arguments: Mapping[str, Any]) -> Any:
     replicas, snapshot = given.pop("replicas", 1), given.pop("load_cache", None)
     serving = {field.name: given.pop(field.name) for field in fields(ServerSettings) if field.name in given}
     serving = {"model_name": bundle, "api_key": os.environ.get(API_KEY_VARIABLE), **serving}
-    return _application(Path(bundle), replicas, from_keywords(LoadOptions, given), ServerSettings(**serving), snapshot)
+    return _application(Path(bundle), replicas, LoadOptions.from_keywords(given), ServerSettings(**serving), snapshot)
 
 
 def _application(

@@ -11,7 +11,7 @@ from starlette.types import Scope
 from typing_extensions import TypedDict  # pydantic reads the standard one only from Python 3.12 on.
 
 from dataprocessing.json_text import json_line
-from pipelines.library.results import Logprobs
+from pipelines.runtime.results import Logprobs
 
 IGNORED_FIELDS, UNENFORCED_SCHEMA, TRUNCATED_INPUTS = NOTICE_HEADERS = (
     "X-Ignored-Fields",

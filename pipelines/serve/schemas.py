@@ -4,7 +4,15 @@ from typing import Annotated, Any, Literal
 
 from pydantic import BaseModel, ConfigDict, Field, field_validator, model_validator
 
-from pipelines.options import MAX_LOGPROBS
+from pipelines.options import (
+    CHAT_ROUTE,
+    COMPLETIONS_ROUTE,
+    EMBEDDINGS_ROUTE,
+    MAX_LOGPROBS,
+    EmbeddingOptions,
+    GenerationOptions,
+)
+from pipelines.serve.option_fields import with_options
 from pipelines.serve.settings import MAX_DETOKENIZE_TOKENS, MAX_ITEMS, MAX_MESSAGES, MAX_N, MAX_STOP_LENGTH, MAX_STOPS
 
 Ids = Annotated[list[int], Field(min_length=1, fail_fast=True)]
@@ -50,40 +58,23 @@ class ResponseFormat(Strict):
 
 
 class Generation(ForModel):
-    """Fields that share a name with a generation option are passed on as they are."""
+    """What both routes take beside the generation options, and the one whose size the server limits."""
 
-    max_tokens: int | None = Field(None, ge=0)
-    min_tokens: int | None = Field(None, ge=0)
     n: int = Field(1, ge=1, le=MAX_N)
     stream: bool = False
     stream_options: StreamOptions | None = None
     stop: Stop | Annotated[list[Stop], Field(max_length=MAX_STOPS, fail_fast=True)] | None = None
-    seed: int | None = None
-    temperature: float | None = Field(
-        None, ge=0, description="0 is greedy. Unset: the model's own, else 1 for a decoder."
-    )
-    top_p: float | None = Field(None, ge=0, le=1)
-    top_k: int | None = Field(None, ge=-1, description="0 or -1 for all tokens.")
-    min_p: float | None = Field(None, ge=0, le=1)
-    presence_penalty: float = Field(0, ge=-2, le=2)
-    frequency_penalty: float = Field(0, ge=-2, le=2)
-    repetition_penalty: float | None = Field(None, gt=0)
-    logit_bias: dict[str, Any] | None = Field(None, description="From token ids to numbers from -100 to 100.")
-    ignore_eos: bool = False
-    no_repeat_ngram_size: int | None = Field(None, ge=0)
-    num_beams: int | None = Field(None, ge=1)
-    length_penalty: float | None = None
-    early_stopping: bool | Literal["never"] | None = None
     response_format: ResponseFormat | None = None
 
 
-class CompletionRequest(Generation):
+_CompletionOptions: Any = with_options(Generation, GenerationOptions, COMPLETIONS_ROUTE)
+_ChatOptions: Any = with_options(Generation, GenerationOptions, CHAT_ROUTE)
+_EmbeddingOptions: Any = with_options(ForModel, EmbeddingOptions, EMBEDDINGS_ROUTE)
+
+
+class CompletionRequest(_CompletionOptions):
     prompt: Inputs
-    echo: bool = False
-    logprobs: int | None = Field(None, ge=0, le=MAX_LOGPROBS)
-    suffix: str | None = None
     best_of: int | None = Field(None, description="Not supported; may only equal n.")
-    truncate: bool = Field(False, description="Cut an encoder-decoder's over-long prompt.")
     target: str | None = Field(None, description="For an encoder-decoder: score this text instead of generating one.")
 
 
@@ -101,7 +92,7 @@ class Message(Strict):
     parsed: Any = WITHOUT_EFFECT  # The official client adds this copy of the content to a reply.
 
 
-class ChatRequest(Generation):
+class ChatRequest(_ChatOptions):
     messages: list[Message] = Field(min_length=1, fail_fast=True)
     max_completion_tokens: int | None = Field(None, ge=0)
     logprobs: bool = False
@@ -129,12 +120,9 @@ class ChatRequest(Generation):
         return messages
 
 
-class EmbeddingRequest(ForModel):
+class EmbeddingRequest(_EmbeddingOptions):
     input: Inputs
     encoding_format: Literal["float", "base64"] = "float"
-    dimensions: int | None = Field(None, ge=1)
-    prompt_name: str | None = None
-    truncate: bool = Field(True, description="If false, an over-long text is refused rather than cut.")
 
 
 class Document(Strict):

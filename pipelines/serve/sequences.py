@@ -2,25 +2,24 @@
 
 import re
 from collections.abc import Iterator
-from dataclasses import fields, replace
+from dataclasses import replace
 from typing import Any
 
 from pipelines.engine.prompts import RequestBuilder
 from pipelines.engine.request import Request
-from pipelines.options import GenerationOptions, from_keywords
+from pipelines.options import CHAT_ROUTE, COMPLETIONS_ROUTE, GenerationOptions
 from pipelines.serve import schemas
+from pipelines.serve.option_fields import given_options
 from pipelines.serve.responses import ApiError
 from pipelines.serve.settings import MAX_SCORES
 
+Body = schemas.CompletionRequest | schemas.ChatRequest
 _USUAL_COMPLETION_LENGTH = 16
-_SAME_NAME = {field.name for field in fields(GenerationOptions)} - {"logprobs", "logit_bias", "top_k"}
 _WITH_TARGET = {"model", "user", "prompt", "target", "logprobs", "stream", "stream_options"}
 _TOKEN_ID = re.compile("[0-9]{1,9}")
 
 
-def choices(
-    builder: RequestBuilder, body: schemas.CompletionRequest | schemas.ChatRequest, count: int
-) -> Iterator[Request]:
+def choices(builder: RequestBuilder, body: Body, count: int) -> Iterator[Request]:
     """Lazily, so that the caller can stop between two. `count` is how many there are."""
     if isinstance(body, schemas.ChatRequest):
         requests = _chat_requests(builder, body)
@@ -48,22 +47,15 @@ def choices(
         yield from _samples(request, body.n)
 
 
-def _options(builder: RequestBuilder, body: schemas.Generation, **more: Any) -> GenerationOptions:
-    options = {name: getattr(body, name) for name in type(body).model_fields if name in _SAME_NAME}
+def _options(builder: RequestBuilder, body: Body, route: str, **more: Any) -> GenerationOptions:
+    options = given_options(GenerationOptions, route, body)
     own = builder.defaults
-    # OpenAI's default, where neither the model's config nor beam search has a say.
-    if body.temperature is None and not (
-        own.samples or builder.has_encoder or (body.num_beams or own.options.num_beams or 1) > 1
-    ):
-        options["temperature"] = 1.0
-    options |= {
-        "max_new_tokens": body.max_tokens,
-        "min_new_tokens": body.min_tokens,
-        "top_k": 0 if body.top_k == -1 else body.top_k,
-        "logit_bias": _logit_bias(body.logit_bias or {}),
-        "json_schema": _schema(body.response_format),
-    }
-    return from_keywords(GenerationOptions, options | more)
+    searches = (body.num_beams or own.options.num_beams or 1) > 1
+    if body.temperature is None and not (own.samples or builder.has_encoder or searches):
+        options["temperature"] = 1.0  # OpenAI's default, where neither the model's config nor beam search has a say
+    options["logit_bias"] = _logit_bias(body.logit_bias or {})
+    options["json_schema"] = _schema(body.response_format)
+    return GenerationOptions.from_keywords(options | more)
 
 
 def _logit_bias(given: dict[str, Any]) -> dict[int, Any]:
@@ -81,7 +73,9 @@ def _schema(wanted: schemas.ResponseFormat | None) -> dict[str, Any] | None:
             "response_format needs both the type json_schema and a json_schema, or neither",
             param="response_format",
         )
-    return wanted.json_schema.schema_ if wanted.json_schema else {"type": "object"} if wanted.type != "text" else None
+    if wanted.json_schema:
+        return wanted.json_schema.schema_
+    return {"type": "object"} if wanted.type == "json_object" else None
 
 
 def _completion_requests(builder: RequestBuilder, body: schemas.CompletionRequest) -> Iterator[Request]:
@@ -97,7 +91,7 @@ def _completion_requests(builder: RequestBuilder, body: schemas.CompletionReques
             raise ApiError(400, f"target {problem}", param="target")
         yield from map(builder.with_target(body.target, body.logprobs or 0), prompts)
         return
-    options = _options(builder, body, raw=True, logprobs=body.logprobs)
+    options = _options(builder, body, COMPLETIONS_ROUTE, raw=True)
     usual = max(_USUAL_COMPLETION_LENGTH, body.min_tokens or 0)
     for request in map(builder.with_options(options), prompts):
         if body.max_tokens is None and not builder.has_encoder and options.json_schema is None:
@@ -113,19 +107,19 @@ def _chat_requests(builder: RequestBuilder, body: schemas.ChatRequest) -> Iterat
     lengths = {body.max_tokens, body.max_completion_tokens} - {None}
     if len(lengths) > 1:
         raise ApiError(400, "max_tokens and max_completion_tokens disagree; send one", param="max_tokens")
-    messages = [
-        {
-            "role": "system" if message.role == "developer" else message.role,
-            "content": message.content
-            if isinstance(message.content, str)
-            else "\n".join(p.text for p in message.content),
-            **({"name": message.name} if message.name else {}),
-        }
-        for message in body.messages
-    ]
-    logprobs = body.top_logprobs or 0 if body.logprobs else None
-    options = _options(builder, body, max_new_tokens=next(iter(lengths), None), logprobs=logprobs)
+    messages = [_plain_message(message) for message in body.messages]
+    logprobs = (body.top_logprobs or 0) if body.logprobs else None
+    options = _options(builder, body, CHAT_ROUTE, max_new_tokens=next(iter(lengths), None), logprobs=logprobs)
     yield builder.with_options(options)(messages)
+
+
+def _plain_message(message: schemas.Message) -> dict[str, str]:
+    content = message.content
+    plain = {
+        "role": "system" if message.role == "developer" else message.role,
+        "content": content if isinstance(content, str) else "\n".join(part.text for part in content),
+    }
+    return plain | {"name": message.name} if message.name else plain
 
 
 def _with_sampling(request: Request, **changes: Any) -> Request:

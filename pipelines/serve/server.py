@@ -57,7 +57,7 @@ class _Server(uvicorn.Server):
             timeout_graceful_shutdown=int(patience) + _LAST_WORDS,
         )
         super().__init__(config)
-        self._deadline = threading.Timer(patience, service.worker.stop)
+        self._deadline = threading.Timer(patience, service.stop)
         self._deadline.daemon = True
 
     def handle_exit(self, sig: int, frame: FrameType | None) -> None:
@@ -68,7 +68,7 @@ class _Server(uvicorn.Server):
 
 def run(service: Service, bound: socket.socket) -> None:
     server = _Server(service)
-    service.worker.on_crash = lambda: setattr(server, "should_exit", True)
+    service.on_crash = lambda: setattr(server, "should_exit", True)
     # uvicorn raises a signal again once it has shut down; the caller still has a snapshot to write.
     for number in (signal.SIGTERM, signal.SIGINT):
         signal.signal(number, lambda *_: setattr(server, "should_exit", True))
@@ -76,6 +76,6 @@ def run(service: Service, bound: socket.socket) -> None:
     bound.listen(2048)
     announce(service.name, *bound.getsockname()[:2])
     server.run([bound])
-    service.worker.stop()
-    if service.worker.crashed:
+    service.stop()
+    if service.crashed:
         raise PipelinesError("the worker died, so the server has stopped")

@@ -1,39 +1,48 @@
-"""What the routes share: the model, its worker and the settings."""
+"""What the routes share: the hosted model, its queue and the settings."""
 
 import time
+from collections.abc import Callable
 
 import fastapi
 
 from pipelines.engine.prompts import RequestBuilder
-from pipelines.library.embedder import Embedder
-from pipelines.library.embedding_model import EmbeddingModel
-from pipelines.library.language_model import LanguageModel
-from pipelines.serve.backends import Backend, Encoding, Generating
+from pipelines.engine.texts import PoolingBuilder
+from pipelines.runtime.embedder import HostedEmbedder
+from pipelines.runtime.generator import HostedGenerator
+from pipelines.runtime.host import Host
+from pipelines.runtime.hosted import HostedModel
+from pipelines.serve.admission import RequestQueue
 from pipelines.serve.fields import FieldRule
 from pipelines.serve.metrics import Metrics
 from pipelines.serve.preparation import Preparer
+from pipelines.serve.refusals import WORKER_DIED
 from pipelines.serve.responses import IGNORED_FIELDS, ApiError, add_notice
 from pipelines.serve.schemas import ForModel
 from pipelines.serve.settings import ServerSettings
-from pipelines.serve.worker import Worker
 
 
 class Service:
-    def __init__(self, loaded: LanguageModel | EmbeddingModel, settings: ServerSettings) -> None:
+    """Starts the host's thread, since the event loop cannot step a model itself."""
+
+    def __init__(self, host: Host, hosted: HostedModel, settings: ServerSettings) -> None:
         self.settings = settings
         self.name = settings.model_name
         self.started = int(time.time())
-        self.model = loaded._model
-        self.metrics = Metrics()
-        self._loaded = loaded
-        backend: Backend
-        if isinstance(loaded, LanguageModel):
-            backend = Generating(loaded._driver.engine, self.metrics)
-        else:
-            backend = Encoding(loaded._embedder, self.metrics)
-        self.worker = Worker(backend, self.metrics, settings.max_queue)
-        self.preparer = Preparer(self.worker, self.metrics)
+        self.model = hosted.model
+        self.metrics = Metrics(hosted.statistics)
+        self.queue = RequestQueue(hosted, self.metrics, settings.max_queue)
+        self.preparer = Preparer(self.queue, self.metrics)
+        self.crashed = False
+        self.on_crash: Callable[[], None] = lambda: None
+        self._host = host
+        self._hosted = hosted
         self._fields = FieldRule()
+        host.start(on_failure=self._crash)
+
+    def stop(self) -> None:
+        """Ends the requests that are left with an error, and waits for the step in progress."""
+        self.queue.close(ApiError(503, "the server is shutting down"))
+        self._host.stop()
 
     def check_request(self, body: ForModel, http: fastapi.Request) -> None:
         self.check_name(body.model)
@@ -45,12 +54,17 @@ class Service:
 
     @property
     def builder(self) -> RequestBuilder:
-        if not isinstance(self._loaded, LanguageModel):
+        if not isinstance(self._hosted, HostedGenerator):
             raise ApiError(400, f"{self.name} is an encoder and does not generate; use /v1/embeddings or /v1/rerank")
-        return self._loaded._builder
+        return self._hosted.builder
 
     @property
-    def embedder(self) -> Embedder:
-        if not isinstance(self._loaded, EmbeddingModel):
+    def pooling_builder(self) -> PoolingBuilder:
+        if not isinstance(self._hosted, HostedEmbedder):
             raise ApiError(400, f"{self.name} generates text, and neither embeds nor reranks; use /v1/completions")
-        return self._loaded._embedder
+        return self._hosted.builder
+
+    def _crash(self) -> None:
+        self.crashed = True
+        self.queue.close(ApiError(500, WORKER_DIED))
+        self.on_crash()

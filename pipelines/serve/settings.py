@@ -1,9 +1,10 @@
 """The server's options and its stated limits."""
 
-from dataclasses import dataclass, field
+from collections.abc import Sequence
+from dataclasses import dataclass
 
+from pipelines.declarations import Number, Options, Text, Texts, Whole, option
 from pipelines.errors import OptionError
-from pipelines.options import check_number
 
 API_KEY_VARIABLE = "PIPELINES_API_KEY"
 MAX_BODY_BYTES = 8 * 2**20
@@ -34,16 +35,18 @@ MAX_STOP_LENGTH = 1024
 
 
 @dataclass(frozen=True, kw_only=True)
-class ServerSettings:
-    model_name: str
-    api_key: str | None = field(default=None, repr=False)
-    cors_origins: tuple[str, ...] = ()
-    max_queue: int = 4096
-    """Sequences or texts that may be in preparation, waiting or running."""
-    shutdown_timeout: float = 30.0
+class ServerSettings(Options):
+    model_name: str = option(Text(), "The name that clients use. [default: what --model was given]")
+    api_key: str | None = option(Text(), "Require this key.", variable=API_KEY_VARIABLE, secret=True)
+    cors_origins: Sequence[str] = option(
+        Texts(), "Let pages from this origin call the server.", default=(), flags="--cors-origin"
+    )
+    max_queue: int = option(
+        Whole(1), "Sequences or texts that may be in preparation, wait or run; more get a 429.", default=4096
+    )
+    shutdown_timeout: float = option(Number(0), "Seconds for running requests to end after SIGTERM.", default=30.0)
 
     def __post_init__(self) -> None:
-        check_number("max_queue", self.max_queue, 1, whole=True)
-        check_number("shutdown_timeout", self.shutdown_timeout, 0)
+        super().__post_init__()
         if self.api_key is not None and not self.api_key.strip():
             raise OptionError("api_key", "is empty; give a key, or leave it out to serve without one")

@@ -8,16 +8,17 @@ from max.dtype import DType
 from max.graph import DeviceRef, Graph, KernelLibrary, Module, TensorType, ops
 
 from architectures.graphs import KERNELS, input_type
-from architectures.plan import CREW_WORDS, Input
+from architectures.strategies.base import Input
+from architectures.strategies.paged.strategy import THREAD_POOL
+from architectures.weights.types import WEIGHT_TYPES
 
 EPS = 1e-5
-LAYOUTS = ("float32", "bfloat16", "float16", "q8_0", "q4_0", "q4_k", "q6_k")
-PRODUCTS = {
-    "float32": {"norm": 2, "biased": True, "activation": 3, "gated": False, "adds": True},
-    "bfloat16": {"norm": 1, "biased": True, "activation": 2, "gated": True, "adds": False},
-    "float16": {"norm": 0, "biased": False, "activation": 4, "gated": False, "adds": True},
-    "q8_0": {"norm": 0, "biased": True, "activation": 1, "gated": True, "adds": False},
-    **{name: {"norm": 0, "biased": False, "activation": 0, "gated": False, "adds": False} for name in LAYOUTS[4:]},
+_PLAIN = {"norm": "none", "biased": False, "activation": "none", "gated": False, "adds": False}
+MATMULS = dict.fromkeys(WEIGHT_TYPES, _PLAIN) | {
+    "float32": {"norm": "layer", "biased": True, "activation": "gelu", "gated": False, "adds": True},
+    "bfloat16": {"norm": "rms", "biased": True, "activation": "silu", "gated": True, "adds": False},
+    "float16": {"norm": "none", "biased": False, "activation": "gelu_tanh", "gated": False, "adds": True},
+    "q8_0": {"norm": "none", "biased": True, "activation": "relu", "gated": True, "adds": False},
 }
 ATTENTIONS = {
     "causal": {"dim": 64, "causal": True, "window": 0, "rotates": True, "biased": False},
@@ -37,32 +38,33 @@ def _vector(name):
 
 def _add(module, kernels, name, kernel, inputs, parameters):
     """The graph's first input only gives the result its shape."""
-    specs = [_matrix("like"), *inputs, Input("int64", (CREW_WORDS,), mutable=True)]
+    specs = [_matrix("like"), *inputs, THREAD_POOL]
     with Graph(name, input_types=[input_type(s, CPU) for s in specs], module=module, kernel_library=kernels) as graph:
         like, *operands, memory = graph.inputs
-        crew = ops.inplace_custom("pipelines_hire", CPU, [memory], [TensorType(DType.int64, [2], CPU)])[0]
+        threads = ops.inplace_custom("pipelines_start_threads", CPU, [memory], [TensorType(DType.int64, [2], CPU)])[0]
         call = ops.inplace_custom if kernel == "attention" else ops.custom
-        result = call(f"pipelines_{kernel}", CPU, [*operands, crew], [like.type], parameters)[0]
-        ops.inplace_custom("pipelines_dismiss", CPU, [memory, result])
+        result = call(f"pipelines_{kernel}", CPU, [*operands, threads], [like.type], parameters)[0]
+        ops.inplace_custom("pipelines_stop_threads", CPU, [memory, result])
         graph.output(result)
     return graph
 
 
-def compile_all(target, path):
+def compile_all(target, path, *weight_types):
     driver.set_virtual_cpu_target("" if target == "host" else target)
     module, kernels = Module(), KernelLibrary()
     kernels.load_paths([KERNELS])
-    for number, layout in enumerate(LAYOUTS):
+    for name in weight_types or WEIGHT_TYPES:
         inputs = [_matrix("x"), _matrix("weights", "uint8"), *map(_matrix, ("norm", "bias", "residual"))]
-        _add(module, kernels, f"linear_{layout}", "linear", inputs, {"layout": number, "eps": EPS, **PRODUCTS[layout]})
+        settings = {"weight_type": name, "eps": EPS, **MATMULS.get(name, _PLAIN)}
+        _add(module, kernels, f"linear_{name}", "linear", inputs, settings)
         inputs = [_vector("ids"), _matrix("table", "uint8"), _matrix("base")]
-        settings = {"layout": number, "shift": 2, "scale": 0.5, "adds": True}
-        _add(module, kernels, f"embedding_{layout}", "embedding", inputs, settings)
+        settings = {"weight_type": name, "shift": 2, "scale": 0.5, "adds": True}
+        _add(module, kernels, f"embedding_{name}", "embedding", inputs, settings)
     for name, settings in ATTENTIONS.items():
         inputs = [Input("float32", ("pages", "layers", "heads", 2, "size"), mutable=True), _matrix("rows")]
         inputs += [_vector("offsets"), _vector("lengths"), _matrix("table", "int32")]
         inputs += [*map(_matrix, ("rotation", "norm", "bias")), _vector("layer")]
-        settings = {"scale": 0.25, "stores": True, "norm": 0, "eps": EPS, **settings}
+        settings = {"scale": 0.25, "stores": True, "norm": "none", "eps": EPS, **settings}
         graph = _add(module, kernels, name, "attention", inputs, settings)
     engine.InferenceSession(devices=[driver.CPU()]).compile(graph).export_mef(path)
 

@@ -6,7 +6,7 @@ import torch
 
 import pipelines
 from tests.support import GPT2, SMOL, reference
-from tests.support.checkpoints import copy_of, random_ids, tiny
+from tests.support.checkpoints import WINDOWED, copy_of, random_ids, tiny
 from tests.support.reference import assert_close, assert_decoder_matches, echoed
 
 slow = pytest.mark.slow
@@ -45,8 +45,7 @@ def test_gpt2_to_the_end_of_its_context(name):
     ("family", "settings"),
     [
         ("llama", {"attention_bias": True, "mlp_bias": True, "head_dim": 22, "tie_word_embeddings": False}),
-        ("mistral", {"sliding_window": 40}),
-        ("qwen2", {"use_sliding_window": True, "sliding_window": 24, "max_window_layers": 1}),
+        *WINDOWED.items(),
         ("qwen3", {}),
     ],
 )

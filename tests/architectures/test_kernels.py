@@ -13,26 +13,28 @@ import numpy as np
 import pytest
 from max import driver, engine
 
-from architectures.plan import CREW_WORDS, source_fingerprint
-from architectures.weights.encodings import decode, encode
+from architectures.plan import source_fingerprint
+from architectures.strategies.paged.strategy import THREAD_POOL_WORDS
 from architectures.weights.layouts import pack, unpack
-from architectures.weights.specs import BLOCKS, TensorInfo
-from kvcache.params import PAGE_SIZE, KVCacheParams
+from architectures.weights.quantize import dequantize, quantize
+from architectures.weights.specs import TensorInfo
+from architectures.weights.types import WEIGHT_TYPES
+from kvcache.params import PAGE_SIZE, PageSpec
 from pipelines.atomic import staged_file
 from pipelines.machine import processor
 from tests.architectures import kernel_graphs
-from tests.architectures.kernel_graphs import ATTENTIONS, EPS, LAYOUTS, PRODUCTS
+from tests.architectures.kernel_graphs import ATTENTIONS, EPS, MATMULS
 from tests.support import CACHE, ROOT
 from tests.support.reference import rounded_to_int8
 
 OLDER = ["x86-64-v3", "x86-64-v2"] if platform.machine() == "x86_64" else []
-ACTIVATIONS = [
-    lambda x: x,
-    lambda x: np.maximum(x, 0),
-    lambda x: x / (1 + np.exp(-x)),
-    lambda x: x / 2 * (1 + np.vectorize(math.erf)(x / 2**0.5)),
-    lambda x: x / 2 * (1 + np.tanh((2 / np.pi) ** 0.5 * (x + 0.044715 * x**3))),
-]
+ACTIVATIONS = {
+    "none": lambda x: x,
+    "relu": lambda x: np.maximum(x, 0),
+    "silu": lambda x: x / (1 + np.exp(-x)),
+    "gelu": lambda x: x / 2 * (1 + np.vectorize(math.erf)(x / 2**0.5)),
+    "gelu_tanh": lambda x: x / 2 * (1 + np.tanh((2 / np.pi) ** 0.5 * (x + 0.044715 * x**3))),
+}
 
 
 @pytest.fixture(scope="module", params=["host", *(pytest.param(each, marks=pytest.mark.slow) for each in OLDER)])
@@ -46,7 +48,7 @@ def call(request):
     graphs = engine.InferenceSession(devices=[driver.CPU()]).init_all(engine.read(path))
 
     def run(name, shape, *inputs, threads=2):
-        arrays = [np.zeros(shape, np.float32), *inputs, np.full(CREW_WORDS, threads, np.int64)]
+        arrays = [np.zeros(shape, np.float32), *inputs, np.full(THREAD_POOL_WORDS, threads, np.int64)]
         return graphs[name].execute(*map(driver.Buffer.from_dlpack, arrays))[0].to_numpy()
 
     return run
@@ -56,55 +58,62 @@ def normal(rng, *shape):
     return rng.standard_normal(shape, np.float32)
 
 
-def random_matrix(rng, layout, rows, columns, gated=False):
+def random_matrix(rng, dtype, rows, columns, gated=False):
     """Packed, and as the gguf library or NumPy reads it."""
-    weights, size = BLOCKS[layout]
+    weights, size = WEIGHT_TYPES[dtype].block_weights, WEIGHT_TYPES[dtype].block_bytes
     blocks = -(-columns // weights)
-    if layout.endswith("_k"):  # The library reads these types but cannot write them; any bytes are valid.
+    if dtype.endswith("_k"):  # The library reads these types but cannot write them; any bytes are valid.
         stored = rng.integers(0, 256, (rows, blocks, size), np.uint8)
-        scales = stored[..., :4] if layout == "q4_k" else stored[..., -2:]
+        scales = stored[..., :4] if dtype == "q4_k" else stored[..., -2:]
         scales[:] = (rng.random((rows, blocks, scales.shape[2] // 2)) * 1e-4).astype(np.float16).view(np.uint8)
         stored = stored.reshape(rows, -1)
     else:
-        stored = encode(np.pad(normal(rng, rows, columns) / columns**0.5, ((0, 0), (0, -columns % weights))), layout)
-    info = TensorInfo(layout, "gated-panels" if gated else "panels", (rows, columns))
+        stored = quantize(np.pad(normal(rng, rows, columns) / columns**0.5, ((0, 0), (0, -columns % weights))), dtype)
+    info = TensorInfo(dtype, "gated-panels" if gated else "panels", (rows, columns))
     packed = pack(stored, info)
     assert np.array_equal(unpack(packed, info), stored)
-    return packed, decode(stored, layout)[:, :columns].astype(np.float64)
+    return packed, dequantize(stored, dtype)[:, :columns].astype(np.float64)
 
 
-@pytest.mark.parametrize("layout", LAYOUTS)
+@pytest.mark.parametrize("dtype", WEIGHT_TYPES)
 @pytest.mark.parametrize(
     ("rows", "inputs", "outputs"), [(1, 1, 1), (2, 33, 31), (3, 257, 65), (13, 70, 17), (211, 512, 99), (16, 96, 700)]
 )
-def test_product(call, layout, rows, inputs, outputs):
-    rng, settings = np.random.default_rng(rows), PRODUCTS[layout]
+def test_matmul(call, dtype, rows, inputs, outputs):
+    rng, settings = np.random.default_rng(rows), MATMULS[dtype]
     width = outputs * (1 + settings["gated"])
-    packed, weights = random_matrix(rng, layout, width, inputs, settings["gated"])
+    packed, weights = random_matrix(rng, dtype, width, inputs, settings["gated"])
     x, norm, bias = normal(rng, rows, inputs), normal(rng, 2, inputs), normal(rng, 1, width)
     residual = normal(rng, rows, outputs)
 
-    y = (rounded_to_int8(x) if layout.upper() in gguf.GGMLQuantizationType.__members__ else x).astype(np.float64)
-    if settings["norm"]:
-        centres = settings["norm"] == 2
+    y = (rounded_to_int8(x) if dtype.upper() in gguf.GGMLQuantizationType.__members__ else x).astype(np.float64)
+    if settings["norm"] != "none":
+        centres = settings["norm"] == "layer"
         y -= y.mean(axis=1, keepdims=True) * centres
         y = y / np.sqrt((y * y).mean(axis=1, keepdims=True) + EPS) * norm[0] + norm[1] * centres
     y = y @ weights.T + bias * settings["biased"]
     y = ACTIVATIONS[settings["activation"]](y[:, :outputs]) * (y[:, outputs:] if settings["gated"] else 1)
 
-    found = call(f"linear_{layout}", y.shape, x, packed, norm, bias, residual)
+    found = call(f"linear_{dtype}", y.shape, x, packed, norm, bias, residual)
     np.testing.assert_allclose(found, y + residual * settings["adds"], atol=3e-5, rtol=3e-5)
-    last = call(f"linear_{layout}", (1, outputs), x[-1:], packed, norm, bias, residual[-1:], threads=1)
+    last = call(f"linear_{dtype}", (1, outputs), x[-1:], packed, norm, bias, residual[-1:], threads=1)
     assert np.array_equal(last, found[-1:])
 
 
-@pytest.mark.parametrize("layout", LAYOUTS)
-def test_embedding(call, layout):
+@pytest.mark.parametrize("dtype", WEIGHT_TYPES)
+def test_embedding(call, dtype):
     rng = np.random.default_rng(0)
-    packed, table = random_matrix(rng, layout, 75, 300)
+    packed, table = random_matrix(rng, dtype, 75, 300)
     ids, base = rng.permutation(73).astype(np.int32), normal(rng, 73, 300)
-    found = call(f"embedding_{layout}", base.shape, ids, packed, base)
+    found = call(f"embedding_{dtype}", base.shape, ids, packed, base)
     np.testing.assert_allclose(found, table[ids + 2] * 0.5 + base, atol=1e-6)
+
+
+def test_a_weight_type_without_a_kernel_does_not_compile(tmp_path):
+    command = [sys.executable, "-m", kernel_graphs.__name__, "host", tmp_path / "kernels.mef", "q9_9"]
+    ended = subprocess.run(command, cwd=ROOT, capture_output=True, text=True)
+    assert ended.returncode
+    assert "no kernel reads this weight type" in ended.stderr
 
 
 def expected_attention(rows, rotation, bias, heads, kv_heads, *, dim, causal, window, rotates, biased):
@@ -138,7 +147,7 @@ def test_attention(call, name, heads, kv_heads, lengths):
 
     def attend(cuts, threads):
         """Through scattered pages that hold NaN, each sequence in chunks that end at these shares of it."""
-        pool = np.full((33 * len(lengths), *KVCacheParams(2, kv_heads, dim, 1).page_shape), np.nan, np.float32)
+        pool = np.full((33 * len(lengths), *PageSpec((0, 1), kv_heads, dim).shape), np.nan, np.float32)
         table, results = rng.permutation(len(pool)).astype(np.int32).reshape(-1, 33), [[] for _ in lengths]
         for low, high in itertools.pairwise(cuts):
             spans = {

@@ -5,7 +5,6 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from benchmarks.workloads import PROSE
-from dataprocessing.batches import batch_padded_tokens_and_mask
 from dataprocessing.chat import ChatTemplate
 from dataprocessing.detokenizer import Detokenizer
 from dataprocessing.errors import InputError
@@ -102,9 +101,3 @@ def test_a_template_renders_as_in_transformers():
 def test_a_template_that_misbehaves_is_an_input_error(source):
     with pytest.raises(InputError, match="chat template"):
         ChatTemplate(source, {}).render([{"role": "user", "content": "Hi"}])
-
-
-def test_padding_is_masked():
-    batch = batch_padded_tokens_and_mask([[5, 6, 7], [8]], pad_to_multiple_of=4)
-    assert batch.tokens.tolist() == [[5, 6, 7, 0], [8, 0, 0, 0]]
-    assert (batch.mask[:, 0] == 0).tolist() == [[True, True, True, False], [True, False, False, False]]

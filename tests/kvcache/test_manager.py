@@ -1,113 +1,146 @@
-"""The page pool and prefix index, under any order of operations."""
+"""The groups, their pools and their prefix indexes, under any order of operations."""
 
 from collections import Counter
 
 import numpy as np
+import pytest
 from hypothesis import settings
 from hypothesis import strategies as st
-from hypothesis.stateful import RuleBasedStateMachine, invariant, precondition, rule
+from hypothesis.stateful import RuleBasedStateMachine, initialize, invariant, precondition, rule
 
-from kvcache.paged import PagedKVCacheManager
-from kvcache.params import PAGE_SIZE, KVCacheParams
+from kvcache.groups import FREED
+from kvcache.manager import KVCacheManager
+from kvcache.params import PAGE_SIZE, Capacity, KVCacheParams, PageSpec, SlotSpec
+from tests.support.states import BODIES, WINDOW, expected, make_cache, run_token
 
-PARAMS = KVCacheParams(layers=1, kv_heads=1, head_dim=2, hidden_size=1)
 RUNS = st.lists(st.tuples(st.integers(0, 1), st.sampled_from([1, 7, 31, 32, 33])), max_size=3)
 TOKENS = RUNS.map(lambda runs: [token for token, count in runs for _ in range(count)])
 
 
-def states(tokens):
-    """Stands in for keys and values: each depends on every token up to it."""
-    return [hash(tuple(tokens[: i + 1])) % 2**24 for i in range(len(tokens))]
+def hidden_state(tokens):
+    return hash(tuple(tokens)) % 2**24
 
 
-def extend(cache, sequence, tokens):
-    """Computes what the sequence lacks of these tokens. False if there is no room."""
-    start, values = sequence.length, states(tokens)
-    if not cache.reserve(sequence, len(tokens) - start):
-        return False
-    for position in range(start, len(tokens)):
-        for stored in (cache.keys, cache.values):
-            stored[sequence.pages[position // PAGE_SIZE], 0, 0, position % PAGE_SIZE] = values[position]
-    cache.commit(sequence, np.array(values[start:], np.float32)[:, None])
-    cache.publish(sequence, tokens)
-    return True
+def extend(cache, body, sequence, tokens, *, publishes=True):
+    """Computes what the sequence lacks of these tokens, and checks all that each of them reads."""
+    start = sequence.length
+    assert sequence.tokens == tokens[:start]
+    if start == len(tokens) or not cache.reserve(sequence, len(tokens) - start):
+        return
+    ends = range(start + 1, len(tokens) + 1)
+    for end in ends:
+        assert run_token(cache, sequence.tables, end - 1, tokens[end - 1]) == expected(body, tokens[:end])
+    cache.commit(sequence, tokens[start:], np.array([[hidden_state(tokens[:end])] for end in ends], np.float32))
+    if publishes:
+        cache.publish(sequence)
+    cache.slide_windows(sequence)
 
 
-class Pool(RuleBasedStateMachine):
-    def __init__(self):
-        super().__init__()
-        self.cache, self.live = PagedKVCacheManager(PARAMS, 7), {}
-
-    def pick(self, data):
-        return list(self.live)[data.draw(st.integers(0, len(self.live) - 1))]
+class Pools(RuleBasedStateMachine):
+    @initialize(body=st.sampled_from(BODIES), window_pages=st.integers(4, 9), slots=st.integers(1, 6))
+    def make(self, body, window_pages, slots):
+        self.body, self.live = body, []
+        self.cache = make_cache(body, 9, window_pages=window_pages, slots=slots)
 
     @rule(tokens=TOKENS)
     def claim(self, tokens):
-        sequence = self.cache.claim(tokens)
-        extend(self.cache, sequence, tokens)
-        self.live[sequence] = tokens[: sequence.length]
+        self.live.append(self.cache.claim(tokens))
+        extend(self.cache, self.body, self.live[-1], tokens)
 
     @precondition(lambda self: self.live)
-    @rule(data=st.data(), more=TOKENS.filter(bool))
-    def rewrite(self, data, more):
+    @rule(data=st.data(), more=TOKENS.filter(bool), publishes=st.booleans())
+    def rewrite(self, data, more, publishes):
         sequence = self.pick(data)
-        start = data.draw(st.just(sequence.length) | st.integers(0, sequence.length))
-        foreseen, tokens = self.cache.can_rewrite(sequence, start, len(more)), self.live[sequence][:start] + more
-        self.cache.rewind(sequence, start)
-        assert extend(self.cache, sequence, tokens) == foreseen
-        self.live[sequence] = tokens[: sequence.length]
+        target = data.draw(st.just(sequence.length) | st.integers(0, sequence.length))
+        tokens, exact = sequence.tokens[:target] + more, self.body == ("full",) or target == sequence.length
+        reached = self.cache.rewind(sequence, target)
+        assert reached == sequence.length <= target
+        assert reached == target or not exact
+        extend(self.cache, self.body, sequence, tokens, publishes=publishes)
 
     @precondition(lambda self: self.live)
     @rule(data=st.data())
     def fork(self, data):
-        parent = self.pick(data)
-        self.live[self.cache.fork(parent)] = self.live[parent]
+        self.live.append(self.cache.fork(self.pick(data)))
 
     @precondition(lambda self: self.live)
     @rule(data=st.data())
     def release(self, data):
         sequence = self.pick(data)
         self.cache.release(sequence)
-        del self.live[sequence]
+        self.live.remove(sequence)
+
+    def pick(self, data):
+        return self.live[data.draw(st.integers(0, len(self.live) - 1))]
 
     @invariant()
-    def every_page_is_counted(self):
-        users = Counter(page for sequence in self.live for page in sequence.pages)
-        assert [self.cache.pool.users(page) for page in range(7)] == [users[page] for page in range(7)]
-        assert self.cache.pool.in_use == len(users)
+    def every_unit_is_counted(self):
+        for number, group in enumerate(self.cache.groups):
+            users = Counter(unit for sequence in self.live for unit in sequence.tables[number] if unit != FREED)
+            units = range(group.pool.size)
+            assert [group.pool.users(unit) for unit in units] == [users[unit] for unit in units]
+            assert group.pool.in_use == len(users)
 
     @invariant()
-    def every_sequence_reads_its_own_states(self):
-        for sequence, tokens in self.live.items():
-            for stored in (self.cache.keys, self.cache.values):
-                assert stored[sequence.pages, 0, 0, :, 0].ravel()[: len(tokens)].tolist() == states(tokens)
-            assert self.cache.hidden[self.cache.slots(sequence, 0, len(tokens)), 0].tolist() == states(tokens)
+    def every_sequence_has_its_own_hidden_states(self):
+        for sequence in self.live:
+            found = self.cache.hidden[self.cache.rows(sequence, 0, sequence.length), 0]
+            assert found.tolist() == [hidden_state(sequence.tokens[: i + 1]) for i in range(sequence.length)]
 
 
-TestPool = Pool.TestCase
-TestPool.settings = settings(max_examples=120, stateful_step_count=30)
+TestPools = Pools.TestCase
+TestPools.settings = settings(max_examples=250, stateful_step_count=30)
 
 
 def test_the_least_recently_used_prefix_goes_first():
-    cache = PagedKVCacheManager(PARAMS, 3)
+    cache = make_cache(["full"], 3)
 
     def use(token):
         sequence = cache.claim([token] * PAGE_SIZE)
         found = sequence.length
-        extend(cache, sequence, [token] * PAGE_SIZE)
+        extend(cache, ["full"], sequence, [token] * PAGE_SIZE)
         cache.release(sequence)
         return bool(found)
 
     assert [use(token) for token in (1, 2, 3, 1, 4, 1, 3, 2)] == [False, False, False, True, False, True, True, False]
 
 
-def test_a_prefix_belongs_to_its_source():
-    cache = PagedKVCacheManager(PARAMS, 4)
-    extend(cache, cache.claim([], source=[5]), [1] * 40)
-    assert [cache.claim([1] * 40, source).length for source in ([5], [6], [])] == [40, 0, 0]
+def test_a_prefix_belongs_to_its_salt():
+    cache = make_cache(["full"], 4)
+    extend(cache, ["full"], cache.claim([], salt=[5]), [1] * 40)
+    assert [cache.claim([1] * 40, salt).length for salt in ([5], [6], [])] == [40, 0, 0]
+
+
+def grown(cache, body, tokens, chunk):
+    sequence = cache.claim()
+    for end in range(chunk, len(tokens) + 1, chunk):
+        extend(cache, body, sequence, tokens[:end])
+    assert sequence.tokens == tokens
+    return sequence
+
+
+@pytest.mark.parametrize(("window_pages", "reached"), [(20, 100), (3, 0)])
+def test_a_page_behind_the_window_is_free_but_can_be_found_until_it_is_needed(window_pages, reached):
+    body, tokens = ["full", "window"], list(range(320))
+    cache = make_cache(body, 20, window_pages=window_pages)
+    sequence = grown(cache, body, tokens, 32)
+    assert [group.pool.in_use for group in cache.groups] == [10, 1]
+    assert cache.claim(tokens).length == 320
+    assert cache.rewind(sequence, 320 - PAGE_SIZE + WINDOW) == 320 - PAGE_SIZE + WINDOW
+    assert cache.rewind(sequence, 100) == reached
+
+
+def test_a_recurrent_state_rewinds_only_to_checkpoints():
+    body, tokens = ["full", "recurrent"], list(range(150))
+    cache = make_cache(body, 20)
+    sequence = grown(cache, body, tokens, 50)
+    assert [cache.claim(tokens[:end]).length for end in (49, 50, 149, 150)] == [0, 50, 100, 150]
+    assert [cache.rewind(sequence, target) for target in (150, 149, 99, 49)] == [150, 100, 50, 0]
 
 
 def test_the_size_estimate_is_what_is_allocated():
-    params = KVCacheParams(layers=3, kv_heads=2, head_dim=40, hidden_size=50)
-    cache = PagedKVCacheManager(params, 5)
-    assert params.size_in_bytes(5 * PAGE_SIZE) == cache.storage.nbytes + cache.hidden.nbytes + cache.scores.nbytes
+    params = KVCacheParams(50, PageSpec((0, 2, 4), 2, 40), (PageSpec((1,), 1, 8, window=9), SlotSpec((3,), (7, 5))))
+    capacity = Capacity(5, window_pages=2, slots=3)
+    cache = KVCacheManager(params, capacity)
+    arrays = [cache.hidden, cache.scores, *(group.storage for group in cache.groups)]
+    assert params.size_in_bytes(capacity) == sum(array.nbytes for array in arrays)

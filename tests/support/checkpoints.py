@@ -34,6 +34,10 @@ _SIZES = {
     "mpnet": {**_BLOCKS, "max_position_embeddings": 514},
     "distilbert": {"dim": 64, "hidden_dim": 96, "n_layers": 2, "n_heads": 4},
 }
+WINDOWED = {
+    "mistral": {"sliding_window": 40},
+    "qwen2": {"use_sliding_window": True, "sliding_window": 24, "max_window_layers": 1},
+}
 
 
 def random_ids(count, seed=0):

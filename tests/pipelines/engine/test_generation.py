@@ -13,8 +13,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import pipelines
-from pipelines.engine.request import Sampling
-from pipelines.engine.sampling import draw, weigh
+from pipelines.engine.sampling import Sampling, draw, weigh
 from tests.support import GPT2, SMOL, reference
 from tests.support.checkpoints import TEMPLATE, byte_tokenizer, copy_of, edit_json, random_ids, save_tokenizer
 

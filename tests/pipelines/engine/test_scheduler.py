@@ -1,4 +1,4 @@
-"""The engine and scheduler on a stand-in model, whose every output depends on all that it reads through the pages."""
+"""The engine and scheduler on a stand-in model, whose every output depends on all that it reads from the cache."""
 
 import itertools
 
@@ -7,45 +7,51 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
+from architectures.strategies.paged.batcher import RaggedBatcher
 from dataprocessing.tokenizer import Tokenizer
-from kvcache.paged import PagedKVCacheManager
-from kvcache.params import PAGE_SIZE, KVCacheParams
 from pipelines.engine.engine import Engine
-from pipelines.engine.request import Request, Sampling, Update
+from pipelines.engine.events import End, Error, Text
+from pipelines.engine.request import Request
+from pipelines.engine.sampling import Sampling
 from pipelines.models.base import ModelOutputs
-from pipelines.models.batching import RaggedBatcher
 from pipelines.models.decoder import Seq2SeqModel
 from pipelines.models.logprobs import HeadOutputs
 from pipelines.options import LoadOptions
+from pipelines.runtime.replies import Reply
 from tests.support.checkpoints import byte_tokenizer
+from tests.support.states import BODIES, expected, make_cache, read_keys, run_token
 
 STATES = 1009
 LOGITS = np.random.default_rng(0).standard_normal((STATES, 24), np.float32)
 LOGITS[:, 3:5] += 2.5  # So that texts repeat themselves, and guesses sometimes hold.
 
 
-def state(tokens, source):
-    return hash((*source, -1, *tokens)) % STATES
+def state(seen, source):
+    return hash((*source, -1, *seen)) % STATES
 
 
 class StandIn(Seq2SeqModel):
-    def __init__(self, tokenizer, pages, batch_size=8, prefix_cache=True, **options):
+    def __init__(self, tokenizer, pages, batch_size=8, body=("full",), prefix_cache=True, slots=6, **options):
         self.tokenizer, self.max_batch_size, self.options = tokenizer, batch_size, LoadOptions(**options)
-        self.batcher = RaggedBatcher(PagedKVCacheManager(KVCacheParams(1, 1, 1, 1), pages, prefix_cache=prefix_cache))
+        self.batcher = RaggedBatcher(make_cache(body, pages, slots=slots, prefix_cache=prefix_cache))
         self._single_token_offsets = np.arange(batch_size + 1, dtype=np.int32)
         self.passes = []
 
     def execute(self, inputs, batcher, head_rows):
-        self.passes.append(len(inputs.tokens))
-        keys, hidden = self.cache.keys[:, 0, 0, :, 0], []
-        for i, span in enumerate(itertools.pairwise(inputs.row_offsets)):
-            table, source = inputs.page_table[i], []
-            if inputs.source_table is not None:
-                shared = inputs.source_offsets.searchsorted(span[0], "right") - 1
-                source = keys[inputs.source_table[shared]].ravel()[: inputs.source_lengths[shared]].tolist()
-            for token, position in zip(inputs.tokens[slice(*span)], inputs.positions[slice(*span)], strict=True):
-                keys[table[position // PAGE_SIZE], position % PAGE_SIZE] = token
-                hidden.append([state(keys[table].ravel()[: position + 1].tolist(), source)])
+        assert len(inputs.sequences) <= self.max_batch_size
+        arrays, hidden = inputs.arrays, []
+        self.passes.append(len(arrays["tokens"]))
+        for i, (start, end) in enumerate(itertools.pairwise(arrays["row_offsets"])):
+            source = []
+            if inputs.sources:
+                shared = arrays["source_offsets"].searchsorted(start, "right") - 1
+                table, length = arrays["source_table.0"][shared], arrays["source_lengths"][shared]
+                source = read_keys(self.cache.primary, table.tolist(), 0, length)
+            tables = [arrays.get(f"table.{number}") for number in range(len(self.cache.groups))]
+            tables = [None if table is None else table[i].tolist() for table in tables]
+            for row in range(start, end):
+                seen = run_token(self.cache, tables, arrays["positions"][row], int(arrays["tokens"][row]))
+                hidden.append([state(seen, source)])
         return ModelOutputs(np.array(hidden, np.float32))
 
     def output_head(self, hidden):
@@ -66,18 +72,20 @@ def request(tokens, new, *, source=(), echo=False, **sampling):
     )
 
 
-def drive(engine, arrivals, departures=()):
-    """Each is a list of (step, request). Returns the totals of the requests that ended."""
-    totals = {each: Update(each) for _, each in arrivals}
-    for step in range(3000):
-        for action, plan in ((engine.add, arrivals), (engine.cancel, departures)):
-            for each in (each for when, each in plan if when == step):
-                action(each)
-        if not (engine.scheduler.running or engine.scheduler.waiting) and step >= max(when for when, _ in arrivals):
-            return {each: total for each, total in totals.items() if total.final}
-        for update in engine.step():
-            assert not update.error
-            totals[update.request].absorb(update)
+def drive(engine, arrivals, departures=(), owners=None):
+    """Each is a list of (step, request). Returns the replies of the requests that ended."""
+    replies, left = {each: Reply(each) for _, each in arrivals}, set()
+    for step in range(5000):
+        for each in (each for when, each in arrivals if when == step):
+            engine.add(each, owners[each] if owners else each)
+        for each in (each for when, each in departures if when == step):
+            engine.cancel(each)
+            left.add(each)
+        if all(reply.end or each in left for each, reply in replies.items()):
+            return {each: reply for each, reply in replies.items() if reply.end}
+        for event in engine.step():
+            assert not isinstance(event, Error)
+            replies[event.request].absorb(event)
     raise AssertionError("the engine makes no progress")
 
 
@@ -90,24 +98,33 @@ def requests(draw, with_source):
     return request(tokens, new, source=source, echo=draw(st.booleans()), eos_ids=frozenset([2]), **style)
 
 
-@settings(max_examples=150)
-@given(st.data(), st.booleans(), st.integers(8, 12), st.sampled_from([5, 40, 512]), st.integers(2, 8))
-def test_load_changes_no_answer_and_loses_no_page(tokenizer, data, with_source, pages, budget, batch_size):
+@settings(max_examples=250)
+@given(
+    st.data(), st.sampled_from([None, *BODIES]), st.integers(8, 12), st.sampled_from([5, 40, 512]), st.integers(2, 8)
+)
+def test_load_changes_no_answer_and_loses_no_page(tokenizer, data, body, pages, budget, batch_size):
+    """Without a body, the model is an encoder-decoder."""
+    with_source, body = body is None, body or ("full",)
     arrivals = data.draw(st.lists(st.tuples(st.integers(0, 9), requests(with_source)), min_size=1, max_size=9))
     departures = [(when + data.draw(st.integers(0, 9)), each) for when, each in arrivals[1::4]]
+    owners = {each: data.draw(st.integers(0, 3)) for _, each in arrivals}
     options = {name: data.draw(st.booleans()) for name in ("speculate", "prefix_cache")}
-    engine = Engine(StandIn(tokenizer, pages, batch_size, max_num_steps=data.draw(st.sampled_from([1, 8])), **options))
+    options |= {"max_num_steps": data.draw(st.sampled_from([1, 8])), "slots": data.draw(st.integers(2, 12))}
+    engine = Engine(StandIn(tokenizer, pages, batch_size, body, **options))
     engine.scheduler.token_budget = budget
-    totals = drive(engine, arrivals, departures)
+    replies = drive(engine, arrivals, departures, owners)
 
-    assert engine.model.cache.pool.in_use == 0
-    assert totals.keys() >= {each for _, each in arrivals} - {each for _, each in departures}
-    for each, total in totals.items():
-        alone = drive(Engine(StandIn(tokenizer, 64, prefix_cache=False, max_num_steps=1)), [(0, each)])[each]
-        assert (total.token_ids, total.scored, total.text) == (alone.token_ids, alone.scored, alone.text)
+    assert not any(group.pool.in_use for group in engine.model.cache.groups)
+    assert replies.keys() >= {each for _, each in arrivals} - {each for _, each in departures}
+    for each, reply in replies.items():
+        roomy = StandIn(tokenizer, 64, body=body, prefix_cache=False, max_num_steps=1)
+        alone = drive(Engine(roomy), [(0, each)])[each]
+        assert (reply.token_ids, reply.scored, reply.text) == (alone.token_ids, alone.scored, alone.text)
+        assert reply.end.generated_tokens == len(reply.token_ids) <= each.sampling.max_new_tokens
         if not each.sampling.temperature and each.sampling.num_beams == 1:
-            prefixes = (each.tokens + total.token_ids[:i] for i in range(len(total.token_ids)))
-            assert total.token_ids == [LOGITS[state(prefix, each.source)].argmax() for prefix in prefixes]
+            prefixes = (each.tokens + reply.token_ids[:i] for i in range(len(reply.token_ids)))
+            states = (state(expected(body, prefix), each.source) for prefix in prefixes)
+            assert reply.token_ids == [LOGITS[number].argmax() for number in states]
 
 
 def test_a_full_pool_preempts_and_resumes(tokenizer):
@@ -125,19 +142,74 @@ def test_a_shared_prefix_is_computed_once(tokenizer):
 
 def test_a_long_prefill_does_not_stall_a_stream(tokenizer):
     engine, stream = Engine(StandIn(tokenizer, 64)), request([3], 100)
-    engine.add(stream)
+    engine.add(stream, "stream")
     engine.step()
-    engine.add(request([4] * 1500, 1))
-    assert [[len(u.token_ids) for u in engine.step() if u.request is stream] for _ in range(3)] == [[1]] * 3
+    engine.add(request([4] * 1500, 1), "long")
+    for _ in range(3):
+        texts = [event for event in engine.step() if isinstance(event, Text) and event.request is stream]
+        assert [len(text.token_ids) for text in texts] == [1]
     assert max(engine.model.passes) <= 514
 
 
 def test_a_failed_request_fails_alone(tokenizer):
-    engine, doomed = Engine(StandIn(tokenizer, 8)), request(list(range(24)), 1, no_repeat_ngram_size=1)
-    engine.add(doomed)
-    engine.add(request([3], 1))
-    assert [(str(update.error)[:15], update.finish_reason) for update in engine.step()] == [
-        ("the options ban", None),
-        ("None", "length"),
-    ]
-    assert engine.model.cache.pool.in_use == 0
+    engine = Engine(StandIn(tokenizer, 8))
+    doomed, sound = request(list(range(24)), 1, no_repeat_ngram_size=1), request([3], 1)
+    for each in (doomed, sound):
+        engine.add(each, each)
+    failure, *_, end = engine.step()
+    assert (failure.request, str(failure.error)[:15]) == (doomed, "the options ban")
+    assert (end.request, end.reason) == (sound, "length")
+    assert engine.model.cache.primary.pool.in_use == 0
+
+
+def test_a_request_fails_if_open_sequences_leave_it_no_room(tokenizer):
+    engine = Engine(StandIn(tokenizer, 4))
+    cache = engine.model.cache
+    assert cache.reserve(cache.claim(), 96)
+    starts_but_cannot_grow, cannot_start = request([3] * 20, 40), request([4] * 40, 1)
+    for each in (starts_but_cannot_grow, cannot_start):
+        engine.add(each, each)
+    errors = [event for _ in range(30) for event in engine.step() if isinstance(event, Error)]
+    assert [error.request for error in errors] == [starts_but_cannot_grow, cannot_start]
+    assert all("open sequences" in str(error.error) for error in errors)
+    assert cache.primary.pool.in_use == 3
+
+
+def prompts(count, length, new, **sampling):
+    return [request([5 + i % 19, 5 + i // 19 % 19, 5 + i // 361] + [3] * length, new, **sampling) for i in range(count)]
+
+
+CROWDS = {
+    "2,048 prompts that fill the batch": (4096, [prompts(2048, 0, 12)]),
+    "2,048 prompts that fill the pool": (24, [prompts(2048, 0, 12)]),
+    "a prompt of many chunks": (4096, [prompts(1, 2500, 1)]),
+    "64 beams that wait for a place": (4096, [prompts(1, 0, 300), prompts(1, 1, 40, num_beams=64)]),
+    "64 beams that take every place": (4096, [prompts(2, 1, 20, num_beams=64)]),
+    "a prompt that waits for pages": (24, [prompts(1, 200, 200), prompts(1, 0, 1) + prompts(2, 600, 1)[1:]]),
+}
+
+
+@pytest.mark.parametrize("crowd", CROWDS)
+def test_small_requests_start_at_once_and_large_ones_still_end(tokenizer, crowd):
+    """A small request comes every few steps for as long as the large ones last."""
+    pages, large = CROWDS[crowd]
+    engine = Engine(StandIn(tokenizer, pages, batch_size=64))
+    for owner, requests_of_one in enumerate(large):
+        for each in requests_of_one:
+            engine.add(each, owner)
+    unfinished, arrived, waits = set(itertools.chain(*large)), {}, []
+    for step in range(5000):
+        if step % 3 == 2:
+            small = request([4, 5 + step % 19], 30)
+            engine.add(small, small)
+            arrived[small] = step
+        for event in engine.step():
+            assert not isinstance(event, Error)
+            if isinstance(event, Text) and event.request in arrived:
+                waits.append(step - arrived.pop(event.request))
+            if isinstance(event, End):
+                unfinished.discard(event.request)
+        if not unfinished:
+            break
+    assert not unfinished
+    assert max([*waits, *(step - when for when in arrived.values())]) <= 2

@@ -101,6 +101,17 @@ def test_clients_that_leave_stop_their_work_and_a_full_queue_says_so():
         assert server.complete("The capital of France is", max_tokens=1).choices[0].text == " Paris"
 
 
+def test_a_small_request_is_answered_while_large_ones_fill_the_batch(tiny_llama, model):
+    many = {"prompt": [random_ids(3, i) for i in range(2048)], "max_tokens": 1000, "ignore_eos": True}
+    wide = {"prompt": "Hi", "num_beams": 64, "max_tokens": 20, "ignore_eos": True}
+    with serving(tiny_llama) as server, contextlib.closing(send(server, many)):
+        wait_for(lambda: server.metric("running_sequences") == 64)
+        beams = send(server, wide)
+        assert server.complete([5], max_tokens=9).choices[0].text == model.generate([5], max_new_tokens=9).text
+        assert json.load(beams.getresponse())["usage"]["completion_tokens"] == 20
+        assert server.metric("queue_length") > 1500
+
+
 @pytest.mark.parametrize("real", [False, pytest.param(True, marks=pytest.mark.slow)])
 def test_a_thousand_mixed_requests_on_a_small_pool(tiny_llama, real):
     name, chance = SMOL if real else tiny_llama, random.Random(0)

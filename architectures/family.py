@@ -1,0 +1,53 @@
+"""The record that describes a family of models."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Collection
+from dataclasses import dataclass, replace
+from typing import TYPE_CHECKING, Any, Generic, Literal, TypeVar
+
+from architectures.config import HubConfig, ModelConfig
+from architectures.layers.specs import Layers
+from architectures.weights.specs import Spec
+
+if TYPE_CHECKING:  # It imports MAX's graph builder, which a start from a bundle does without.
+    from architectures.layers.net import Net, Value
+
+Kind = Literal["decoder", "seq2seq", "encoder"]
+Config = TypeVar("Config", bound=ModelConfig)
+
+
+def _as_stored(names: Collection[str]) -> dict[str, str]:
+    return {name: name for name in names}
+
+
+def with_own_head(config: Any, names: tuple[str, ...]) -> Any:
+    return replace(config, tied=False)
+
+
+def with_own_tensors(config: Any, names: tuple[str, ...]) -> Any:
+    return replace(config, untied=names)
+
+
+@dataclass(frozen=True, kw_only=True)
+class Architecture(Generic[Config]):
+    """A body that turns tokens into hidden states. What is done with those, the task, is up to the checkpoint."""
+
+    config_type: type[Config]
+    parse: Callable[[HubConfig], Config]
+    weights: Callable[[Config], dict[str, Spec]]
+    layers: Callable[[Config], Layers]
+    encode: Callable[[Net, Config], Value] | None = None
+    decode: Callable[[Net, Config], Value] | None = None
+    names: Callable[[Collection[str]], dict[str, str]] = _as_stored
+    """Maps the tensor names that `weights` uses to a checkpoint's own spellings of them."""
+    ties: tuple[str, ...] = ()
+    """The embeddings' name, then the tensors that may be tied to them, in the order that they stand in for them."""
+    untie: Callable[[Config, tuple[str, ...]], Config] = with_own_head
+    """The config of a checkpoint in which these tied tensors have values of their own."""
+
+    @property
+    def kind(self) -> Kind:
+        if self.decode is None:
+            return "encoder"
+        return "decoder" if self.encode is None else "seq2seq"

@@ -1,0 +1,158 @@
+"""`activation(norm(x) @ weights.T + bias) + residual`, for every weight type.
+
+A panel is 32 outputs' weights, and a tile is the few rows and outputs whose sums fit in registers.
+Rows are first staged: normalized and rearranged into a thread's own memory. Then a tile runs for each
+strip and few rows, and is finished while it is hot.
+"""
+
+from std.math import ceildiv
+from std.memory import stack_allocation
+
+from .activations import activate
+from .common import Prefetch, BytePtr, FloatPtr, Floats, Scratch, W, prefetch_l2, prefetch_for_write, raw
+from .common import load_up_to, store_up_to, tile_height
+from .float_tile import FLOAT_RECORD, FLOAT_ROWS, PAIRS_PANELS, float_tile
+from .integer_tile import INTEGER_RECORD, INTEGER_ROWS, integer_tile, quantize_block
+from .norm import NO_NORM, Norm
+from .panels import BLOCK, HALF, PANEL, STRIPS, Strip, format_of
+
+comptime PREFETCH_BYTES = 4096
+
+
+@fieldwise_init
+struct Matmul[weight_type: StaticString](ImplicitlyCopyable):
+    comptime QUANTIZED = format_of[Self.weight_type]().quantized
+    comptime ROWS = INTEGER_ROWS if Self.QUANTIZED else FLOAT_ROWS
+    comptime RECORD = INTEGER_RECORD if Self.QUANTIZED else FLOAT_RECORD
+    comptime PAIRS = PAIRS_PANELS and not Self.QUANTIZED
+
+    var result: FloatPtr  # [rows, outputs]
+    var x: FloatPtr  # [rows, inputs]
+    var weights: BytePtr  # [panels, panel_bytes]
+    var bias: Optional[FloatPtr]  # [outputs], twice that if gated
+    var residual: Optional[FloatPtr]  # [rows, outputs]
+    var norm: Norm
+    var activation: Int
+    var gated: Bool  # A panel's activated low half multiplies its high half.
+    var rows: Int
+    var inputs: Int
+    var outputs: Int
+    var panels: Int
+    var panel_bytes: Int
+
+    @always_inline
+    def row_bytes(self) -> Int:
+        """Of a staged row."""
+        return ceildiv(self.inputs, BLOCK) * Self.RECORD
+
+    @no_inline
+    def stage(self, first_row: Int, rows: Int) -> Scratch:
+        var size = ceildiv(rows, Self.ROWS) * Self.ROWS * self.row_bytes()
+        var scratch = Scratch(size + self.inputs * 4)
+        var staged = scratch.start[DType.uint8]()
+        var spare = raw[DType.float32](staged.unsafe_offset(size))
+        for row in range(0, rows, Self.ROWS):
+            self._stage_tile(staged.unsafe_offset(row * self.row_bytes()), spare, first_row + row, rows - row)
+        return scratch^
+
+    @no_inline
+    def stream(self, staged: BytePtr, low: Int, high: Int):
+        """A single tile is bound by memory, which is read fastest in one line."""
+        # One or two rows leave registers for a whole panel.
+        var count = STRIPS if self.rows <= 2 else 1
+        var share = self.panel_bytes * count // STRIPS
+        var start = Int(self.weights) + low * self.panel_bytes
+        var lead = PREFETCH_BYTES if count == STRIPS else self.panel_bytes
+        var ahead = Prefetch(start + lead, share // ceildiv(self.inputs, BLOCK), count == STRIPS)
+        for strip in range(low * STRIPS, high * STRIPS, count):
+            self._tile(staged, 0, self.rows, strip, count, ahead)
+            ahead.address += share
+
+    @no_inline
+    def multiply(self, staged: BytePtr, first_row: Int, rows: Int, panel: Int, panels: Int, next_panel: Int):
+        """Staged rows times one panel, or two where tiles take pairs."""
+        var count = panels if Self.PAIRS else 1
+        # Tiles that share these panels each fetch their part of the next, so memory never idles.
+        var share = count * self.panel_bytes // (ceildiv(rows, Self.ROWS) * STRIPS)
+        var pace = share // ceildiv(self.inputs, BLOCK)
+        var ahead = Prefetch(Int(self.weights) + next_panel * self.panel_bytes, pace, False)
+        for strip in range(panel * STRIPS, (panel + panels) * STRIPS, count):
+            var inputs = staged
+            for row in range(first_row, first_row + rows, Self.ROWS):
+                var live = min(Self.ROWS, first_row + rows - row)
+                self._prefetch_results(row, live, panel, panels)
+                self._tile(inputs, row, live, strip, count, ahead)
+                inputs = inputs.unsafe_offset(Self.ROWS * self.row_bytes())
+                ahead.address += share
+
+    @always_inline
+    def _prefetch_results(self, first_row: Int, rows: Int, panel: Int, panels: Int):
+        """Rows lie too far apart for the processor to foresee what `_epilogue` will touch."""
+        var width = HALF if self.gated else PANEL
+        for row in range(first_row, first_row + rows):
+            for at in range(row * self.outputs + panel * width, row * self.outputs + (panel + panels) * width, 16):
+                prefetch_for_write(Int(self.result.unsafe_offset(at)))
+                if self.residual:
+                    prefetch_l2(Int(self.residual.value().unsafe_offset(at)))
+
+    @always_inline
+    def _stage_tile(self, target: BytePtr, spare: FloatPtr, first_row: Int, rows: Int):
+        """Lays one tile's rows out as [block, row], so that the tile reads them in a line."""
+        var height = tile_height[Self.ROWS](rows)
+        for r in range(height):
+            var source = self.x.unsafe_offset((first_row + min(r, rows - 1)) * self.inputs)
+            if self.norm.kind != NO_NORM:
+                self.norm.apply(spare, source, self.inputs)
+                source = spare
+            for start in range(0, self.inputs, BLOCK):
+                var values = SIMD[DType.float32, BLOCK](0)
+                if start + BLOCK <= self.inputs:
+                    values = source.unsafe_load[width=BLOCK](start)
+                else:
+                    for i in range(self.inputs - start):
+                        values[i] = source[unsafe_offset=start + i]
+                var record = target.unsafe_offset(((start >> 5) * height + r) * Self.RECORD)
+                comptime if Self.QUANTIZED:
+                    quantize_block[Self.weight_type](record, values)
+                else:
+                    raw[DType.float32](record).unsafe_store(values)
+
+    @no_inline
+    def _tile(self, inputs: BytePtr, first_row: Int, rows: Int, strip: Int, count: Int, ahead: Prefetch):
+        """Computes and finishes `count` strips for one tile of rows."""
+        var sums = raw[DType.float32](stack_allocation[2 * W * 16, DType.float32, alignment=64]())
+        var blocks = ceildiv(self.inputs, BLOCK)
+        var height = tile_height[Self.ROWS](rows)
+        var first = Strip[Self.weight_type].at(self.weights, self.panel_bytes, strip)
+        comptime for shape in range(8 if Self.PAIRS else (6 if STRIPS > 1 else 4)):
+            comptime ROWS = Self.ROWS if shape % 4 == 3 else 1 << shape % 4
+            comptime COUNT = 1 if shape < 4 else max(STRIPS, 2)
+            if height == ROWS and count == COUNT:
+                comptime if Self.QUANTIZED:
+                    integer_tile[Self.weight_type, ROWS, COUNT](sums, inputs, first, blocks, ahead)
+                else:
+                    float_tile[Self.weight_type, ROWS, COUNT](sums, inputs, first, blocks, ahead)
+        for s in range(count):
+            self._epilogue(sums.unsafe_offset(s * height * 2 * W), first_row, rows, strip + s)
+
+    @no_inline
+    def _epilogue(self, sums: FloatPtr, first_row: Int, rows: Int, strip: Int):
+        var panel = strip // STRIPS
+        var lane = strip % STRIPS * W
+        for half in range(1 if self.gated else 2):
+            var column = panel * HALF + lane if self.gated else panel * PANEL + half * HALF + lane
+            var room = self.outputs - column
+            var bias = Floats(0)
+            var factor_bias = Floats(0)
+            if self.bias:
+                bias = load_up_to(self.bias.value().unsafe_offset(column), room)
+                if self.gated:
+                    factor_bias = load_up_to(self.bias.value().unsafe_offset(self.outputs + column), room)
+            for r in range(rows):
+                var value = activate(sums.unsafe_load[width=W]((2 * r + half) * W) + bias, self.activation)
+                if self.gated:
+                    value *= sums.unsafe_load[width=W]((2 * r + 1) * W) + factor_bias
+                var at = (first_row + r) * self.outputs + column
+                if self.residual:
+                    value += load_up_to(self.residual.value().unsafe_offset(at), room)
+                store_up_to(self.result.unsafe_offset(at), value, room)

@@ -1,0 +1,142 @@
+"""The linear op, and how its work is cut into jobs.
+
+A part is a block of rows and a slice of the panels, and each has a job. Threads never keep quite the
+same pace, so one that runs out of parts joins another's from the far end.
+"""
+
+import extensibility
+from extensibility import InputTensor, OutputTensor
+from std.atomic import Atomic
+from std.math import align_up, ceildiv
+
+from .activations import activation_named
+from .common import BytePtr, Scratch, raw
+from .threads import ThreadPool, Jobs
+from .norm import Norm, norm_named
+from .matmul import Matmul
+
+comptime BLOCK_BYTES = 256 * 1024
+"""A job's rows stay in the second-level cache while the weights stream past."""
+comptime MIN_BLOCK_ROWS = 48
+"""With fewer rows a job would wait for its weights."""
+comptime _COUNTER_BYTES = 128
+"""No two parts' counters share a cache line."""
+
+
+@fieldwise_init
+struct _Streams[weight_type: StaticString](Jobs):
+    """For a single tile of rows. Nobody joins: memory is the limit, and a late thread has it all to itself."""
+
+    var matmul: Matmul[Self.weight_type]
+    var slices: Int
+
+    def job(self, index: Int):
+        var scratch = self.matmul.stage(0, self.matmul.rows)
+        var low = self.matmul.panels * index // self.slices
+        self.matmul.stream(scratch.start[DType.uint8](), low, self.matmul.panels * (index + 1) // self.slices)
+        _ = scratch^
+
+
+@fieldwise_init
+struct _Parts[weight_type: StaticString](Jobs):
+    var matmul: Matmul[Self.weight_type]
+    var blocks: Int
+    var slices: Int
+    var counters: BytePtr
+
+    @always_inline
+    def taken(self, part: Int) -> Pointer[Atomic[Int64], MutUntrackedOrigin]:
+        """How many of a part's panels have been claimed, from either end."""
+        var address = Int(self.counters) + part * _COUNTER_BYTES
+        return Pointer[Atomic[Int64], MutUntrackedOrigin](unsafe_from_address=address)
+
+    def job(self, index: Int):
+        """The jobs beyond the parts join those that were begun last."""
+        comptime ROWS = Matmul[Self.weight_type].ROWS
+        var parts = self.blocks * self.slices
+        var joins = index >= parts
+        var part = 2 * parts - 1 - index if joins else index
+        var block, slice = divmod(part, self.slices)
+        var low = self.matmul.panels * slice // self.slices
+        var high = self.matmul.panels * (slice + 1) // self.slices
+        if joins and Int(self.taken(part)[].load()) >= high - low:
+            return
+        var tiles = ceildiv(self.matmul.rows, ROWS)
+        var first_row = tiles * block // self.blocks * ROWS
+        var rows = min(tiles * (block + 1) // self.blocks * ROWS, self.matmul.rows) - first_row
+        var scratch = self.matmul.stage(first_row, rows)
+
+        var left = high - low
+        var done = 0
+        while left > 0:
+            # Two threads end together only if their last steps are short.
+            var alone = left + done == high - low
+            var wanted = 2 if Matmul[Self.weight_type].PAIRS and (alone or left > 2) else 1
+            left = high - low - Int(self.taken(part)[].fetch_add(Int64(wanted)))
+            if left <= 0:
+                break
+            var panels = min(wanted, left)
+            var panel = high - done - panels if joins else low + done
+            var next_panel = panel - panels if joins else panel + panels
+            self.matmul.multiply(scratch.start[DType.uint8](), first_row, rows, panel, panels, next_panel)
+            done += panels
+            left -= panels
+        _ = scratch^
+
+
+@no_inline
+def _parallelize[weight_type: StaticString](matmul: Matmul[weight_type], threads: ThreadPool):
+    var slices = min(threads.size, matmul.panels)
+    if matmul.rows <= Matmul[weight_type].ROWS:
+        threads.run(_Streams(matmul, slices), slices if matmul.rows else 0)
+        return
+    var blocks = ceildiv(matmul.rows, max(BLOCK_BYTES // matmul.row_bytes(), 2 * MIN_BLOCK_ROWS))
+    if matmul.rows >= MIN_BLOCK_ROWS * threads.size:
+        blocks = align_up(blocks, threads.size)
+        slices = 1
+    var count = blocks * slices
+    var counters = Scratch(count * _COUNTER_BYTES)
+    var parts = _Parts(matmul, blocks, slices, counters.start[DType.uint8]())
+    for part in range(count):
+        parts.taken(part).unsafe_write(Atomic[Int64](0))
+    threads.run(parts, count + min(count, threads.size))
+    _ = counters^
+
+
+@extensibility.register("pipelines_linear")
+struct LinearOp:
+    @staticmethod
+    def execute[
+        weight_type: StaticString,
+        norm: StaticString,
+        eps: Float32,
+        biased: Bool,
+        activation: StaticString,
+        gated: Bool,
+        adds: Bool,
+    ](
+        result: OutputTensor[dtype=DType.float32, rank=2, ...],
+        x: InputTensor[dtype=DType.float32, rank=2, ...],
+        weights: InputTensor[dtype=DType.uint8, rank=2, ...],
+        # An op has no optional inputs: those of these three that are not used hold anything.
+        norm_weights: InputTensor[dtype=DType.float32, rank=2, ...],
+        bias: InputTensor[dtype=DType.float32, rank=2, ...],
+        residual: InputTensor[dtype=DType.float32, rank=2, ...],
+        threads: InputTensor[dtype=DType.int64, rank=1, ...],
+    ):
+        var matmul = Matmul[weight_type](
+            raw[DType.float32](result.unsafe_ptr()),
+            raw[DType.float32](x.unsafe_ptr()),
+            raw[DType.uint8](weights.unsafe_ptr()),
+            Optional(raw[DType.float32](bias.unsafe_ptr())) if biased else None,
+            Optional(raw[DType.float32](residual.unsafe_ptr())) if adds else None,
+            Norm(norm_named[norm](), raw[DType.float32](norm_weights.unsafe_ptr()), eps),
+            activation_named[activation](),
+            gated,
+            x.dim_size(0),
+            x.dim_size(1),
+            result.dim_size(1),
+            weights.dim_size(0),
+            weights.dim_size(1),
+        )
+        _parallelize(matmul, ThreadPool(threads))

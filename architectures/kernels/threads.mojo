@@ -1,0 +1,165 @@
+"""Shares a kernel's jobs between threads.
+
+A decoding step is about five short kernels a layer, and handing each to MAX's own pool costs as much
+as a small matmul. So a graph's first kernel borrows MAX's threads as workers, which watch one cache
+line for jobs, and its last op gives them back. A worker that is late or absent delays nothing: the
+thread that submits jobs takes them too.
+"""
+
+import extensibility
+from extensibility import InputTensor, OutputTensor
+from extensibility import _MutableInputTensor as MutableInputTensor
+from std.atomic import Atomic
+from std.ffi import external_call
+from std.runtime import parallelism_level
+from std.runtime._asyncrt import TaskGroup
+from std.sys import CompilationTarget, llvm_intrinsic, size_of
+
+comptime _POLITE_SPINS = 1024
+"""After this many, a waiting thread offers its core to others."""
+comptime _PATIENT_SPINS = 64 * _POLITE_SPINS
+"""After this many between two kernels, a worker leaves: the graph may be queued behind it. A kernel restarts it."""
+
+
+trait Jobs:
+    def job(self, index: Int):
+        """Does one part of the work. Parts may run in any order, on any thread."""
+        ...
+
+
+def _run_job[J: Jobs](address: Int, index: Int):
+    Pointer[J, MutUntrackedOrigin](unsafe_from_address=address)[].job(index)
+
+
+def _no_job(address: Int, index: Int):
+    pass
+
+
+@always_inline
+def _pause(spins: Int):
+    if spins % _POLITE_SPINS == _POLITE_SPINS - 1:
+        _ = external_call["sched_yield", Int32]()
+    comptime if CompilationTarget.is_x86():
+        llvm_intrinsic["llvm.x86.sse2.pause", NoneType]()
+
+
+struct _Queue:
+    var unclaimed: Atomic[Int64]  # Negative once the graph has ended
+    var unfinished: Atomic[Int64]
+    var busy: Atomic[Int64]
+    var workers: Atomic[Int64]
+    var count: Int
+    var address: Int
+    var run: def(Int, Int) thin -> None
+    var tasks: TaskGroup
+
+    def __init__(out self):
+        self.unclaimed = Atomic[Int64](0)
+        self.unfinished = Atomic[Int64](0)
+        self.busy = Atomic[Int64](0)
+        self.workers = Atomic[Int64](0)
+        self.count = 0
+        self.address = 0
+        self.run = _no_job
+        self.tasks = TaskGroup()
+
+    @always_inline
+    def take_job(mut self) -> Int64:
+        """Does a job if it can claim one. Returns how many it saw unclaimed."""
+        var seen = self.unclaimed.load()
+        var expected = seen
+        if seen > 0 and self.unclaimed.compare_exchange(expected, seen - 1):
+            # Read only now: the submitter cannot go on to other work before this job is finished.
+            self.run(self.address, self.count - Int(seen))
+            _ = self.unfinished.fetch_sub(1)
+        return seen
+
+
+@always_inline
+def _queue(address: Int) -> Pointer[_Queue, MutUntrackedOrigin]:
+    return Pointer[_Queue, MutUntrackedOrigin](unsafe_from_address=(address + 63) & ~63)
+
+
+__async def _work(address: Int):
+    ref queue = _queue(address)[]
+    var idle = 0
+    while idle < _PATIENT_SPINS or queue.busy.load():
+        var seen = queue.take_job()
+        if seen < 0:
+            return
+        idle = 0 if seen else idle + 1
+        _pause(idle)
+    _ = queue.workers.fetch_sub(1)
+
+
+struct ThreadPool(TrivialRegisterPassable):
+    var address: Int
+    var size: Int
+
+    @always_inline
+    def __init__(out self, handle: InputTensor[dtype=DType.int64, rank=1, ...]):
+        self.address = Int(handle[0])
+        self.size = Int(handle[1])
+
+    @always_inline
+    def run[J: Jobs](self, jobs: J, count: Int):
+        """Returns when jobs 0 to `count - 1` are done."""
+        self._submit(_run_job[J], Int(Pointer(to=jobs)), count)
+        _ = jobs
+
+    @no_inline
+    def _submit(self, run: def(Int, Int) thin -> None, address: Int, count: Int):
+        ref queue = _queue(self.address)[]
+        var free = Int64(0)
+        # MAX is free to run independent ops side by side; the second then works alone.
+        if count <= 1 or self.size == 1 or not queue.busy.compare_exchange(free, 1):
+            for index in range(count):
+                run(address, index)
+            return
+        queue.run = run
+        queue.address = address
+        queue.count = count
+        queue.unfinished.store(Int64(count - 1))
+        queue.unclaimed.store(Int64(count - 1))
+        for _ in range(Int(queue.workers.load()), self.size - 1):
+            _ = queue.workers.fetch_add(1)
+            queue.tasks.create_task(_work(self.address))
+        run(address, 0)
+        var spins = 0
+        while queue.unfinished.load():
+            if not queue.take_job():
+                spins += 1
+                _pause(spins)
+        queue.busy.store(0)
+
+
+@extensibility.register("pipelines_start_threads")
+struct StartThreadsOp:
+    """`memory` holds the thread count, then room for the queue. The other ops take the handle."""
+
+    @staticmethod
+    def execute(
+        handle: OutputTensor[dtype=DType.int64, rank=1, ...],
+        memory: MutableInputTensor[dtype=DType.int64, rank=1, ...],
+    ):
+        comptime assert size_of[_Queue]() + 72 <= 64 * 8, "the queue has outgrown the memory that Python gives it"
+        var threads = min(Int(memory[0]), parallelism_level())
+        var address = Int(memory.unsafe_ptr()) + 8
+        _queue(address).unsafe_write(_Queue())
+        handle[0] = Int64(address)
+        handle[1] = Int64(threads)
+
+
+@extensibility.register("pipelines_stop_threads")
+struct StopThreadsOp:
+    """`last` is the graph's last result; taking it puts this op after every kernel."""
+
+    @staticmethod
+    def execute(
+        memory: MutableInputTensor[dtype=DType.int64, rank=1, ...],
+        last: InputTensor[dtype=DType.float32, rank=2, ...],
+    ):
+        var queue = _queue(Int(memory.unsafe_ptr()) + 8)
+        queue[].unclaimed.store(-1)
+        queue[].tasks.wait()
+        queue.unsafe_deinit_pointee()

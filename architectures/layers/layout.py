@@ -1,0 +1,59 @@
+"""Sorts a model's layers into the cache's groups."""
+
+from collections import defaultdict
+from dataclasses import dataclass, replace
+from typing import NamedTuple
+
+from architectures.layers.specs import Attention, Layers, Recurrent
+from kvcache.params import NO_LAYERS, KVCacheParams, PageSpec, SlotSpec
+
+
+class Place(NamedTuple):
+    group: int
+    layer: int
+    """Among those of the group."""
+
+
+@dataclass(frozen=True)
+class CacheLayout:
+    params: KVCacheParams
+    places: dict[str, Place]
+
+
+def lay_out_cache(layers: Layers, hidden_size: int, *, frees_windows: bool = True) -> CacheLayout:
+    """Layers whose state is of one kind share a group.
+
+    A source is a sequence of its own, so cross-attention uses the same places as self-attention. A layer that sees
+    its whole sequence needs its keys only while it runs, so all such layers use their group's first place.
+    """
+    kinds = {name: _kind_of_state(layer, frees_windows) for name, layer in layers.items()}
+    unwindowed = [kind for kind in kinds.values() if isinstance(kind, PageSpec) and not kind.window]
+    primary = unwindowed[0] if unwindowed else NO_LAYERS
+    groups = list(dict.fromkeys([primary, *kinds.values()]))
+
+    places: dict[str, Place] = {}
+    counts: defaultdict[str, int] = defaultdict(int)  # Layers so far, by what they see
+    members: defaultdict[tuple[int, str], list[int]] = defaultdict(list)  # Their numbers, by group and what they see
+    for name, layer in layers.items():
+        group = groups.index(kinds[name])
+        sees = layer.sees if isinstance(layer, Attention) else "past"
+        numbers = members[group, sees]
+        if sees != "all" or not numbers:
+            numbers.append(counts[sees])
+        counts[sees] += 1
+        places[name] = Place(group, len(numbers) - 1)
+
+    def layers_of(group: int) -> tuple[int, ...]:
+        longest = max((members[group, sees] for sees in ("past", "source", "all")), key=len)
+        return tuple(longest)
+
+    others = tuple(replace(kind, layers=layers_of(group)) for group, kind in enumerate(groups) if group)
+    return CacheLayout(KVCacheParams(hidden_size, replace(primary, layers=layers_of(0)), others), places)
+
+
+def _kind_of_state(layer: Attention | Recurrent, frees_windows: bool) -> PageSpec | SlotSpec:
+    """A group's spec, as yet without layers."""
+    if isinstance(layer, Recurrent):
+        return SlotSpec((), layer.state_shape)
+    window = layer.window if frees_windows and layer.sees == "past" else 0
+    return PageSpec((), layer.kv_heads, layer.head_dim, window)

@@ -1,0 +1,1 @@
+"""The `continuous` strategy: ragged batches, packed weights and a paged cache, on our kernels."""

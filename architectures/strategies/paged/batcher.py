@@ -1,0 +1,88 @@
+"""A batch as one ragged vector of tokens, with each sequence's page tables."""
+
+from collections.abc import Sequence
+from dataclasses import replace
+
+import numpy as np
+from max.driver import Buffer
+
+from architectures.strategies.base import Batcher, Chunks, DeviceTensor, ModelInputs, ragged_tokens
+from kvcache.manager import CachedSequence, KVCacheManager
+
+
+class RaggedBatcher(Batcher):
+    def __init__(self, cache: KVCacheManager) -> None:
+        self.cache = cache
+        self._groups = [number for number, spec in enumerate(cache.params.groups) if spec.layers]
+        self._pools = {f"pool.{number}": Buffer.from_dlpack(cache.groups[number].storage) for number in self._groups}
+
+    def decoder_inputs(
+        self, sequences: Sequence[CachedSequence], chunks: Chunks, sources: Sequence[CachedSequence] = ()
+    ) -> ModelInputs:
+        tokens, offsets = ragged_tokens(chunks)
+        counts = offsets[1:] - offsets[:-1]
+        starts = np.array([sequence.length for sequence in sequences], np.int32)
+        arrays = {
+            "tokens": tokens,
+            "positions": np.arange(len(tokens), dtype=np.int32) + np.repeat(starts - offsets[:-1], counts),
+            "row_offsets": offsets,
+            "lengths": starts + counts,
+            **self._pools,
+            **self._tables("table", sequences),
+        }
+        if sources:
+            arrays |= self._source_arrays(sources, offsets)
+        return ModelInputs("decode", sequences, chunks, sources, offsets, arrays)
+
+    def next_inputs(self, previous: ModelInputs, tokens: Sequence[int], row_offsets: np.ndarray) -> ModelInputs:
+        ends = previous.arrays["lengths"]
+        arrays = previous.arrays | {
+            "tokens": np.array(tokens, np.int32),
+            "positions": ends,
+            "row_offsets": row_offsets,
+            "lengths": ends + 1,
+        }
+        if previous.sources:
+            arrays["source_offsets"] = row_offsets[previous.row_offsets.searchsorted(arrays["source_offsets"])]
+        chunks = [[token] for token in tokens]
+        return ModelInputs("decode", previous.sequences, chunks, previous.sources, row_offsets, arrays)
+
+    def encoder_inputs(
+        self,
+        sequences: Sequence[CachedSequence],
+        chunks: Chunks,
+        segments: Chunks | None = None,
+        positions: Chunks | None = None,
+    ) -> ModelInputs:
+        inputs = self.decoder_inputs(sequences, chunks)
+        arrays = inputs.arrays
+        arrays["segments"] = ragged_tokens(segments)[0] if segments else np.zeros_like(arrays["tokens"])
+        if positions:
+            arrays["positions"] = ragged_tokens(positions)[0]
+        return replace(inputs, graph="encode")
+
+    def collect(
+        self, inputs: ModelInputs, results: Sequence[DeviceTensor]
+    ) -> tuple[np.ndarray, Sequence[DeviceTensor]]:
+        return results[0].to_numpy(), results[1:]
+
+    def _source_arrays(self, sources: Sequence[CachedSequence], row_offsets: np.ndarray) -> dict[str, np.ndarray]:
+        """Neighbours that share a source, as beams do, read it together."""
+        firsts = [i for i, source in enumerate(sources) if i == 0 or source.tables != sources[i - 1].tables]
+        distinct = [sources[i] for i in firsts]
+        return {
+            "source_offsets": row_offsets[np.array([*firsts, len(sources)])],
+            "source_lengths": np.array([source.length for source in distinct], np.int32),
+            **self._tables("source_table", distinct),
+        }
+
+    def _tables(self, name: str, sequences: Sequence[CachedSequence]) -> dict[str, np.ndarray]:
+        """For each group, [sequences, pages]."""
+        arrays = {}
+        for number in self._groups:
+            tables = [sequence.tables[number] for sequence in sequences]
+            array = np.zeros((len(tables), max(map(len, tables))), np.int32)
+            for row, table in zip(array, tables, strict=True):
+                row[: len(table)] = table
+            arrays[f"{name}.{number}"] = array
+        return arrays

@@ -1,0 +1,141 @@
+"""The layers on our Mojo kernels, which know weight types, norms and activations by name."""
+
+from functools import cached_property
+from typing import Any
+
+from max.dtype import DType
+from max.graph import TensorType, ops
+
+from architectures.layers.layout import Place
+from architectures.layers.net import Net, Value
+from architectures.layers.specs import Attention
+from kvcache.params import TOP_SCORES
+
+
+class PagedNet(Net):
+    """Activations are [tokens, width]."""
+
+    def embed(self, name: str, ids: Value, *, onto: Value | None = None, shift: int = 0, scale: float = 1.0) -> Value:
+        return self._call(
+            "embedding",
+            [ids, self._packed(name), self._or_unused(onto), self._threads],
+            [ids.shape[0], self.config.hidden_size],
+            weight_type=self.tensors[name].dtype,
+            shift=shift,
+            scale=float(scale),
+            adds=onto is not None,
+        )
+
+    def norm(self, x: Value, name: str) -> Value:
+        kind = self.config.norm
+        return self._call("norm", [x, self._floats(name), self._threads], list(x.shape), kind=kind, eps=self._eps)
+
+    def head(self, hidden: Value) -> list[Value]:
+        """The logits, then each row's log-sum-exp, best ids and best logits."""
+        (logits,) = super().head(hidden)
+        rows = logits.shape[0]
+        types = [
+            TensorType(DType.float32, [rows], self.device),
+            TensorType(DType.int32, [rows, TOP_SCORES], self.device),
+            TensorType(DType.float32, [rows, TOP_SCORES], self.device),
+        ]
+        summary = ops.custom("pipelines_scores", self.device, [logits, self._threads], types)
+        return [logits, *(value.tensor for value in summary)]
+
+    def with_head(self, hidden: Value) -> list[Value]:
+        if "head_rows" not in self.inputs:
+            return [hidden]
+        rows = self.inputs["head_rows"].tensor
+        return [hidden, *self.head(self._call("rows", [hidden, rows], [rows.shape[0], hidden.shape[1]]))]
+
+    def outputs(self, results: list[Value]) -> list[Value]:
+        ops.inplace_custom("pipelines_stop_threads", self.device, [self.inputs["threads"], results[-1]])
+        return results
+
+    def _matmul(
+        self, x: Value, name: str, bias: str, norm: str | None, activation: str | None, residual: Value | None
+    ) -> Value:
+        info, biased = self.tensors[name], bias in self.tensors
+        optional = [self._optional(norm), self._optional(bias if biased else None), self._or_unused(residual)]
+        return self._call(
+            "linear",
+            [x, self._packed(name), *optional, self._threads],
+            [x.shape[0], info.shape[0] // 2 if info.gated else info.shape[0]],
+            weight_type=info.dtype,
+            norm=self.config.norm if norm else "none",
+            eps=self._eps,
+            biased=biased,
+            activation=activation or "none",
+            gated=info.gated,
+            adds=residual is not None,
+        )
+
+    def _attention(self, rows: Value, layer: Attention, place: Place) -> Value:
+        if layer.sees == "source":
+            batch = ["source_offsets", "source_lengths", f"source_table.{place.group}"]
+        else:
+            batch = ["row_offsets", "lengths", f"table.{place.group}"]
+        operands = [
+            self.inputs[f"pool.{place.group}"],
+            rows,
+            *(self.inputs[name] for name in batch),
+            self._rotation(layer.rope) if layer.rope else self._unused,
+            self._optional(layer.head_norms),
+            self._optional(layer.bias),
+            self._number(place.layer),
+            self._threads,
+        ]
+        parameters: dict[str, float | str] = {
+            "dim": layer.head_dim,
+            "scale": float(layer.scale),
+            "stores": layer.sees != "source",
+            "causal": layer.sees == "past",
+            "window": layer.window,
+            "rotates": layer.rope is not None,
+            "norm": self.config.norm if layer.head_norms else "none",
+            "eps": self._eps,
+            "biased": layer.bias is not None,
+        }
+        result = TensorType(DType.float32, [rows.shape[0], layer.heads * layer.head_dim], self.device)
+        return ops.inplace_custom("pipelines_attention", self.device, operands, [result], parameters)[0].tensor
+
+    def _store_source(self, keys_and_values: Value, layer: Attention, place: Place) -> None:
+        pool = self.inputs[f"pool.{place.group}"]
+        batch = [self.inputs[name] for name in ("row_offsets", "lengths", f"table.{place.group}")]
+        operands = [pool, keys_and_values, *batch, self._number(place.layer), self._threads]
+        ops.inplace_custom("pipelines_store", self.device, operands, parameters={"dim": layer.head_dim})
+
+    def _cosines_and_sines(self, rope: str) -> Value:
+        shape = [self.positions.shape[0], 2 * self.tensors[rope].shape[1]]
+        return self._call("rotation", [self.positions, self._floats(rope)], shape)
+
+    def _call(self, kernel: str, operands: list[Value], shape: list[Any], **parameters: float | str) -> Value:
+        result = TensorType(DType.float32, shape, self.device)
+        return ops.custom(f"pipelines_{kernel}", self.device, operands, [result], parameters)[0].tensor
+
+    def _packed(self, name: str) -> Value:
+        return self._constant(name, DType.uint8, self.tensors[name].stored_shape)
+
+    def _number(self, value: int) -> Value:
+        """As an operand rather than a parameter, a layer's number costs no compilation of its own."""
+        return ops.constant([value], DType.int32, self.device)
+
+    def _optional(self, name: str | None) -> Value:
+        return self._floats(name) if name else self._unused
+
+    def _or_unused(self, value: Value | None) -> Value:
+        return self._unused if value is None else value
+
+    @cached_property
+    def _unused(self) -> Value:
+        return ops.constant([[0.0]], DType.float32, self.device)
+
+    @cached_property
+    def _threads(self) -> Value:
+        handle = TensorType(DType.int64, [2], self.device)
+        memory = self.inputs["threads"]
+        return ops.inplace_custom("pipelines_start_threads", self.device, [memory], [handle])[0].tensor
+
+    @property
+    def _eps(self) -> float:
+        return float(self.config.norm_eps)

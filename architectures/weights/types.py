@@ -1,0 +1,37 @@
+"""The types in which matrices are stored. `kernels/panels.mojo` has a reader for each, under the same name.
+
+Light enough for `--help` to import.
+"""
+
+from dataclasses import dataclass
+
+
+@dataclass(frozen=True)
+class WeightType:
+    """A quantized type has the name and the blocks that GGUF gives it. Rows are padded to whole blocks."""
+
+    block_weights: int
+    runs: tuple[tuple[int, int], ...]
+    """The runs of a block's bytes: how many each has, and how many of them stay together in a panel."""
+    quantized: bool = True
+    writable: bool = False
+    """Whether we can convert to it, and so offer it as an encoding."""
+    vocabulary_type: str | None = None
+    """The type that the embeddings and the output head take instead, since they lose the most accuracy."""
+    pairs_halves: bool = False
+    """Whether a panel's two halves share words."""
+
+    @property
+    def block_bytes(self) -> int:
+        return sum(size for size, _ in self.runs)
+
+
+WEIGHT_TYPES = {
+    "float32": WeightType(32, ((128, 4),), quantized=False, writable=True),
+    "bfloat16": WeightType(32, ((64, 2),), quantized=False, writable=True, pairs_halves=True),
+    "float16": WeightType(32, ((64, 2),), quantized=False, writable=True),
+    "q8_0": WeightType(32, ((2, 2), (32, 4)), writable=True),
+    "q4_0": WeightType(32, ((2, 2), (16, 4)), writable=True, vocabulary_type="q8_0"),
+    "q4_k": WeightType(256, ((4, 2), (140, 4))),
+    "q6_k": WeightType(256, ((208, 4), (2, 2))),
+}

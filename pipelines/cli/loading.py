@@ -1,0 +1,42 @@
+"""Loads the model of a command. The runtime is imported only then, so that `--help` does without it."""
+
+from pathlib import Path
+from typing import TYPE_CHECKING, cast
+
+from pipelines.cli.terminal import note
+from pipelines.errors import PipelinesError
+from pipelines.options import LoadOptions
+
+if TYPE_CHECKING:
+    from pipelines.runtime.embedder import HostedEmbedder
+    from pipelines.runtime.generator import HostedGenerator
+
+
+def _load(model: str | None, options: LoadOptions, *, generates: bool) -> object:
+    from pipelines.runtime.host import HOST, find
+
+    bundle = find(model, options)
+    if (bundle.task == "generate") != generates:
+        problem = "is an encoder; use `pipelines embed`" if generates else "generates text; embed needs an encoder"
+        raise PipelinesError(f"{bundle.name} {problem}")
+    return HOST.load(bundle, options)
+
+
+def load_generator(model: str | None, options: LoadOptions) -> "HostedGenerator":
+    return cast("HostedGenerator", _load(model, options, generates=True))
+
+
+def load_embedder(model: str | None, options: LoadOptions) -> "HostedEmbedder":
+    return cast("HostedEmbedder", _load(model, options, generates=False))
+
+
+def prepare_snapshots(hosted: "HostedGenerator", load: Path | None, save: Path | None) -> None:
+    if save:
+        hosted.check_snapshot_target(save)
+    if load:
+        hosted.load_snapshot(load)
+
+
+def save_snapshot(hosted: "HostedGenerator", path: Path | None) -> None:
+    if path:
+        note(f"Saved {hosted.save_snapshot(path)} tokens to {path}.")

@@ -1,0 +1,101 @@
+"""How a job's sequences grow from the output head's rows: one at a time, or as beams."""
+
+from abc import ABC, abstractmethod
+
+from kvcache.manager import KVCacheManager
+from pipelines.engine.beams import BeamSearch
+from pipelines.engine.request import Request
+from pipelines.engine.sampling import Sampler
+from pipelines.engine.speculation import Speculator
+from pipelines.models.context import TextContext
+from pipelines.models.logprobs import HeadOutputs
+
+
+class Decoding(ABC):
+    def __init__(self, request: Request, cache: KVCacheManager) -> None:
+        self.contexts = [TextContext(list(request.tokens), len(request.tokens))]
+        self.has_one_answer = True
+        """Whether the first sequence's tokens are final, and can be written out."""
+        self._sampling = request.sampling
+        self._cache = cache
+
+    @property
+    @abstractmethod
+    def chooses(self) -> bool:
+        """False once all tokens are known, and at most their scores are wanted."""
+
+    @abstractmethod
+    def advance(self, head: HeadOutputs, row: int) -> int:
+        """Chooses tokens from the head's rows, from this one on. Returns how many the one answer gained."""
+
+    def drop_rejected(self) -> None:
+        """Takes wrong guesses out of the cache."""
+        context = self.contexts[0]
+        if context.pending < 1:
+            self._cache.rewind(context.held, len(context.tokens) - 1)
+
+
+class SingleDecoding(Decoding):
+    def __init__(self, request: Request, cache: KVCacheManager, speculator: Speculator | None) -> None:
+        super().__init__(request, cache)
+        self._sampler = Sampler(request.sampling)
+        self._speculator = speculator
+
+    @property
+    def chooses(self) -> bool:
+        return self.contexts[0].generated < self._sampling.max_new_tokens
+
+    def advance(self, head: HeadOutputs, row: int) -> int:
+        context = self.contexts[0]
+        draft, context.draft = context.draft, []
+        gained = 0
+        # Each token is chosen exactly as it would be without a draft; a guess that equals it saves a pass.
+        for guess in [*draft, None]:
+            token = self._sampler.choose(head, row + gained, context)
+            context.tokens.append(token)
+            gained += 1
+            if token != guess or self._sampling.ends(token):
+                break
+        if self._speculator:
+            if draft:
+                self._speculator.review(len(draft), gained - 1)
+            left = self._sampling.max_new_tokens - context.generated
+            context.draft = self._speculator.guess(context.tokens, max(left - 1, 0))
+        return gained
+
+
+class BeamDecoding(Decoding):
+    def __init__(self, request: Request, cache: KVCacheManager) -> None:
+        super().__init__(request, cache)
+        self.has_one_answer = False
+        self._search = BeamSearch(request.sampling)
+
+    @property
+    def chooses(self) -> bool:
+        return not self.has_one_answer
+
+    def advance(self, head: HeadOutputs, row: int) -> int:
+        cache, parents = self._cache, self.contexts
+        prompt_length = parents[0].prompt_length
+        childless = dict(enumerate(parents))
+        children = []
+        for parent, token in self._search.advance(head, row, parents):
+            # A parent's first child takes its cache over, and the others share it.
+            held = childless.pop(parent).held if parent in childless else cache.fork(parents[parent].held)
+            children.append(TextContext([*parents[parent].tokens, token], prompt_length, held))
+        if not children:
+            # The winner goes on as a sequence of known tokens, to be written out and, if wanted, scored.
+            winner = TextContext(self._search.best, prompt_length, cache.fork(parents[0].held))
+            cache.rewind(winner.held, prompt_length)
+            children = [winner]
+            self.has_one_answer = True
+        self.contexts = children
+        for context in childless.values():
+            cache.release(context.held)
+        return 0
+
+
+def decoding_for(request: Request, cache: KVCacheManager, *, speculate: bool) -> Decoding:
+    if request.sampling.num_beams > 1 and request.sampling.max_new_tokens > 0:
+        return BeamDecoding(request, cache)
+    return SingleDecoding(request, cache, Speculator() if speculate else None)

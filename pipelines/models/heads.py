@@ -1,0 +1,62 @@
+"""The heads that turn one text's token states into its vector or its score.
+
+Each text is reduced alone, and without BLAS, so that its bits depend neither on the batch nor on threads.
+"""
+
+from collections.abc import Callable, Mapping, Sequence
+
+import numpy as np
+
+from architectures.weights.specs import HOST_PREFIX
+from pipelines.bundle.manifest import Step
+
+Weights = Mapping[str, np.ndarray]
+
+_ACTIVATIONS: dict[str, Callable[[np.ndarray], np.ndarray]] = {
+    "identity": lambda x: x,
+    "tanh": np.tanh,
+    "relu": lambda x: np.maximum(x, 0),
+    "sigmoid": lambda x: np.exp(-np.logaddexp(0, -x)),
+}
+
+
+def pool(states: np.ndarray, modes: Sequence[str], skip: int = 0) -> np.ndarray:
+    """Joins one vector for each mode. The first `skip` tokens, a prompt's, are left out."""
+    kept = states[skip:]
+    reducers: dict[str, Callable[[], np.ndarray]] = {
+        "cls": lambda: kept[0],
+        "last": lambda: kept[-1],
+        "max": lambda: kept.max(axis=0),
+        "mean": lambda: kept.sum(axis=0) / len(kept),
+        "mean_sqrt": lambda: kept.sum(axis=0) / len(kept) ** 0.5,
+        "weighted_mean": lambda: np.average(kept, axis=0, weights=np.arange(skip, len(states)) + 1),
+    }
+    return np.concatenate([reducers[mode]() for mode in modes], dtype=np.float32)
+
+
+def normalized(vector: np.ndarray) -> np.ndarray:
+    return vector / max(float(np.square(vector).sum()) ** 0.5, 1e-12)
+
+
+def _dense(vector: np.ndarray, weights: Weights, module: str, activation: str) -> np.ndarray:
+    name = HOST_PREFIX + module
+    result = np.einsum("oi,i->o", weights[name].view(np.float32), vector)
+    if f"{name}.bias" in weights:
+        result += weights[f"{name}.bias"].view(np.float32)[0]
+    return _ACTIVATIONS[activation](result)
+
+
+def apply_steps(vector: np.ndarray, steps: Sequence[Step], weights: Weights) -> np.ndarray:
+    for number, step in enumerate(steps):
+        dense = step.kind == "dense"
+        vector = _dense(vector, weights, f"step.{number}.linear", step.activation) if dense else normalized(vector)
+    return vector
+
+
+def head_logit(states: np.ndarray, activation: str, weights: Weights) -> np.ndarray:
+    """The one output of a classification head, which has this activation inside it."""
+    return _dense(_dense(states[0], weights, "pooler.dense", activation), weights, "classifier", "identity")
+
+
+def relevance(logit: np.ndarray, activation: str) -> np.ndarray:
+    return _ACTIVATIONS[activation](logit)

@@ -1,0 +1,99 @@
+"""A hosted model that generates, with what may be done to its cache and its weights between steps."""
+
+import logging
+from collections.abc import Callable, Mapping
+from pathlib import Path
+
+import numpy as np
+
+from kvcache.manager import KVCacheManager
+from pipelines.atomic import check_writable, staged_file
+from pipelines.bundle.resolve import Bundle
+from pipelines.checks import PathLike
+from pipelines.engine.engine import Engine
+from pipelines.engine.prompts import RequestBuilder
+from pipelines.errors import OptionError, PipelinesError, user_errors
+from pipelines.models.base import Allowance
+from pipelines.models.decoder import DecoderModel, Seq2SeqModel
+from pipelines.options import LoadOptions
+from pipelines.runtime.hosted import HostedModel, Statistics
+from pipelines.runtime.weights import LiveWeights
+
+_RESET = "the model was reset during this request"
+_log = logging.getLogger("pipelines")
+
+
+class HostedGenerator(HostedModel):
+    model: DecoderModel
+    _engine: Engine
+
+    def __init__(
+        self, bundle: Bundle, options: LoadOptions, allowance: Allowance, wake_host: Callable[[], None]
+    ) -> None:
+        model_type = Seq2SeqModel if bundle.plan.body.attends_to_source else DecoderModel
+        self.model = model_type(bundle, options, allowance)
+        self.builder = RequestBuilder(self.model)
+        self.weights = LiveWeights(self.model)
+        super().__init__(wake_host)
+
+    def statistics(self) -> Statistics:
+        scheduler, pool = self._engine.scheduler, self.model.cache.primary.pool
+        return Statistics(len(scheduler.running), pool.size, pool.in_use, scheduler.preemptions)
+
+    def configure(self, max_length: int | None = None, max_batch_size: int | None = None) -> None:
+        """Starts over with an empty cache."""
+        with self.between_steps():
+            self._restart(_RESET, max_length, max_batch_size)
+
+    def replace_weights(self, weights: Mapping[str, np.ndarray] | PathLike) -> None:
+        with self.between_steps():
+            self.weights.replace(weights)
+            self._restart(_RESET)
+
+    def need_decoder(self, what: str) -> None:
+        if self.builder.has_encoder:
+            raise PipelinesError(f"{what} needs a decoder, but {self.name} is an encoder-decoder")
+
+    @user_errors()
+    def check_snapshot_target(self, path: Path) -> None:
+        """Lets a command fail before its work, not after."""
+        from kvcache.snapshot import is_snapshot
+
+        self._prefix_cache()
+        check_writable(path)
+        if path.exists() and path.stat().st_size and not is_snapshot(path):
+            raise PipelinesError(f"{path} exists and is not a cache snapshot; choose another file")
+
+    @user_errors()
+    def save_snapshot(self, path: Path, max_position: int | None = None) -> int:
+        from kvcache import snapshot
+
+        self.check_snapshot_target(path)
+        with self.between_steps(), staged_file(path) as staging:
+            return snapshot.dump(self._prefix_cache(), staging, self.weights.fingerprint, max_position)
+
+    @user_errors()
+    def load_snapshot(self, path: Path, max_position: int | None = None) -> int:
+        from kvcache import snapshot
+
+        with self.between_steps():
+            added, dropped = snapshot.load(self._prefix_cache(), path, self.weights.fingerprint, max_position)
+        if dropped:
+            _log.warning("%d tokens of %s found no room in the KV cache.", dropped, path)
+        return added
+
+    def _new_engine(self) -> Engine:
+        return Engine(self.model)
+
+    def _restart(self, reason: str, max_length: int | None = None, max_batch_size: int | None = None) -> None:
+        self.model.configure(max_length or self.model.max_length, max_batch_size or self.model.max_batch_size)
+        super()._restart(reason)
+
+    def _prefix_cache(self) -> KVCacheManager:
+        self.need_decoder("a cache snapshot")
+        strategy = self.model.strategy
+        if not strategy.keeps_prefixes:
+            raise OptionError("cache_strategy", f"{strategy.name} keeps no prefixes, so it has no snapshots")
+        if not self.model.cache.prefix_cache:
+            raise PipelinesError("a snapshot holds the prefix cache, which is turned off")
+        return self.model.cache

@@ -1,0 +1,93 @@
+"""The owner of a process's models: it gives each its threads and memory, and can step them all in the background."""
+
+import logging
+import queue
+import threading
+import weakref
+from collections.abc import Callable
+from pathlib import Path
+
+from pipelines.bundle.export import check_target, export_bundle
+from pipelines.bundle.resolve import Bundle, resolve
+from pipelines.errors import user_errors
+from pipelines.machine import available_memory, usable_cores
+from pipelines.models.base import Allowance
+from pipelines.models.forks import check_not_forked
+from pipelines.options import LoadOptions
+from pipelines.runtime.embedder import HostedEmbedder
+from pipelines.runtime.generator import HostedGenerator
+from pipelines.runtime.hosted import HostedModel
+
+_log = logging.getLogger("pipelines")
+
+
+@user_errors()
+def find(model: str | None, options: LoadOptions) -> Bundle:
+    """What `Host.load` takes. A client may look at its task first, before anything is compiled."""
+    if options.save_to_serialized_model_path is not None:
+        check_target(Path(options.save_to_serialized_model_path).expanduser())
+    return resolve(model, options)
+
+
+class Host:
+    """Keeps a model only for as long as a client does."""
+
+    def __init__(self) -> None:
+        self._models: list[weakref.ref[HostedModel]] = []
+        self._registering = threading.Lock()
+        self._wakeups: queue.SimpleQueue[None] = queue.SimpleQueue()
+        self._thread: threading.Thread | None = None
+        self._stopping = False
+
+    @property
+    def models(self) -> list[HostedModel]:
+        return [model for reference in self._models if (model := reference())]
+
+    @user_errors()
+    def load(self, bundle: Bundle, options: LoadOptions) -> HostedGenerator | HostedEmbedder:
+        check_not_forked()
+        hosted_type = HostedGenerator if bundle.task == "generate" else HostedEmbedder
+        hosted = hosted_type(bundle, options, self._allowance(options), self._wake)
+        with self._registering:
+            self._models = [weakref.ref(model) for model in (*self.models, hosted)]
+        if options.save_to_serialized_model_path is not None:
+            export_bundle(bundle, Path(options.save_to_serialized_model_path))
+        return hosted
+
+    def start(self, on_failure: Callable[[], None]) -> None:
+        """From now on a thread steps the models in turn, for clients that cannot block. A step that fails ends it."""
+        self._thread = threading.Thread(target=self._run, args=[on_failure], name="pipelines-worker", daemon=True)
+        self._thread.start()
+
+    def stop(self) -> None:
+        """Waits for the step in progress."""
+        self._stopping = True
+        self._wake()
+        if self._thread:
+            self._thread.join()
+
+    def _allowance(self, options: LoadOptions) -> Allowance:
+        cores = usable_cores()
+        if options.threads and options.threads > cores:
+            _log.warning("Using %d threads, not %d: this process may use no more cores.", cores, options.threads)
+        promised = sum(hosted.model.cache_bytes for hosted in self.models)
+        return Allowance(min(options.threads or cores, cores), available_memory(), promised)
+
+    def _wake(self) -> None:
+        if self._thread and self._wakeups.empty():
+            self._wakeups.put(None)
+
+    def _run(self, on_failure: Callable[[], None]) -> None:
+        try:
+            while not self._stopping:
+                busy = [hosted for hosted in self.models if hosted.has_work]
+                for hosted in busy:
+                    hosted.step()
+                if not busy:
+                    self._wakeups.get()
+        except BaseException:
+            _log.exception("The worker has died.")
+            on_failure()
+
+
+HOST = Host()

@@ -1,0 +1,142 @@
+"""A loaded model behind the one loop that steps it, and the tickets through which callers reach it."""
+
+import contextlib
+import functools
+import threading
+from abc import ABC, abstractmethod
+from collections import deque
+from collections.abc import Callable, Hashable, Iterator, Sequence
+from dataclasses import dataclass
+from typing import Any, Protocol
+
+import numpy as np
+
+from architectures.strategies.base import Batcher
+from pipelines.engine.events import Error, Event, is_last
+from pipelines.engine.request import AnyRequest
+from pipelines.errors import InterruptedRequestError
+from pipelines.models.base import PipelineModel
+from pipelines.models.forks import check_not_forked
+from pipelines.models.pooling import Segment, encode
+
+
+class AnyEngine(Protocol):
+    def add(self, request: Any, owner: Hashable) -> None: ...
+
+    def cancel(self, request: Any) -> None: ...
+
+    def step(self) -> list[Event]: ...
+
+
+@dataclass(frozen=True, eq=False)
+class Ticket:
+    """One call's or one HTTP request's share of a model. Tickets take turns, however much each submits."""
+
+    listener: Callable[[list[Event]], None]
+    """Gets each step's events, on whichever thread ran the step. It must not wait, or call the model."""
+
+
+@dataclass(frozen=True)
+class Statistics:
+    running: int = 0
+    """Sequences that hold pages."""
+    pages: int = 0
+    pages_in_use: int = 0
+    preemptions: int = 0
+
+
+class HostedModel(ABC):
+    """Made by `Host.load`. Safe on any thread.
+
+    `submit` and `cancel` only leave an order, so they never wait. Whoever wants events calls `step`, which runs one
+    batch for everyone: a caller that would otherwise block, or the host's own thread.
+    """
+
+    model: PipelineModel
+
+    def __init__(self, wake_host: Callable[[], None]) -> None:
+        self.name = self.model.bundle.name
+        self._engine = self._new_engine()
+        self._wake_host = wake_host
+        self._tickets: dict[AnyRequest, Ticket] = {}  # Of the requests that have not ended
+        self._orders: deque[Callable[[], None]] = deque()
+        self._lock = threading.Lock()
+        self._turnstile = threading.Lock()
+
+    @abstractmethod
+    def _new_engine(self) -> AnyEngine: ...
+
+    def _restart(self, reason: str) -> None:
+        """Ends every request with an error, and starts over."""
+        self._engine = self._new_engine()
+        self._deliver([Error(request, InterruptedRequestError(reason)) for request in self._tickets])
+
+    @property
+    def has_work(self) -> bool:
+        return bool(self._tickets or self._orders)
+
+    def statistics(self) -> Statistics:
+        return Statistics()
+
+    def submit(self, ticket: Ticket, requests: Sequence[AnyRequest]) -> None:
+        self.later(functools.partial(self._add, ticket, requests))
+
+    def cancel(self, requests: Sequence[AnyRequest]) -> None:
+        """Those that have not ended get no more events."""
+        self.later(functools.partial(self._remove, requests))
+
+    def later(self, order: Callable[[], None]) -> None:
+        """Runs this before the next step. Takes no lock, so the garbage collector may call it in the middle of one."""
+        self._orders.append(order)
+        self._wake_host()
+
+    def step(self, *, unless: Callable[[], bool] = lambda: False) -> None:
+        """Runs a batch and delivers its events, unless the caller got what it wanted while it waited for its turn."""
+        with self.between_steps():
+            if self._tickets and not unless():
+                self._or_restart(lambda: self._deliver(self._engine.step()))
+
+    @contextlib.contextmanager
+    def between_steps(self) -> Iterator[None]:
+        """Threads queue at the turnstile, so that one which steps in a loop cannot keep the others out."""
+        check_not_forked()
+        with self._turnstile:
+            self._lock.acquire()
+        try:
+            while self._orders:
+                self._or_restart(self._orders.popleft())
+            yield
+        finally:
+            self._lock.release()
+
+    def encode(self, scratch: Batcher, segments: Sequence[Segment]) -> list[np.ndarray]:
+        """Every token's hidden state, computed in the caller's own scratch memory."""
+        with self.between_steps():
+            return [states.copy() for states in encode(self.model, scratch, segments)]
+
+    def _or_restart(self, work: Callable[[], None]) -> None:
+        try:
+            work()
+        except BaseException:  # After a fault or Ctrl-C halfway, no page count can be trusted.
+            self._restart("the model failed, or was interrupted, during this request")
+            raise
+
+    def _add(self, ticket: Ticket, requests: Sequence[AnyRequest]) -> None:
+        self._tickets.update(dict.fromkeys(requests, ticket))
+        for request in requests:
+            self._engine.add(request, ticket)
+
+    def _remove(self, requests: Sequence[AnyRequest]) -> None:
+        for request in requests:
+            self._engine.cancel(request)
+            self._tickets.pop(request, None)
+
+    def _deliver(self, events: Sequence[Event]) -> None:
+        deliveries: dict[Ticket, list[Event]] = {}
+        for event in events:
+            if ticket := self._tickets.get(event.request):
+                deliveries.setdefault(ticket, []).append(event)
+        for ticket, delivery in deliveries.items():
+            ticket.listener(delivery)
+            for event in filter(is_last, delivery):
+                del self._tickets[event.request]

@@ -1,0 +1,133 @@
+"""For clients that block: submits requests, steps the model, and gathers each request's events into a reply."""
+
+import contextlib
+import itertools
+import time
+from collections import deque
+from collections.abc import Generator, Iterable
+from dataclasses import dataclass, field
+
+import numpy as np
+
+from pipelines.engine.events import End, Error, Event, FinishReason, ScoredToken, Scores, Text, Vector
+from pipelines.engine.request import AnyRequest, Request
+from pipelines.runtime.hosted import HostedModel, Ticket
+from pipelines.runtime.results import Completion, Timing, Usage, as_logprobs
+
+_BATCHES_AHEAD = 4
+
+
+@dataclass(eq=False)
+class Reply:
+    """One request's events so far, joined."""
+
+    request: AnyRequest
+    text: str = ""
+    token_ids: list[int] = field(default_factory=list)
+    scored: list[ScoredToken] = field(default_factory=list)
+    vector: np.ndarray | None = None
+    end: End | None = None
+    error: Exception | None = None
+    began: float = field(default_factory=time.perf_counter)
+    first_token: float | None = None
+    ended: float | None = None
+
+    @property
+    def has_scores(self) -> bool:
+        return isinstance(self.request, Request) and self.request.logprobs is not None
+
+    @property
+    def finish_reason(self) -> FinishReason | None:
+        return self.end.reason if self.end else None
+
+    def absorb(self, event: Event) -> None:
+        match event:
+            case Text():
+                self.text += event.text
+                self.token_ids += event.token_ids
+                if event.token_ids and self.first_token is None:
+                    self.first_token = time.perf_counter()
+            case Scores():
+                self.scored += event.tokens
+            case Vector():
+                self.vector = event.values
+            case End():
+                self.end, self.ended = event, time.perf_counter()
+            case Error():
+                self.error, self.ended = event.error, time.perf_counter()
+
+    def completion(self, index: int) -> Completion:
+        if self.error:
+            raise self.error
+        assert self.end is not None and self.ended is not None
+        return Completion(
+            index=index,
+            text=self.text,
+            token_ids=self.token_ids,
+            finish_reason=self.end.reason,
+            logprobs=as_logprobs(self.scored) if self.has_scores else None,
+            usage=Usage(self.request.prompt_tokens, self.end.generated_tokens, self.end.cached_tokens),
+            timing=Timing((self.first_token or self.ended) - self.began, self.ended - self.began),
+        )
+
+
+def progress(
+    hosted: HostedModel, requests: Iterable[AnyRequest | Exception]
+) -> Generator[tuple[Reply | Exception, bool], None, None]:
+    """Keeps a few batches of requests going, and yields the oldest's reply after each step, with whether it has ended.
+
+    An exception among the requests is passed on in its place. Closing the generator cancels what is left.
+    """
+    replies: dict[AnyRequest, Reply] = {}
+    in_order: deque[AnyRequest | Exception] = deque()
+    upcoming = iter(requests)
+
+    def absorb(events: list[Event]) -> None:
+        for event in events:
+            replies[event.request].absorb(event)
+
+    def oldest_has_ended() -> bool:
+        return isinstance(in_order[0], Exception) or replies[in_order[0]].ended is not None
+
+    ticket = Ticket(absorb)
+    try:
+        while True:
+            room = _BATCHES_AHEAD * hosted.model.max_batch_size - len(in_order)
+            taken = list(itertools.islice(upcoming, room))
+            in_order += taken
+            if new := [item for item in taken if not isinstance(item, Exception)]:
+                replies.update((request, Reply(request)) for request in new)
+                hosted.submit(ticket, new)
+            if not in_order:
+                return
+            if not oldest_has_ended():
+                hosted.step(unless=oldest_has_ended)
+            if not oldest_has_ended():
+                assert not isinstance(in_order[0], Exception)
+                yield replies[in_order[0]], False
+                continue
+            oldest = in_order.popleft()
+            yield oldest if isinstance(oldest, Exception) else replies.pop(oldest), True
+    finally:
+        if replies:
+            hosted.cancel(list(replies))
+
+
+def finished(
+    hosted: HostedModel, requests: Iterable[AnyRequest | Exception]
+) -> Generator[Reply | Exception, None, None]:
+    """Each request's reply once it has ended, in order; for one that failed, its error."""
+    for reply, ended in progress(hosted, requests):
+        if ended:
+            yield reply if isinstance(reply, Exception) else reply.error or reply
+
+
+def all_finished(hosted: HostedModel, requests: Iterable[AnyRequest]) -> list[Reply]:
+    """Raises the first error, and cancels the rest."""
+    replies = []
+    with contextlib.closing(finished(hosted, requests)) as results:
+        for result in results:
+            if isinstance(result, Exception):
+                raise result
+            replies.append(result)
+    return replies

@@ -1,0 +1,98 @@
+"""What clients make of replies, and the library returns. `generate --json` prints a completion's fields."""
+
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Literal
+
+from pipelines.engine.events import ScoredToken
+
+
+@dataclass(frozen=True)
+class Logprobs:
+    """Four parallel lists. Values are the log-softmax of the logits, before temperature, penalties and filters."""
+
+    tokens: list[str]
+    token_logprobs: list[float | None]
+    top_logprobs: list[dict[str, float] | None]
+    text_offset: list[int]
+
+
+@dataclass(frozen=True)
+class Usage:
+    prompt_tokens: int
+    completion_tokens: int
+    cached_tokens: int
+
+
+@dataclass(frozen=True)
+class Timing:
+    """Seconds from when the request was made."""
+
+    first_token_s: float
+    total_s: float
+
+
+@dataclass(frozen=True)
+class Completion:
+    index: int
+    text: str
+    token_ids: list[int]
+    """Every generated token, a final end-of-sequence token included."""
+    finish_reason: Literal["stop", "length"]
+    logprobs: Logprobs | None
+    usage: Usage
+    timing: Timing
+
+
+@dataclass(frozen=True)
+class Score:
+    tokens: int
+    """How many were scored."""
+    logprob: float
+    perplexity: float | None
+    """None if no token was scored."""
+    logprobs: Logprobs
+
+
+@dataclass(frozen=True)
+class Ranked:
+    index: int
+    relevance_score: float
+
+
+def token_label(piece: bytes) -> str:
+    """A token's text; for part of a character, its bytes as the OpenAI API spells them."""
+    try:
+        return piece.decode()
+    except UnicodeDecodeError:
+        return "bytes:" + "".join(f"\\x{byte:02x}" for byte in piece)
+
+
+def as_logprobs(scored: Sequence[ScoredToken]) -> Logprobs:
+    labels = [token_label(entry.piece) for entry in scored]
+    tops = [_alternatives(entry, label) for entry, label in zip(scored, labels, strict=True)]
+    return Logprobs(labels, [entry.logprob for entry in scored], tops, [entry.offset for entry in scored])
+
+
+def _alternatives(entry: ScoredToken, label: str) -> dict[str, float] | None:
+    """The actual token has its own label; another that would print like an earlier one is named by its id."""
+    if entry.logprob is None:
+        return None
+    top: dict[str, float] = {}
+    for candidate in entry.top:
+        key = label if candidate.id == entry.id else token_label(candidate.piece)
+        clashes = candidate.id != entry.id and (key == label or key in top)
+        top[f"token_id:{candidate.id}" if clashes else key] = candidate.logprob
+    top[label] = entry.logprob
+    return top
+
+
+def as_score(scored: Sequence[ScoredToken]) -> Score:
+    values = [entry.logprob for entry in scored if entry.logprob is not None]
+    total = math.fsum(values)
+    return Score(len(values), total, math.exp(min(-total / len(values), 700)) if values else None, as_logprobs(scored))
+
+
+def ranking(scores: Sequence[float], top_n: int | None) -> list[Ranked]:
+    return sorted(map(Ranked, range(len(scores)), scores), key=lambda each: -each.relevance_score)[:top_n]

@@ -1,0 +1,79 @@
+"""A sequence that its caller feeds by hand, between the model's steps."""
+
+import functools
+import weakref
+
+import numpy as np
+
+from kvcache.manager import CachedSequence, KVCacheManager
+from kvcache.params import PREFILL_CHUNK
+from pipelines.checks import check_number
+from pipelines.errors import PipelinesError
+from pipelines.models.decoder import HEAD_ROWS
+from pipelines.runtime.generator import HostedGenerator
+
+
+class OpenSequence:
+    """Holds pages until it is emptied or dropped. A reset of the model's cache empties it."""
+
+    def __init__(self, hosted: HostedGenerator) -> None:
+        self._hosted = hosted
+        self._cache: weakref.ref[KVCacheManager] | None = None
+        self._tokens: list[int] = []  # After a rewind the cache may hold fewer, and the rest are computed again.
+
+    def tokens(self) -> list[int]:
+        with self._hosted.between_steps():
+            self._held()
+            return list(self._tokens)
+
+    def forward(self, ids: list[int], start: int | None, *, all_logits: bool) -> tuple[np.ndarray, np.ndarray]:
+        """The logits, and the hidden states of all these tokens. If it fails, the sequence keeps its tokens."""
+        model = self._hosted.model
+        with self._hosted.between_steps():
+            held = self._held()
+            check_number("start", start, 0, len(self._tokens), whole=True)
+            first = len(self._tokens) if start is None else start
+            tokens = self._tokens[:first] + ids
+            if len(tokens) > model.max_length:
+                raise PipelinesError(f"{len(tokens)} tokens do not fit the context of {model.max_length}")
+            model.cache.rewind(held, min(first, held.length))
+            if not self._compute(held, tokens):
+                model.cache.rewind(held, min(first, held.length))
+                raise PipelinesError(f"the KV cache has no room for {len(ids)} more tokens; close other sequences")
+            self._tokens = tokens
+            hidden = model.cache.hidden[model.cache.rows(held, first, held.length)].copy()
+            rows = hidden if all_logits else hidden[-1:]
+            logits = [model.output_head(rows[at : at + HEAD_ROWS]).logits for at in range(0, len(rows), HEAD_ROWS)]
+            return np.concatenate(logits), hidden
+
+    def clear(self) -> None:
+        with self._hosted.between_steps():
+            self._hosted.model.cache.release(self._held())
+            self._tokens = []
+
+    def _compute(self, held: CachedSequence, tokens: list[int]) -> bool:
+        """Extends the cached sequence to these tokens. False if it finds no room."""
+        model = self._hosted.model
+        if not model.cache.reserve_ahead(held, len(tokens) - held.length):
+            return False
+        while chunk := tokens[held.length : held.length + PREFILL_CHUNK]:
+            if not model.cache.reserve(held, len(chunk)):
+                return False
+            model.extend(model.prepare_initial_token_inputs([held], [chunk]))
+            model.cache.publish(held)
+            model.cache.slide_windows(held)
+        return True
+
+    def _held(self) -> CachedSequence:
+        cache = self._hosted.model.cache
+        if self._cache is None or self._cache() is not cache:
+            self._cache = weakref.ref(cache)
+            self._tokens = []
+            self._sequence = cache.claim()
+            weakref.finalize(self, self._hosted.later, functools.partial(_release, self._cache, self._sequence))
+        return self._sequence
+
+
+def _release(reference: "weakref.ref[KVCacheManager]", sequence: CachedSequence) -> None:
+    if cache := reference():
+        cache.release(sequence)

@@ -1,0 +1,54 @@
+"""Reads and replaces the weights of a running model."""
+
+import hashlib
+import os
+from collections.abc import Mapping
+
+import numpy as np
+
+from pipelines.checks import PathLike, check_kind, checked_path
+from pipelines.models.base import PipelineModel
+
+
+class LiveWeights:
+    """The packing code is imported only when it is used: an ordinary start does without it."""
+
+    def __init__(self, model: PipelineModel) -> None:
+        self._model = model
+        self._recipes = model.bundle.weights.recipes
+        self._origin = model.bundle.contents.fingerprint
+        self.head = "head" if "head" in self._recipes else "embeddings"
+
+    @property
+    def fingerprint(self) -> str:
+        """Of the weights before packing, the config, and the types that the weights are stored in."""
+        types = sorted({recipe.info.dtype for recipe in self._recipes.values()})
+        return f"{self._origin}:{'+'.join(types)}"
+
+    def source_name(self, name: str) -> str:
+        return next(iter(self._recipes[name].spec.sources))
+
+    def read(self, name: str) -> np.ndarray:
+        from architectures.weights.quantize import widen
+
+        return widen(self._model.graphs.weights[name], self._recipes[name].info)
+
+    def replace(self, given: Mapping[str, np.ndarray] | PathLike) -> None:
+        from pipelines.bundle import repack
+        from pipelines.bundle.build import fingerprint
+
+        plan, graphs = self._model.bundle.plan, self._model.graphs
+        if isinstance(given, Mapping):
+            for name in given:
+                check_kind("weights", name, str, "keyed by names", optional=False)
+            tensors = repack.named_arrays(plan, self._recipes, given)
+            touched = {name: each for name, each in self._recipes.items() if each.spec.sources.keys() & tensors.keys()}
+            packed = repack.repack(touched, tensors, graphs.weights)
+            origin = hashlib.sha256((self._origin + fingerprint(plan.config, touched, tensors)).encode()).hexdigest()
+            graphs.bind({**graphs.weights, **packed})
+        else:
+            checked_path("weights", given)
+            tensors = repack.matching_checkpoint(plan, os.fspath(given))
+            origin = fingerprint(plan.config, self._recipes, tensors)
+            graphs.bind(repack.repack(self._recipes, tensors, None))
+        self._origin = origin

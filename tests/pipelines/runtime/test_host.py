@@ -1,0 +1,100 @@
+"""One runtime for every client and every task."""
+
+import json
+import threading
+from concurrent.futures import ThreadPoolExecutor
+
+import numpy as np
+import pytest
+
+import pipelines
+from pipelines.options import EmbeddingOptions, GenerationOptions, LoadOptions
+from pipelines.runtime.host import Host, find
+from pipelines.runtime.hosted import Ticket
+from pipelines.runtime.replies import all_finished
+from tests.support import MINILM, reference
+from tests.support.checkpoints import random_ids
+from tests.support.processes import wait_for
+
+
+def batches_of(hosted, monkeypatch):
+    """The first token of each text of each batch, from now on."""
+    batches, encode = [], hosted.model.encode
+    monkeypatch.setattr(
+        hosted.model, "encode", lambda texts: batches.append([text.tokens[1] for text in texts]) or encode(texts)
+    )
+    return batches
+
+
+def test_two_threads_that_embed_share_a_batch(minilm, monkeypatch):
+    texts, hosted = ["cat", "dog"], minilm._hosted
+    alone = [minilm.embed(text) for text in texts]
+    batches, submitted, submit = batches_of(hosted, monkeypatch), threading.Barrier(2), hosted.submit
+    monkeypatch.setattr(hosted, "submit", lambda *order: (submit(*order), submitted.wait()))
+    with ThreadPoolExecutor(2) as pool:
+        assert np.array_equal(list(pool.map(minilm.embed, texts)), alone)
+    assert [len(batch) for batch in batches] == [2]
+
+
+def test_a_text_does_not_wait_behind_two_thousand(minilm, monkeypatch):
+    hosted = minilm._hosted
+    make, _ = hosted.builder.for_embedding(EmbeddingOptions())
+    many, batches = [make("cat") for _ in range(2048)], batches_of(hosted, monkeypatch)
+    hosted.submit(Ticket(lambda events: None), many)
+    hosted.step()
+    minilm.embed("dog")
+    hosted.cancel(many)
+    assert len(batches) == 2
+    assert minilm.tokenize("dog")[1] in batches[1]
+
+
+def test_the_hosts_thread_steps_all_its_models_while_a_caller_does_too(tiny_llama, model, minilm):
+    host, options = Host(), LoadOptions()
+    generator, embedder = (host.load(find(str(name), options), options) for name in (tiny_llama, MINILM))
+    generate = generator.builder.with_options(GenerationOptions(max_new_tokens=90, ignore_eos=True))
+    embed, _ = embedder.builder.for_embedding(EmbeddingOptions())
+    tokens, vectors, failures = [], [], []
+    host.start(lambda: failures.append(1))
+    generator.submit(Ticket(lambda events: tokens.extend(getattr(events[0], "token_ids", ()))), [generate([5])])
+    embedder.submit(Ticket(lambda events: vectors.append(events[0].values)), [embed("cat")])
+    (blocking,) = all_finished(generator, [generate([6])])
+    wait_for(lambda: vectors and len(tokens) == 90)
+    host.stop()
+    expected = model.generate([[5], [6]], max_new_tokens=90, ignore_eos=True)
+    assert ([tokens, blocking.token_ids], failures) == ([each.token_ids for each in expected], [])
+    assert np.array_equal(vectors[0], minilm.embed("cat"))
+
+
+def test_ctrl_c_in_a_step_ends_every_request_and_leaves_the_model_usable(model, monkeypatch):
+    expected = model.generate([5], max_new_tokens=9).token_ids
+    other = model.stream([6], ignore_eos=True)
+    next(other)
+
+    def interrupt(*_):
+        raise KeyboardInterrupt
+
+    with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
+        patch.setattr(model._model, "execute", interrupt)
+        model.generate([5])
+    with pytest.raises(pipelines.PipelinesError, match="interrupted"):
+        list(other)
+    assert model.generate([5], max_new_tokens=9).token_ids == expected
+
+
+def test_a_forward_that_finds_no_room_keeps_its_sequence(tiny_llama):
+    ids, sequence = random_ids(100), pipelines.load(tiny_llama, kv_cache_tokens=128).sequence()
+    sequence.forward(ids)
+    with pytest.raises(pipelines.PipelinesError, match="no room"):
+        sequence.forward(random_ids(200, 1), start=10)
+    assert sequence.token_ids == ids
+    reference.assert_close(sequence.forward([5]).logits, reference.logits(tiny_llama, [*ids, 5])[-1:])
+
+
+def test_a_decoder_embeds_if_its_bundle_has_that_head(tiny_llama, tmp_path):
+    pipelines.export(tiny_llama, tmp_path / "bundle")
+    manifest = json.loads((tmp_path / "bundle" / "manifest.json").read_text())
+    manifest["contents"]["embedding"] = {"pooling": ["last"], "steps": []}
+    (tmp_path / "bundle" / "manifest.json").write_text(json.dumps(manifest))
+    loaded, texts = pipelines.load(tmp_path / "bundle"), ["the thin end", "a" * 70]
+    expected = [reference.hidden_states(tiny_llama, loaded.tokenize(text))[-1] for text in texts]
+    reference.assert_close(loaded.embed(texts), np.array(expected))
