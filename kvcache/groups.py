@@ -11,7 +11,7 @@ from collections.abc import Sequence
 import numpy as np
 
 from kvcache.memory import lazy_zeros
-from kvcache.params import PAGE_SIZE, PageSpec, SlotSpec, pages_for
+from kvcache.params import PAGE_SIZE, PREFILL_CHUNK, PageSpec, SlotSpec, pages_for
 from kvcache.pool import PagePool
 from kvcache.prefix import PrefixIndex, page_tokens
 
@@ -60,6 +60,10 @@ class Group(ABC):
     @abstractmethod
     def units_for(self, length: int) -> int:
         """The size of the table of a sequence of this length."""
+
+    def held_ahead(self, length: int, count: int) -> int:
+        """How many of a prompt's next `count` positions a sequence ever holds at once."""
+        return count
 
     def fork(self, table: Table, length: int) -> Table:
         shared = table[: self.units_for(length)]
@@ -119,8 +123,15 @@ class PageGroup(Group):
         while first > 0 and table[first - 1] != FREED:
             first -= 1
         for number in range(first, end):
-            self.pool.release(table[number])
-            table[number] = FREED
+            self.free(table, number)
+
+    def free(self, table: Table, number: int) -> None:
+        self.pool.release(table[number])
+        table[number] = FREED
+
+    def held_ahead(self, length: int, count: int) -> int:
+        window = self.spec.window
+        return min(count, max(window - length, 0) + PREFILL_CHUNK) if window else count
 
     def longest(self, sequences: int) -> int:
         share = self.pool.size // sequences

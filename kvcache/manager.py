@@ -5,7 +5,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from kvcache.groups import Group, PageGroup, SlotGroup, Table
+from kvcache.groups import FREED, Group, PageGroup, SlotGroup, Table
 from kvcache.memory import lazy_zeros
 from kvcache.params import PAGE_SIZE, TOP_SCORES, Capacity, KVCacheParams, PageSpec, pages_for
 from kvcache.prefix import chain, page_tokens, root_key
@@ -63,24 +63,25 @@ class KVCacheManager:
         """A sequence that starts with as many of these tokens as every group can go on from."""
         return self._claim(tokens, root_key(salt))
 
+    def claim_to_restore(self, tokens: Sequence[int]) -> CachedSequence:
+        """As `claim`, for a caller that brings the state of the tokens that follow, and so needs no window before."""
+        sequence = self.claim(tokens)
+        keys, pages, length = self._match(tokens, root_key())
+        whole_pages = length // PAGE_SIZE
+        length = whole_pages * PAGE_SIZE
+        if length <= sequence.length:
+            return sequence
+        self.release(sequence)
+        tables = [self.primary.fork(pages, length), *([FREED] * whole_pages for _ in self.groups[1:])]
+        return CachedSequence(list(tokens[:length]), keys, tables)
+
     def reserve(self, sequence: CachedSequence, count: int) -> bool:
         """Makes room to write this many more tokens, or changes nothing and returns False."""
-        length = sequence.length
-        holdings = list(zip(self.groups, sequence.tables, strict=True))
-        for group, table in holdings:
-            if group.shortfall(table, length, count) > group.pool.available:
-                return False
-        for group, table in holdings:
-            group.reserve(table, length, count)
-        return True
+        return self._reserve(sequence, [count] * len(self.groups))
 
     def reserve_ahead(self, sequence: CachedSequence, count: int) -> bool:
-        """As `reserve`, in the primary group alone: for a whole prompt, which the others take chunk by chunk."""
-        table = sequence.tables[0]
-        if self.primary.shortfall(table, sequence.length, count) > self.primary.pool.available:
-            return False
-        self.primary.reserve(table, sequence.length, count)
-        return True
+        """As `reserve`, for a prompt that will be written in chunks: a group with a window takes only that much."""
+        return self._reserve(sequence, [group.held_ahead(sequence.length, count) for group in self.groups])
 
     def commit(self, sequence: CachedSequence, tokens: Sequence[int], hidden: np.ndarray) -> None:
         """Extends a sequence by the tokens of a forward pass, with their final hidden states."""
@@ -126,7 +127,9 @@ class KVCacheManager:
         else:
             found = self._claim(sequence.tokens[:target], sequence.keys[0])
             self._truncate(sequence, 0)
-            sequence.tokens, sequence.keys, sequence.tables = found.tokens, found.keys, found.tables
+            sequence.tokens = found.tokens
+            sequence.keys = found.keys
+            sequence.tables = found.tables
         return sequence.length
 
     def release(self, sequence: CachedSequence) -> None:
@@ -142,7 +145,18 @@ class KVCacheManager:
         numbers, offsets = np.divmod(np.arange(start, end), PAGE_SIZE)
         return np.array(pages, np.intp)[numbers] * PAGE_SIZE + offsets
 
-    def _claim(self, tokens: Sequence[int], root: bytes) -> CachedSequence:
+    def _reserve(self, sequence: CachedSequence, counts: Sequence[int]) -> bool:
+        length = sequence.length
+        wanted = list(zip(self.groups, sequence.tables, counts, strict=True))
+        for group, table, count in wanted:
+            if group.shortfall(table, length, count) > group.pool.available:
+                return False
+        for group, table, count in wanted:
+            group.reserve(table, length, count)
+        return True
+
+    def _match(self, tokens: Sequence[int], root: bytes) -> tuple[list[bytes], Table, int]:
+        """The keys, the pages and the length of the longest prefix that the primary group has."""
         keys = [root]
         pages: Table = []
         length = 0
@@ -153,7 +167,10 @@ class KVCacheManager:
             if matched < PAGE_SIZE:
                 break
             keys.append(chain(keys[-1], wanted))
+        return keys, pages, length
 
+    def _claim(self, tokens: Sequence[int], root: bytes) -> CachedSequence:
+        keys, pages, length = self._match(tokens, root)
         # A length that suits one group may be one that another has lost, so ask them until all agree.
         others = self.groups[1:]
         while others and (agreed := min(group.reachable(keys, tokens[:length]) for group in others)) < length:

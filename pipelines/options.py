@@ -1,4 +1,4 @@
-"""The options of loading, generating and embedding, each declared once. Light enough for `--help` to import."""
+"""The options of loading, generating, embedding and reranking, each declared once. Light enough for `--help`."""
 
 import os
 from collections.abc import Mapping, Sequence
@@ -31,6 +31,7 @@ MAX_LOGPROBS = 20
 COMPLETIONS_ROUTE = "/v1/completions"
 CHAT_ROUTE = "/v1/chat/completions"
 EMBEDDINGS_ROUTE = "/v1/embeddings"
+RERANK_ROUTE = "/v1/rerank"
 _ROUTES = (COMPLETIONS_ROUTE, CHAT_ROUTE)
 _NOT_IN_CHAT_COMMAND = ("generate", *_ROUTES)
 _PLAIN_PROMPTS = ("generate", COMPLETIONS_ROUTE)
@@ -199,4 +200,10 @@ class EmbeddingOptions(Options):
     )
     prompt_name: str | None = option(Text(), "Put one of the model's named prompts, such as query, before each text.")
     dimensions: int | None = option(Whole(1), "Keep only the first values of each vector.")
-    truncate: bool = option(Switch(), "Cut an over-long text, which is otherwise refused.", default=True)
+    truncate: bool = option(Switch(), "Cut an over-long text to fit; one that is not cut is refused.", default=True)
+
+
+@dataclass(frozen=True, kw_only=True)
+class RerankOptions(Options):
+    top_n: int | None = option(Whole(1), "Give only this many of the best documents.")
+    truncate: bool = option(Switch(), "Cut an over-long pair to fit; one that is not cut is refused.", default=True)

@@ -83,6 +83,7 @@ def parse(hub: HubConfig) -> BertConfig:
     padding_id = None if family in ("bert", "distilbert") else hub["pad_token_id"]
     classifies = any(name.endswith("ForSequenceClassification") for name in hub.get("architectures") or ())
     scores = classifies and len(hub["id2label"]) == 1
+    head_activation = "relu" if family == "distilbert" else "tanh"
     return BertConfig(
         vocab_size=hub["vocab_size"],
         hidden_size=hub["hidden_size"],
@@ -97,7 +98,7 @@ def parse(hub: HubConfig) -> BertConfig:
         segment_types=0 if family in ("distilbert", "mpnet") else hub["type_vocab_size"],
         relative_buckets=hub["relative_attention_num_buckets"] if family == "mpnet" else 0,
         padding_id=padding_id,
-        scorer=("relu" if family == "distilbert" else "tanh") if scores else None,
+        scorer=head_activation if scores else None,
     )
 
 

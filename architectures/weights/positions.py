@@ -114,7 +114,9 @@ def relative_bias(source: str, heads: int, buckets: int, max_distance: int = 128
         # The nudge keeps a distance that falls exactly on a boundary from rounding below it.
         spread = np.log(np.maximum(distances, exact) / exact) / math.log(max_distance / exact) + 1e-9
         far = np.minimum(exact + (spread * (side - exact)).astype(int), side - 1)
-        bucket = np.where(distances < exact, distances, far) + (0 if causal else side * (offsets > 0))
+        bucket = np.where(distances < exact, distances, far)
+        if not causal:
+            bucket += side * (offsets > 0)
         return learned[bucket].T
 
     return Array({source: (buckets, heads)}, (heads, 2 * reach + 1), make)

@@ -37,7 +37,10 @@ class InputFile:
         for row in self:
             if row.follows_blank and first:
                 gap = gap or row.place
-            self.count, usable, first = self.count + 1, usable + (row.problem is None), first or row
+            first = first or row
+            self.count += 1
+            if row.problem is None:
+                usable += 1
         if not usable:
             raise InputError(f"{first.place}: {first.problem}" if first else f"{name} holds no rows")
         if gap:

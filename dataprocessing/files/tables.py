@@ -41,7 +41,8 @@ class _Dialect:
         line = 1
         try:
             for cells in reader:
-                if (blanks or _filled(cells)) and not (line == 1 and re.fullmatch("sep=.?", "".join(cells))):
+                names_separator = line == 1 and re.fullmatch("sep=.?", "".join(cells))
+                if (blanks or _filled(cells)) and not names_separator:
                     yield line, cells
                 line = reader.line_num + 1
         except csv.Error as error:

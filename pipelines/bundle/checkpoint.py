@@ -59,7 +59,10 @@ class _Files:
         return [self.folder / path for path in paths]
 
     def _other_weights(self) -> str:
-        names = sorted(self._repository.names if self._repository else (path.name for path in self.folder.iterdir()))
+        if self._repository:
+            names = sorted(self._repository.names)
+        else:
+            names = sorted(path.name for path in self.folder.iterdir())
         if usable := [name for name in names if name.endswith((".safetensors", ".gguf")) and "/" not in name]:
             return f"; to use {usable[0]}, name it with --weight-path"
         if pickled := [name for name in names if name.startswith("pytorch_model") and name.endswith(".bin")]:

@@ -88,7 +88,9 @@ def _check_description(manifest: Manifest) -> tuple[ModelConfig, dict[str, Recip
 
 
 def _check_files(path: Path, manifest: Manifest, verify: bool) -> None:
-    needed = [WEIGHTS, TOKENIZER] * bool(manifest.contents) + [MEF] * bool(manifest.graphs)
+    needed = [WEIGHTS, TOKENIZER] if manifest.contents else []
+    if manifest.graphs:
+        needed.append(MEF)
     if not needed or set(needed) != manifest.files.keys():
         raise CheckpointError(f"{MANIFEST} lists {sorted(manifest.files)}, not {sorted(needed)}")
     if manifest.contents:

@@ -40,7 +40,8 @@ def read_gguf_vocabulary(file: GGUFFile) -> tuple[Vocabulary, dict[str, Any]]:
     special = {role: tokens[index] for role, index in ids.items() if 0 <= index < len(tokens)}
     if kind not in ("gpt2", "llama"):
         raise CheckpointError(f"GGUF tokenizer {kind!r} is not supported; these are: gpt2, llama")
-    tokenizer = _byte_level(file, tokens) if kind == "gpt2" else _sentencepiece(file, tokens, special.get("unk_token"))
+    unknown = special.get("unk_token")
+    tokenizer = _byte_level(file, tokens) if kind == "gpt2" else _sentencepiece(file, tokens, unknown)
     tokenizer.add_tokens(
         [
             AddedToken(token, special=sort != TokenType.USER_DEFINED, normalized=False)

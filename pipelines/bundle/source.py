@@ -45,7 +45,7 @@ class Source:
         if not name or not path.exists():
             if not _REPO_ID.fullmatch(name) or name.endswith(".gguf"):
                 raise PipelinesError(f"model {name!r} is neither a path that exists nor a hub id such as owner/name")
-            weights = tuple(Path(each).absolute() if Path(each).is_file() else Path(each) for each in weight_paths)
+            weights = tuple(_located(Path(each), Path()) for each in weight_paths)
             source = cls(name, None, revision, weights)
         elif revision:
             raise OptionError("revision", f"applies to a model on the hub, but {name} is on this machine")
@@ -56,7 +56,7 @@ class Source:
                 raise PipelinesError(f"{name} holds only weights; give the folder that has its config.json")
             source = cls(name, path.parent.absolute(), None, (path.absolute(),))
         else:
-            weights = tuple((Path(each) if Path(each).is_file() else path / each).absolute() for each in weight_paths)
+            weights = tuple(_located(Path(each), path.absolute()) for each in weight_paths)
             source = cls(name, path.resolve(), None, weights)
         for weight in source.weight_paths:
             if weight.is_absolute() and not weight.is_file():
@@ -102,3 +102,8 @@ class Source:
 def _stamp(path: Path) -> list[object]:
     status = path.stat()
     return [str(path.parent.resolve() / path.name), status.st_size, status.st_mtime_ns, status.st_ctime_ns]
+
+
+def _located(weight: Path, folder: Path) -> Path:
+    """A file that exists as it is named; any other is looked for in the model's folder."""
+    return weight.absolute() if weight.is_file() else folder / weight

@@ -47,7 +47,8 @@ class Batch(contextlib.ExitStack):
                 raise click.UsageError(f"give {text_flag} or --input-file, or pipe text in")
             self._table, self._whole = ("-", None) if lines_from_stdin else (None, "-")
         for name, value in self._reading.items():
-            if value and not (self._table or (self._whole and name == "encoding")):
+            applies = self._table or (self._whole and name == "encoding")
+            if value and not applies:
                 raise click.UsageError(f"--{name.replace('_', '-')} needs --input-file")
         if self._resume and not self.output:
             raise click.UsageError("--resume needs --output-file")
@@ -121,7 +122,8 @@ class Batch(contextlib.ExitStack):
         if name != "-" and Path(name).is_file():
             return Path(name)
         copy = self.enter_context(tempfile.NamedTemporaryFile())  # noqa: SIM115
-        shutil.copyfileobj(sys.stdin.buffer if name == "-" else self.enter_context(Path(name).open("rb")), copy)  # noqa: SIM115
+        pipe = sys.stdin.buffer if name == "-" else self.enter_context(Path(name).open("rb"))  # noqa: SIM115
+        shutil.copyfileobj(pipe, copy)
         copy.flush()
         return Path(copy.name)
 

@@ -28,9 +28,8 @@ def show() -> None:
     for entry in entries:
         described = "(unfinished or damaged)"
         if manifest := entry.manifest:
-            described = (
-                f"{manifest.source} ({manifest.encoding}{f', {manifest.graphs.strategy}' if manifest.graphs else ''})"
-            )
+            strategy = f", {manifest.graphs.strategy}" if manifest.graphs else ""
+            described = f"{manifest.source} ({manifest.encoding}{strategy})"
         write(f"{human_size(entry.size):>10}  {entry.path.parent.name:<8} {described}\n")
     write(f"{human_size(sum(entry.size for entry in entries)):>10}  in {cache.cache_root()}\n")
 

@@ -88,7 +88,9 @@ class _Run:
     def report(self) -> None:
         ended = time.perf_counter()
         first = self._first_token or ended
-        prompt = f"{self._prompt_tokens} prompt tokens" + f" ({self._cached} cached)" * bool(self._cached)
+        prompt = f"{self._prompt_tokens} prompt tokens"
+        if self._cached:
+            prompt += f" ({self._cached} cached)"
         line = f"{prompt}, {self._generated} generated in {ended - self._began:.2f} s"
         if self._requests == 1 and self._generated > 1 and self._streams_tokens(first, ended):
             speeds = (self._prompt_tokens / (first - self._began), (self._generated - 1) / (ended - first))

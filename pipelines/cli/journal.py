@@ -43,8 +43,11 @@ class Journal:
                 f"{self._path} is from a run with another input, model or options; repeat those, or delete it"
             )
         end = len(self._header)
-        for record in self._records():
-            self.rows, self.failures, end = self.rows + 1, self.failures + ("error" in record[1]), end + record[0]
+        for size, record in self._records():
+            end += size
+            self.rows += 1
+            if "error" in record:
+                self.failures += 1
         self._file.truncate(end if first == self._header else 0)
         if first != self._header:
             self.append(self._header)

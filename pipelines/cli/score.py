@@ -52,9 +52,14 @@ def command(
 
         def process(texts: Iterator[str | Exception]) -> Iterator[Record | Exception]:
             pairs = (each if isinstance(each, Exception) else (each, source) for each in texts)
-            hidden = "logprobs" if batch.as_json and logprobs is None else None
             for score in score_texts(hosted, pairs, stride=stride, logprobs=logprobs or 0):
-                yield score if isinstance(score, Exception) else {k: v for k, v in vars(score).items() if k != hidden}
+                if isinstance(score, Exception):
+                    yield score
+                    continue
+                record = dict(vars(score))
+                if batch.as_json and logprobs is None:
+                    del record["logprobs"]
+                yield record
 
         identity = ("score", hosted.weights.fingerprint, hosted.model.max_length, source, stride, logprobs)
         batch.conclude(batch.run(process, _show, identity))
@@ -79,7 +84,10 @@ def _coloured(logprobs: "Logprobs") -> str:
     """Tokens that are parts of one character share it, and their probabilities multiply."""
     painted, pending, total = [], b"", 0.0
     for label, logprob in zip(logprobs.tokens, logprobs.token_logprobs, strict=True):
-        pending += bytes.fromhex(label[6:].replace("\\x", "")) if label.startswith("bytes:\\x") else label.encode()
+        if label.startswith("bytes:\\x"):
+            pending += bytes.fromhex(label.removeprefix("bytes:").replace("\\x", ""))
+        else:
+            pending += label.encode()
         total += logprob or 0
         try:
             text = printable(pending.decode())

@@ -42,6 +42,11 @@ class Job:
         self._cache = cache
 
     @property
+    def size(self) -> int:
+        """The tokens that it must hold to go on."""
+        return len(self.request.source) + sum(len(context.tokens) for context in self.decoding.contexts)
+
+    @property
     def reports_scores(self) -> bool:
         return self.request.logprobs is not None and self.decoding.has_one_answer
 

@@ -81,7 +81,8 @@ class RequestBuilder:
         if self.has_encoder:
             if options.echo:
                 raise OptionError("echo", "has no meaning for an encoder-decoder; score a target instead")
-            source, tokens = self._source(ids, options.truncate), [self._decoder_start(options)]
+            source = self._source(ids, options.truncate)
+            tokens = [self._decoder_start(options)]
         else:
             for name in ("truncate", "decoder_start_token_id"):
                 if getattr(options, name) is not getattr(GenerationOptions, name):
@@ -241,7 +242,9 @@ class RequestBuilder:
         if prompt + needed > self.model.max_length:
             context = self.model.max_length
             raise ContextLengthError(f"{asked}, but the context holds {context}; shorten one of them", context)
-        share = " for each beam" * (beams > 1) + f" beside a source of {source}" * (source > 0)
+        share = " for each beam" if beams > 1 else ""
+        if source:
+            share += f" beside a source of {source}"
         raise ContextLengthError(f"{asked}, but the KV cache holds {in_pool}{share}; raise --kv-cache-tokens", in_pool)
 
     def _pieces(self, tokens: list[int], text: str | None, *, add_special_tokens: bool = True) -> list[bytes]:

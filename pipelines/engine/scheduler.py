@@ -1,14 +1,16 @@
 """Chooses the next batch. It counts places, tokens and pages, and asks each job for the rest.
 
 The jobs of one caller's request wait in a line of their own, and lines take turns: a batch is dealt one job from each
-line, then a second, until it is full. A job that gets no place keeps its pages and pauses. Lines that got nothing are
-dealt to first in the next step.
+line, then a second, until it is full. A job that gets no place keeps its pages and pauses. The deal starts in one step
+with the lines that have the fewest prompt tokens, and in the next with those that were served longest ago.
 
 When pages run out, the job furthest back in its line gives its own up, and is computed again later. Between equal
-places, the line that has waited longest for a job to end is the stronger, so its first job always ends.
+places, the line that has waited longest for a job to end is the stronger, so its first job always ends. Only small
+jobs overtake one that waits for pages, since it may come to take theirs.
 """
 
 import itertools
+import math
 from collections import OrderedDict, deque
 from collections.abc import Hashable
 from dataclasses import dataclass, field
@@ -17,6 +19,8 @@ from kvcache.params import PREFILL_CHUNK
 from pipelines.engine.job import Feed, Job
 from pipelines.errors import PipelinesError
 
+_SMALL_JOB = 512
+"""Tokens."""
 _NO_ROOM = "the KV cache has no room: open sequences hold its pages; close some"
 
 
@@ -28,6 +32,9 @@ class _Line:
     running: list[Job] = field(default_factory=list)
     """The jobs that hold pages."""
     waiting: deque[Job] = field(default_factory=deque)
+    prompt_tokens: int = 0
+    lacks_pages: bool = False
+    """None of its jobs runs, because the first found no room."""
 
 
 @dataclass
@@ -41,6 +48,8 @@ class Batch:
     """Decode steps for which pages are reserved."""
     failed: list[Job] = field(default_factory=list)
     short_of_pages: bool = False
+    largest_start: float = math.inf
+    """Half of the smallest job that found no room. Trying larger ones would only cost time."""
 
 
 class Scheduler:
@@ -54,15 +63,18 @@ class Scheduler:
         self._line_of: dict[Job, _Line] = {}
         self._dealt_to: list[_Line] = []  # In this step
         self._clock = itertools.count()
+        self._smallest_first = False
 
     def add(self, job: Job, owner: Hashable) -> None:
         if owner not in self._lines:
             self._lines[owner] = _Line(owner, next(self._clock))
-        self._line_of[job] = self._lines[owner]
-        self._lines[owner].waiting.append(job)
+        line = self._line_of[job] = self._lines[owner]
+        line.waiting.append(job)
+        line.prompt_tokens += job.request.prompt_tokens
 
     def remove(self, job: Job) -> None:
         line = self._line_of.pop(job)
+        line.prompt_tokens -= job.request.prompt_tokens
         if job in self.running:
             if job is line.running[0]:
                 line.since = next(self._clock)
@@ -75,24 +87,29 @@ class Scheduler:
     def schedule(self) -> Batch:
         batch = Batch(self.max_batch_size, self.token_budget)
         self._dealt_to = self._lines_with_a_turn()
+        self._smallest_first = not self._smallest_first
+        if self._smallest_first:
+            self._dealt_to.sort(key=lambda line: line.prompt_tokens)
         turns = deque((line, self._offered(line)) for line in self._dealt_to)
         while turns:
             line, jobs = turns.popleft()
             if jobs and self._take_turn(jobs.popleft(), line, batch):
                 turns.append((line, jobs))
-        for line in dict.fromkeys(self._line_of[job] for job in batch.feeds):
+        for line in reversed(dict.fromkeys(self._line_of[job] for job in batch.feeds)):
             self._lines.move_to_end(line.owner)
+        batch.feeds = {job: batch.feeds[job] for job in self.running if job in batch.feeds}  # Rows keep their order.
         self._reserve_steps(batch)
         return batch
 
     def _lines_with_a_turn(self) -> list[_Line]:
         """Those that have begun, and the next ones up to the batch size. More would only hold pages and pause."""
         vacancies = self.max_batch_size - len({self._line_of[job] for job in self.running})
+        first_to_lack = min((line.since for line in self._lines.values() if line.lacks_pages), default=math.inf)
         lines = []
         for line in self._lines.values():
             if line.running:
                 lines.append(line)
-            elif vacancies > 0:
+            elif vacancies > 0 and (line.since <= first_to_lack or line.waiting[0].size <= _SMALL_JOB):
                 lines.append(line)
                 vacancies -= 1
         return lines
@@ -108,6 +125,8 @@ class Scheduler:
             self._continue(job, line, batch)
             return job in self.running
         if batch.budget <= 0 or (line.running and batch.short_of_pages):
+            return False
+        if job.size > batch.largest_start and not self._is_eldest(line):
             return False
         job.claim()
         if job.awaits([*batch.feeds, *(each.running[0] for each in self._dealt_to if each.running)]):
@@ -139,10 +158,13 @@ class Scheduler:
                 self._preempt(self._weakest(), batch)
                 continue
             job.release()
+            line.lacks_pages = not line.running
+            batch.largest_start = min(batch.largest_start, job.size / 2)
             if has_priority:
                 self._fail(job, batch)
             return False
         job.note_start()
+        line.lacks_pages = False
         line.waiting.remove(job)
         line.running.append(job)
         self.running[job] = None
@@ -168,6 +190,7 @@ class Scheduler:
         line = self._line_of[job]
         self._stop(job, line)
         line.waiting.appendleft(job)
+        line.lacks_pages = not line.running
         self._lines.move_to_end(line.owner, last=False)
         batch.feeds.pop(job, None)
         batch.short_of_pages = True

@@ -62,7 +62,8 @@ class GenerationDefaults:
                 raise OptionError("num_beams", "does not go with sampling: beam search is deterministic")
             if constrained:
                 raise OptionError("num_beams", "does not go with a JSON schema")
-        beams = options.num_beams or (1 if temperature or constrained else self.options.num_beams or 1)
+        usual_beams = None if temperature or constrained else self.options.num_beams
+        beams = options.num_beams or usual_beams or 1
         for name in ("length_penalty", "early_stopping"):
             if beams == 1 and getattr(options, name) is not None:
                 raise OptionError(name, "applies only to beam search; set the number of beams above 1")

@@ -8,12 +8,12 @@ import numpy as np
 
 from dataprocessing.tokenizer import Excerpt
 from pipelines.bundle.manifest import Embedding
-from pipelines.checks import check_kind, check_number, check_switch
+from pipelines.checks import check_kind, check_number
 from pipelines.engine.request import PoolingRequest
 from pipelines.errors import ContextLengthError, OptionError, PipelinesError, user_errors
 from pipelines.models.heads import apply_steps, head_logit, normalized, pool, relevance
 from pipelines.models.pooling import PoolingModel, Segment
-from pipelines.options import EmbeddingOptions
+from pipelines.options import EmbeddingOptions, RerankOptions
 
 _log = logging.getLogger("pipelines")
 
@@ -69,13 +69,12 @@ class PoolingBuilder:
         return make, width
 
     def for_reranking(
-        self, query: str, *, truncate: bool = True, document_limit: int | None = None
+        self, query: str, options: RerankOptions, *, document_limit: int | None = None
     ) -> Callable[[str], PoolingRequest]:
         """The function that makes a document's request. The query is tokenized once."""
         if self.model.bundle.task != "rerank":
             raise PipelinesError(f"{self.name} is not a cross-encoder with one score, so it cannot rerank")
         check_kind("query", query, str, "text", optional=False)
-        check_switch("truncate", truncate)
         recipe, prompt = self.recipe, self._prompt(None)
         asked, skip = self._excerpt(prompt + query), self._unpooled(prompt)
 
@@ -89,9 +88,9 @@ class PoolingBuilder:
 
         def make(document: str) -> PoolingRequest:
             if document_limit is None or document_limit >= self.model.max_length:
-                return self._request([asked, self._excerpt(document)], head, truncate)
+                return self._request([asked, self._excerpt(document)], head, options.truncate)
             kept = self._excerpt(document, document_limit)
-            return self._request([asked, replace(kept, length=len(kept.encoding), whole=True)], head, truncate)
+            return self._request([asked, replace(kept, length=len(kept.encoding), whole=True)], head, options.truncate)
 
         return make
 
@@ -128,7 +127,8 @@ class PoolingBuilder:
         if not len(encoding):
             raise PipelinesError("a text has no tokens")
         known_types = self.model.config.segment_count
-        types = encoding.type_ids if known_types > 1 and self.model.bundle.contents.tokenizing.segment_ids else None
+        has_types = known_types > 1 and self.model.bundle.contents.tokenizing.segment_ids
+        types = encoding.type_ids if has_types else None
         if types and max(types) >= known_types:
             raise PipelinesError(f"the tokenizer gives segment ids beyond the model's {known_types}")
         return PoolingRequest(

@@ -4,11 +4,11 @@ from collections.abc import Iterable, Mapping, Sequence
 
 import numpy as np
 
-from pipelines.checks import check_number, check_switch
+from pipelines.checks import check_switch
 from pipelines.engine.request import PoolingRequest
 from pipelines.errors import OptionError, user_errors
 from pipelines.library.text_encoder import TextEncoder
-from pipelines.options import EmbeddingOptions
+from pipelines.options import EmbeddingOptions, RerankOptions
 from pipelines.runtime.embedder import HostedEmbedder
 from pipelines.runtime.replies import all_finished
 from pipelines.runtime.results import Ranked, ranking
@@ -54,9 +54,9 @@ class EmbeddingModel:
         self, query: str, documents: Sequence[str], *, top_n: int | None = None, truncate: bool = True
     ) -> list[Ranked]:
         """The documents by a cross-encoder's score, best first."""
-        check_number("top_n", top_n, 1, whole=True)
+        options = RerankOptions(top_n=top_n, truncate=truncate)
         _check_texts("documents", documents)
-        make = self._hosted.builder.for_reranking(query, truncate=truncate)
+        make = self._hosted.builder.for_reranking(query, options)
         scores = self._run([make(document) for document in documents], width=1)
         return ranking(scores[:, 0].tolist(), top_n)
 

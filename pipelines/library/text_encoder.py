@@ -1,5 +1,6 @@
 """Hidden states for every token, within a memory bound that the caller sets."""
 
+import math
 import numbers
 import threading
 from collections.abc import Sequence
@@ -60,8 +61,11 @@ class TextEncoder:
         with self._lock:
             shape = self._shape(len(checked), max(map(len, segments)))
             fitting = [each for each in self._buckets if each[0] >= shape[0] and each[1] >= shape[1]]
-            self._reused += bool(fitting)
-            bucket = self._buckets[min(fitting, key=lambda each: each[0] * each[1])] if fitting else self._make(shape)
+            if fitting:
+                self._reused += 1
+                bucket = self._buckets[min(fitting, key=math.prod)]
+            else:
+                bucket = self._make(shape)
         return self._hosted.encode(bucket, checked)
 
     def warmup(self, batch_size: int, token_length: int) -> None:

@@ -2,6 +2,7 @@
 
 import bisect
 from collections.abc import Callable
+from dataclasses import replace
 
 from kvcache.params import Capacity, KVCacheParams
 
@@ -30,18 +31,20 @@ def usual_capacity(
 ) -> Capacity:
     """A quarter of the spare memory that no other cache is promised; up to three quarters if one sequence needs that.
 
-    Layers with a window need little for a sequence of any length, so only the others grow beyond the quarter.
+    Layers with a window need little for a sequence of any length, so the others get their pages first.
     """
 
     def uniform(pages: int) -> Capacity:
         return uniform_capacity(pages, max_batch_size)
 
+    def mixed(pages: int, window_pages: int) -> Capacity:
+        return replace(uniform(pages), window_pages=min(pages, window_pages))
+
     quarter = max(spare - promised, spare // 4) // 4  # A promised cache seldom fills, so some is always left.
     usual = most_pages(lambda pages: size_of(uniform(pages)), quarter, sequence_pages * max_batch_size)
-    window_pages = max([usual, *(group.most_pages for group in params.windowed)])
-
-    def longer(pages: int) -> Capacity:
-        return Capacity(pages, min(pages, window_pages), uniform(pages).slots)
-
-    for_one = most_pages(lambda pages: size_of(longer(pages)), spare * 3 // 4, sequence_pages)
-    return longer(max(usual, for_one, 1))
+    if usual >= sequence_pages:
+        return uniform(usual)
+    most = spare * 3 // 4
+    least_window_pages = max([usual, *(group.most_pages for group in params.windowed)])
+    pages = max(most_pages(lambda pages: size_of(mixed(pages, least_window_pages)), most, sequence_pages), 1)
+    return mixed(pages, most_pages(lambda window_pages: size_of(mixed(pages, window_pages)), most, pages))

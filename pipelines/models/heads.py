@@ -48,8 +48,10 @@ def _dense(vector: np.ndarray, weights: Weights, module: str, activation: str) -
 
 def apply_steps(vector: np.ndarray, steps: Sequence[Step], weights: Weights) -> np.ndarray:
     for number, step in enumerate(steps):
-        dense = step.kind == "dense"
-        vector = _dense(vector, weights, f"step.{number}.linear", step.activation) if dense else normalized(vector)
+        if step.kind == "dense":
+            vector = _dense(vector, weights, f"step.{number}.linear", step.activation)
+        else:
+            vector = normalized(vector)
     return vector
 
 

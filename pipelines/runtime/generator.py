@@ -57,7 +57,7 @@ class HostedGenerator(HostedModel):
     @user_errors()
     def check_snapshot_target(self, path: Path) -> None:
         """Lets a command fail before its work, not after."""
-        from kvcache.snapshot import is_snapshot
+        from kvcache.snapshot_file import is_snapshot
 
         self._prefix_cache()
         check_writable(path)

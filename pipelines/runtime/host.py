@@ -56,6 +56,7 @@ class Host:
 
     def start(self, on_failure: Callable[[], None]) -> None:
         """From now on a thread steps the models in turn, for clients that cannot block. A step that fails ends it."""
+        self._stopping = False
         self._thread = threading.Thread(target=self._run, args=[on_failure], name="pipelines-worker", daemon=True)
         self._thread.start()
 

@@ -1,7 +1,6 @@
 """A loaded model behind the one loop that steps it, and the tickets through which callers reach it."""
 
 import contextlib
-import functools
 import threading
 from abc import ABC, abstractmethod
 from collections import deque
@@ -48,8 +47,9 @@ class Statistics:
 class HostedModel(ABC):
     """Made by `Host.load`. Safe on any thread.
 
-    `submit` and `cancel` only leave an order, so they never wait. Whoever wants events calls `step`, which runs one
-    batch for everyone: a caller that would otherwise block, or the host's own thread.
+    `submit`, `cancel` and `clean_up_later` take effect before the next step. They take no lock, so an event loop may
+    call them, and so may the garbage collector in the middle of a step. Whoever wants events calls `step`, which runs
+    one batch for everyone: a caller that would otherwise block, or the host's own thread.
     """
 
     model: PipelineModel
@@ -59,7 +59,8 @@ class HostedModel(ABC):
         self._engine = self._new_engine()
         self._wake_host = wake_host
         self._tickets: dict[AnyRequest, Ticket] = {}  # Of the requests that have not ended
-        self._orders: deque[Callable[[], None]] = deque()
+        self._orders: deque[tuple[Ticket | None, Sequence[AnyRequest]]] = deque()  # Without a ticket, to cancel
+        self._cleanups: deque[Callable[[], None]] = deque()
         self._lock = threading.Lock()
         self._turnstile = threading.Lock()
 
@@ -79,16 +80,16 @@ class HostedModel(ABC):
         return Statistics()
 
     def submit(self, ticket: Ticket, requests: Sequence[AnyRequest]) -> None:
-        self.later(functools.partial(self._add, ticket, requests))
+        self._orders.append((ticket, requests))
+        self._wake_host()
 
     def cancel(self, requests: Sequence[AnyRequest]) -> None:
         """Those that have not ended get no more events."""
-        self.later(functools.partial(self._remove, requests))
-
-    def later(self, order: Callable[[], None]) -> None:
-        """Runs this before the next step. Takes no lock, so the garbage collector may call it in the middle of one."""
-        self._orders.append(order)
+        self._orders.append((None, requests))
         self._wake_host()
+
+    def clean_up_later(self, action: Callable[[], None]) -> None:
+        self._cleanups.append(action)
 
     def step(self, *, unless: Callable[[], bool] = lambda: False) -> None:
         """Runs a batch and delivers its events, unless the caller got what it wanted while it waited for its turn."""
@@ -103,8 +104,7 @@ class HostedModel(ABC):
         with self._turnstile:
             self._lock.acquire()
         try:
-            while self._orders:
-                self._or_restart(self._orders.popleft())
+            self._or_restart(self._take_orders)
             yield
         finally:
             self._lock.release()
@@ -121,15 +121,18 @@ class HostedModel(ABC):
             self._restart("the model failed, or was interrupted, during this request")
             raise
 
-    def _add(self, ticket: Ticket, requests: Sequence[AnyRequest]) -> None:
-        self._tickets.update(dict.fromkeys(requests, ticket))
-        for request in requests:
-            self._engine.add(request, ticket)
-
-    def _remove(self, requests: Sequence[AnyRequest]) -> None:
-        for request in requests:
-            self._engine.cancel(request)
-            self._tickets.pop(request, None)
+    def _take_orders(self) -> None:
+        while self._cleanups:
+            self._cleanups.popleft()()
+        while self._orders:
+            ticket, requests = self._orders.popleft()
+            if ticket:
+                self._tickets.update(dict.fromkeys(requests, ticket))
+            for request in requests:
+                if ticket:
+                    self._engine.add(request, ticket)
+                elif self._tickets.pop(request, None):
+                    self._engine.cancel(request)
 
     def _deliver(self, events: Sequence[Event]) -> None:
         deliveries: dict[Ticket, list[Event]] = {}

@@ -91,7 +91,8 @@ def _alternatives(entry: ScoredToken, label: str) -> dict[str, float] | None:
 def as_score(scored: Sequence[ScoredToken]) -> Score:
     values = [entry.logprob for entry in scored if entry.logprob is not None]
     total = math.fsum(values)
-    return Score(len(values), total, math.exp(min(-total / len(values), 700)) if values else None, as_logprobs(scored))
+    perplexity = math.exp(min(-total / len(values), 700)) if values else None
+    return Score(len(values), total, perplexity, as_logprobs(scored))
 
 
 def ranking(scores: Sequence[float], top_n: int | None) -> list[Ranked]:

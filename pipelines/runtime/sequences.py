@@ -37,9 +37,11 @@ class OpenSequence:
             if len(tokens) > model.max_length:
                 raise PipelinesError(f"{len(tokens)} tokens do not fit the context of {model.max_length}")
             model.cache.rewind(held, min(first, held.length))
-            if not self._compute(held, tokens):
+            try:
+                self._compute(held, tokens)
+            except BaseException:  # Ctrl-C too: the cache must hold nothing but a prefix of the old tokens.
                 model.cache.rewind(held, min(first, held.length))
-                raise PipelinesError(f"the KV cache has no room for {len(ids)} more tokens; close other sequences")
+                raise
             self._tokens = tokens
             hidden = model.cache.hidden[model.cache.rows(held, first, held.length)].copy()
             rows = hidden if all_logits else hidden[-1:]
@@ -51,18 +53,15 @@ class OpenSequence:
             self._hosted.model.cache.release(self._held())
             self._tokens = []
 
-    def _compute(self, held: CachedSequence, tokens: list[int]) -> bool:
-        """Extends the cached sequence to these tokens. False if it finds no room."""
-        model = self._hosted.model
-        if not model.cache.reserve_ahead(held, len(tokens) - held.length):
-            return False
+    def _compute(self, held: CachedSequence, tokens: list[int]) -> None:
+        """Extends the cached sequence to these tokens. Windows slide before each chunk, so a short rewind is free."""
+        model, count = self._hosted.model, len(tokens) - held.length
         while chunk := tokens[held.length : held.length + PREFILL_CHUNK]:
-            if not model.cache.reserve(held, len(chunk)):
-                return False
+            model.cache.slide_windows(held)
+            if not model.cache.reserve_ahead(held, len(tokens) - held.length):
+                raise PipelinesError(f"the KV cache has no room for {count} more tokens; close other sequences")
             model.extend(model.prepare_initial_token_inputs([held], [chunk]))
             model.cache.publish(held)
-            model.cache.slide_windows(held)
-        return True
 
     def _held(self) -> CachedSequence:
         cache = self._hosted.model.cache
@@ -70,7 +69,9 @@ class OpenSequence:
             self._cache = weakref.ref(cache)
             self._tokens = []
             self._sequence = cache.claim()
-            weakref.finalize(self, self._hosted.later, functools.partial(_release, self._cache, self._sequence))
+            weakref.finalize(
+                self, self._hosted.clean_up_later, functools.partial(_release, self._cache, self._sequence)
+            )
         return self._sequence
 
 

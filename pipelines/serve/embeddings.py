@@ -13,7 +13,7 @@ from starlette.responses import Response
 from pipelines.engine.events import Vector
 from pipelines.engine.request import PoolingRequest
 from pipelines.engine.texts import PoolingBuilder
-from pipelines.options import EMBEDDINGS_ROUTE, EmbeddingOptions
+from pipelines.options import EMBEDDINGS_ROUTE, RERANK_ROUTE, EmbeddingOptions, RerankOptions
 from pipelines.runtime.results import ranking
 from pipelines.serve import responses, schemas
 from pipelines.serve.option_fields import given_options
@@ -64,21 +64,22 @@ def add_embedding_routes(router: fastapi.APIRouter, service: Service) -> None:
         """The documents by a cross-encoder's score for the query, best first."""
         service.check_request(body, http)
         builder = service.pooling_builder
+        options = RerankOptions.from_keywords(given_options(RerankOptions, RERANK_ROUTE, body))
         texts = [document if isinstance(document, str) else document.text for document in body.documents]
 
         def requests() -> Iterator[PoolingRequest]:
-            make = builder.for_reranking(body.query, truncate=body.truncate, document_limit=body.max_tokens_per_doc)
+            make = builder.for_reranking(body.query, options, document_limit=body.max_tokens_per_doc)
             yield from map(make, texts)
 
         def describe(scores: list[float]) -> dict:
-            results = [dict(vars(ranked)) for ranked in ranking(scores, body.top_n)]
+            results = [dict(vars(ranked)) for ranked in ranking(scores, options.top_n)]
             if body.return_documents:
                 results = [{**result, "document": {"text": texts[result["index"]]}} for result in results]
             return {"id": f"rerank-{uuid.uuid4().hex}", "results": results}
 
         return await run(http, len(texts), requests(), np.ndarray.item, describe)
 
-    for path in ("/v1/rerank", "/v2/rerank", "/rerank"):
+    for path in (RERANK_ROUTE, "/v2/rerank", "/rerank"):
         router.post(path, **documented(responses.RerankResponse))(rerank)
 
 

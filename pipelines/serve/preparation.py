@@ -32,7 +32,9 @@ class Preparer:
     ) -> list[Item]:
         """Runs a generator of `count` items, and abandons it between two if the client leaves or the server stops."""
         is_large = len(await http.body()) > SMALL_BODY_BYTES
-        threads = self._large if is_large else self._schemas if has_schema else self._small
+        threads = self._schemas if has_schema else self._small
+        if is_large:
+            threads = self._large
 
         def collect() -> list[Item]:
             found: list[Item] = []

@@ -89,7 +89,9 @@ def _path(error: Error, body: Any) -> list[Any]:
     """The keys and indices that lead to the value, without the names that pydantic gives to a union's forms."""
     path, steps = [], error["loc"][1:]
     for number, step in enumerate(steps, 1):
-        if (isinstance(body, dict) and step in body) or (isinstance(body, list) and isinstance(step, int)):
+        is_key = isinstance(body, dict) and step in body
+        is_index = isinstance(body, list) and isinstance(step, int)
+        if is_key or is_index:
             body = body[step]
             path.append(step)
         elif number == len(steps) and error["type"] == "missing":

@@ -102,7 +102,8 @@ def run_replicas(
         raise PipelinesError(f"cannot reach Ray at {address}: {error}") from error
     try:
         ray.serve.start(http_options={"host": listen[0], "port": listen[1]}, logging_config={"log_level": "WARNING"})
-        application = _application(bundle, replicas, options, settings, str(snapshot.absolute()) if snapshot else None)
+        snapshot_path = str(snapshot.absolute()) if snapshot else None
+        application = _application(bundle, replicas, options, settings, snapshot_path)
         try:
             ray.serve.run(application, name=_APPLICATION, route_prefix="/")
         except RuntimeError as error:

@@ -17,7 +17,10 @@ def prefix_key(body: bytes, tokenizer: Tokenizer) -> bytes | None:
     """The same for prompts that start alike, whether they come as text or as ids."""
     try:
         fields = json.loads(body)
-        prompt = fields["prompt"] if "prompt" in fields else " ".join(str(m["content"]) for m in fields["messages"][:2])
+        if "prompt" in fields:
+            prompt = fields["prompt"]
+        else:
+            prompt = " ".join(str(message["content"]) for message in fields["messages"][:2])
         if isinstance(prompt, list) and not isinstance(prompt[0], int):
             prompt = prompt[0]
         ids = tokenizer.encode(prompt[: 32 * PREFIX_TOKENS]) if isinstance(prompt, str) else prompt

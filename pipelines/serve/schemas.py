@@ -9,8 +9,10 @@ from pipelines.options import (
     COMPLETIONS_ROUTE,
     EMBEDDINGS_ROUTE,
     MAX_LOGPROBS,
+    RERANK_ROUTE,
     EmbeddingOptions,
     GenerationOptions,
+    RerankOptions,
 )
 from pipelines.serve.option_fields import with_options
 from pipelines.serve.settings import MAX_DETOKENIZE_TOKENS, MAX_ITEMS, MAX_MESSAGES, MAX_N, MAX_STOP_LENGTH, MAX_STOPS
@@ -33,7 +35,9 @@ class Strict(BaseModel):
     @model_validator(mode="before")
     @classmethod
     def _null_is_unset(cls, given: Any) -> Any:
-        return {name: value for name, value in given.items() if value is not None} if isinstance(given, dict) else given
+        if not isinstance(given, dict):
+            return given
+        return {name: value for name, value in given.items() if value is not None}
 
 
 class ForModel(Strict):
@@ -70,6 +74,7 @@ class Generation(ForModel):
 _CompletionOptions: Any = with_options(Generation, GenerationOptions, COMPLETIONS_ROUTE)
 _ChatOptions: Any = with_options(Generation, GenerationOptions, CHAT_ROUTE)
 _EmbeddingOptions: Any = with_options(ForModel, EmbeddingOptions, EMBEDDINGS_ROUTE)
+_RerankOptions: Any = with_options(ForModel, RerankOptions, RERANK_ROUTE)
 
 
 class CompletionRequest(_CompletionOptions):
@@ -129,11 +134,9 @@ class Document(Strict):
     text: str
 
 
-class RerankRequest(ForModel):
+class RerankRequest(_RerankOptions):
     query: str
     documents: list[str | Document] = Field(min_length=1, max_length=MAX_ITEMS, fail_fast=True)
-    top_n: int | None = Field(None, ge=1)
-    truncate: bool = Field(True, description="If false, an over-long pair is refused rather than cut.")
     return_documents: bool = False
     max_tokens_per_doc: int | None = Field(None, ge=1, description="Cut each document to this many tokens first.")
 

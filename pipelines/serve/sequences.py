@@ -84,11 +84,10 @@ def _completion_requests(builder: RequestBuilder, body: schemas.CompletionReques
     prompts = schemas.as_list(body.prompt)
     if body.target is not None:
         others = (body.model_fields_set & type(body).model_fields.keys()) - _WITH_TARGET
-        if others or not builder.has_encoder or not isinstance(prompts[0], str):
-            problem = (
-                f"does not go with {min(others)}" if others else "needs an encoder-decoder, and a prompt that is text"
-            )
-            raise ApiError(400, f"target {problem}", param="target")
+        if others:
+            raise ApiError(400, f"target does not go with {min(others)}", param="target")
+        if not builder.has_encoder or not isinstance(prompts[0], str):
+            raise ApiError(400, "target needs an encoder-decoder, and a prompt that is text", param="target")
         yield from map(builder.with_target(body.target, body.logprobs or 0), prompts)
         return
     options = _options(builder, body, COMPLETIONS_ROUTE, raw=True)

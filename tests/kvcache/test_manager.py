@@ -1,5 +1,6 @@
 """The groups, their pools and their prefix indexes, under any order of operations."""
 
+import zlib
 from collections import Counter
 
 import numpy as np
@@ -8,9 +9,11 @@ from hypothesis import settings
 from hypothesis import strategies as st
 from hypothesis.stateful import RuleBasedStateMachine, initialize, invariant, precondition, rule
 
+from kvcache import snapshot
 from kvcache.groups import FREED
 from kvcache.manager import KVCacheManager
 from kvcache.params import PAGE_SIZE, Capacity, KVCacheParams, PageSpec, SlotSpec
+from tests.support import ROOT
 from tests.support.states import BODIES, WINDOW, expected, make_cache, run_token
 
 RUNS = st.lists(st.tuples(st.integers(0, 1), st.sampled_from([1, 7, 31, 32, 33])), max_size=3)
@@ -18,7 +21,7 @@ TOKENS = RUNS.map(lambda runs: [token for token, count in runs for _ in range(co
 
 
 def hidden_state(tokens):
-    return hash(tuple(tokens)) % 2**24
+    return zlib.crc32(repr(tokens).encode()) % 2**24
 
 
 def extend(cache, body, sequence, tokens, *, publishes=True):
@@ -128,6 +131,20 @@ def test_a_page_behind_the_window_is_free_but_can_be_found_until_it_is_needed(wi
     assert cache.claim(tokens).length == 320
     assert cache.rewind(sequence, 320 - PAGE_SIZE + WINDOW) == 320 - PAGE_SIZE + WINDOW
     assert cache.rewind(sequence, 100) == reached
+
+
+def test_a_stored_snapshot_of_format_2():
+    """Two branches, of which the layer with a window has kept only the ends."""
+    body, trunk = ["full", "window"], [i % 7 for i in range(200)]
+    cache = make_cache(body, 20)
+    assert snapshot.load(cache, ROOT / "tests" / "fixtures" / "snapshot-v2.safetensors", "stand-in")[1] == 0
+    assert cache.claim(trunk[:40]).length == 0
+    for tokens in (trunk, trunk[:150] + [9] * 20):
+        sequence = cache.claim(tokens)
+        assert sequence.length == len(tokens)
+        extend(cache, body, sequence, [*tokens, 1, 2])
+        found = cache.hidden[cache.rows(sequence, 0, sequence.length), 0]
+        assert found.tolist() == [hidden_state([*tokens, 1, 2][: i + 1]) for i in range(len(tokens) + 2)]
 
 
 def test_a_recurrent_state_rewinds_only_to_checkpoints():

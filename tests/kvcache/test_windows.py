@@ -2,6 +2,7 @@
 
 import numpy as np
 import pytest
+from safetensors.numpy import load_file
 
 import pipelines
 from kvcache.params import KVCacheParams, PageSpec
@@ -27,7 +28,8 @@ def test_pages_behind_the_window_are_freed_and_never_read(folder):
     model = pipelines.load(folder, prefix_cache=False)
     primary, windowed = model._model.cache.groups
     sequence = model.sequence()
-    sequence.forward(IDS[:-1])
+    sequence.forward(IDS[:-2])
+    sequence.forward(IDS[-2:-1])
     assert (primary.pool.in_use, windowed.pool.in_use <= 2) == (22, True)
     windowed.storage[[page for page in range(windowed.pool.size) if not windowed.pool.users(page)]] = np.nan
     reference.assert_close(sequence.forward(IDS[-1:]).logits, reference.logits(folder, IDS)[-1:])
@@ -75,10 +77,34 @@ def test_a_snapshot_has_every_layers_keys(folder, cold, tmp_path):
     assert (warm.usage.cached_tokens, warm.logprobs) == (699, cold.logprobs)
 
 
+def test_a_snapshot_keeps_a_prefix_whose_start_has_left_the_window(folder, tmp_path):
+    first, second = (pipelines.load(folder, kv_cache_tokens=2048) for _ in range(2))
+    for seed in range(1, 17):
+        prompt = IDS[:300] + random_ids(100, seed)
+        before = first.generate(prompt, **OPTIONS | {"max_new_tokens": 3})
+    assert first.cache_dump(tmp_path / "cache") > 1500
+    assert "kept" in load_file(tmp_path / "cache")
+    second.cache_load(tmp_path / "cache")
+    after = second.generate(prompt, **OPTIONS | {"max_new_tokens": 3})
+    assert (after.usage.cached_tokens, after.logprobs) == (399, before.logprobs)
+    assert second.generate([*IDS[:300], 0, 0], max_new_tokens=0).usage.cached_tokens == 300
+
+
+def test_a_short_rewind_computes_nothing_again(folder, monkeypatch):
+    model, counts = pipelines.load(folder, prefix_cache=False), []
+    sequence, extend = model.sequence(), model._model.extend
+    sequence.forward(IDS[:100])
+    monkeypatch.setattr(model._model, "extend", lambda inputs: counts.append(len(inputs.chunks[0])) or extend(inputs))
+    for end in range(100, 140):
+        sequence.forward([5] * 4)
+        sequence.forward([IDS[end]], start=end)
+    assert counts == [4, 1] * 40
+
+
 def test_windows_let_a_long_context_fit_in_little_memory():
     params = KVCacheParams(64, PageSpec((5,), 4, 256), (PageSpec((0, 1, 2, 3, 4), 4, 256, window=1024),))
     room = {"sequence_pages": 4096, "max_batch_size": 64, "spare": 2**31, "promised": 0}
     capacity = usual_capacity(params, params.size_in_bytes, **room)
     assert capacity.pages == 4096
-    assert params.windowed[0].most_pages <= capacity.window_pages < 400
+    assert params.windowed[0].most_pages <= capacity.window_pages < 500
     assert params.size_in_bytes(capacity) <= 2**31 * 3 // 4

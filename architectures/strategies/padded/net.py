@@ -56,7 +56,8 @@ class PaddedNet(Net):
         if layer.rope:
             rotation = self._rotation(layer.rope)
             queries, keys = _rotate(queries, rotation), _rotate(keys, rotation)
-        mask, distances = self.inputs["mask"].tensor, self.inputs["distances"].tensor  # [batch, steps, keys]
+        mask = self.inputs["mask"].tensor  # [batch, steps, keys]
+        distances = self.inputs["distances"].tensor
         if layer.sees == "past":
             past = self.inputs[f"past.{place.group}"].tensor
             shape = [mask.shape[0], layer.kv_heads, mask.shape[2], layer.head_dim]
@@ -120,5 +121,6 @@ def _attend(queries: Value, keys: Value, values: Value, mask: Value, layer: Atte
 def _rotate(heads: Value, rotation: Value) -> Value:
     half = int(heads.shape[-1]) // 2
     rotation = ops.unsqueeze(rotation, 1)
-    a, b, cos, sin = heads[..., :half], heads[..., half:], rotation[..., :half], rotation[..., half:]
+    a, b = heads[..., :half], heads[..., half:]
+    cos, sin = rotation[..., :half], rotation[..., half:]
     return ops.concat([a * cos - b * sin, b * cos + a * sin], axis=-1)

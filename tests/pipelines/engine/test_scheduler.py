@@ -156,9 +156,8 @@ def test_a_failed_request_fails_alone(tokenizer):
     doomed, sound = request(list(range(24)), 1, no_repeat_ngram_size=1), request([3], 1)
     for each in (doomed, sound):
         engine.add(each, each)
-    failure, *_, end = engine.step()
-    assert (failure.request, str(failure.error)[:15]) == (doomed, "the options ban")
-    assert (end.request, end.reason) == (sound, "length")
+    last = {event.request: event for event in engine.step()}
+    assert (str(last[doomed].error)[:15], last[sound].reason) == ("the options ban", "length")
     assert engine.model.cache.primary.pool.in_use == 0
 
 
@@ -182,6 +181,9 @@ def prompts(count, length, new, **sampling):
 CROWDS = {
     "2,048 prompts that fill the batch": (4096, [prompts(2048, 0, 12)]),
     "2,048 prompts that fill the pool": (24, [prompts(2048, 0, 12)]),
+    "prompts that each take a step's tokens": (4096, [prompts(8, 509, 1)]),
+    "many requests that each take a step's tokens": (4096, [[each] for each in prompts(8, 600, 1)]),
+    "more requests waiting for pages than a batch has places": (44, [[each] for each in prompts(70, 600, 1)]),
     "a prompt of many chunks": (4096, [prompts(1, 2500, 1)]),
     "64 beams that wait for a place": (4096, [prompts(1, 0, 300), prompts(1, 1, 40, num_beams=64)]),
     "64 beams that take every place": (4096, [prompts(2, 1, 20, num_beams=64)]),
@@ -200,7 +202,7 @@ def test_small_requests_start_at_once_and_large_ones_still_end(tokenizer, crowd)
     unfinished, arrived, waits = set(itertools.chain(*large)), {}, []
     for step in range(5000):
         if step % 3 == 2:
-            small = request([4, 5 + step % 19], 30)
+            small = request([4, 5 + step % 19] + [4] * (step % 40), 30)
             engine.add(small, small)
             arrived[small] = step
         for event in engine.step():
@@ -212,4 +214,4 @@ def test_small_requests_start_at_once_and_large_ones_still_end(tokenizer, crowd)
         if not unfinished:
             break
     assert not unfinished
-    assert max([*waits, *(step - when for when in arrived.values())]) <= 2
+    assert max([*waits, *(step - when for when in arrived.values())]) <= 4

@@ -2,6 +2,7 @@
 
 import json
 import threading
+import weakref
 from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
@@ -88,6 +89,29 @@ def test_a_forward_that_finds_no_room_keeps_its_sequence(tiny_llama):
         sequence.forward(random_ids(200, 1), start=10)
     assert sequence.token_ids == ids
     reference.assert_close(sequence.forward([5]).logits, reference.logits(tiny_llama, [*ids, 5])[-1:])
+
+
+def test_an_interrupted_forward_keeps_its_sequence(model, tiny_llama, monkeypatch):
+    ids, sequence, execute = random_ids(700), model.sequence(), model._model.execute
+    sequence.forward(ids)
+
+    def interrupt_the_second_chunk(inputs, *rest):
+        if inputs.sequences[0].length > 10:
+            raise KeyboardInterrupt
+        return execute(inputs, *rest)
+
+    with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
+        patch.setattr(model._model, "execute", interrupt_the_second_chunk)
+        sequence.forward(random_ids(700, 1), start=10)
+    reference.assert_close(sequence.forward([5]).logits, reference.logits(tiny_llama, [*ids, 5])[-1:])
+
+
+def test_a_model_is_freed_with_its_last_user(tiny_llama):
+    model = pipelines.load(tiny_llama)
+    stream, hosted = model.stream([5], ignore_eos=True), weakref.ref(model._hosted)
+    next(stream)
+    del model, stream
+    assert hosted() is None
 
 
 def test_a_decoder_embeds_if_its_bundle_has_that_head(tiny_llama, tmp_path):

@@ -1,0 +1,143 @@
+"""A snapshot's tensors, and their file. docs/formats.md has the format."""
+
+import math
+from pathlib import Path
+from typing import NamedTuple
+
+import numpy as np
+import xxhash
+from safetensors import SafetensorError, safe_open
+from safetensors.numpy import save_file
+
+from kvcache.errors import SnapshotError
+from kvcache.params import TOP_SCORES
+
+FORMAT = "max-pipelines-cache"
+_WHOLE_VERSION = "1"
+_SPARSE_VERSION = "2"
+"""Written only if some layer lacks the keys of some position, which version 1 cannot say."""
+SCORE_FIELDS = {
+    "token": "next_tokens",
+    "logprob": "next_logprobs",
+    "top_ids": "top_ids",
+    "top_logprobs": "top_logprobs",
+}
+Rows = slice | np.ndarray
+
+
+class Shape(NamedTuple):
+    layers: int
+    kv_heads: int
+    head_dim: int
+    hidden_size: int
+
+
+def _tensor_types(shape: Shape, count: int, entries: int | None) -> dict[str, tuple[type, tuple[int, ...]]]:
+    """With `entries`, the number of pairs of a position and a layer that have keys, those of the sparse version."""
+    leading = (count, shape.layers) if entries is None else (entries,)
+    types: dict[str, tuple[type, tuple[int, ...]]] = {
+        "tokens": (np.int32, (count,)),
+        "parents": (np.int32, (count,)),
+        "keys": (np.float32, (*leading, shape.kv_heads, shape.head_dim)),
+        "values": (np.float32, (*leading, shape.kv_heads, shape.head_dim)),
+        "hidden": (np.float32, (count, shape.hidden_size)),
+        "next_tokens": (np.int32, (count,)),
+        "next_logprobs": (np.float32, (count,)),
+        "top_ids": (np.int32, (count, TOP_SCORES)),
+        "top_logprobs": (np.float32, (count, TOP_SCORES)),
+    }
+    if entries is not None:
+        types["kept"] = (np.int32, (count, shape.layers))
+    return types
+
+
+def is_snapshot(path: Path) -> bool:
+    try:
+        with safe_open(path, framework="numpy") as file:
+            return bool((file.metadata() or {}).get("format") == FORMAT)
+    except (SafetensorError, OSError):
+        return False
+
+
+class Snapshot:
+    def __init__(self, tensors: dict[str, np.ndarray]) -> None:
+        self.tensors = tensors
+        self._entries: np.ndarray | None = None  # [rows, layers]: where each one's keys lie, if not all have some
+        if "kept" in tensors:
+            self._entries = np.cumsum(tensors["kept"] != 0).reshape(tensors["kept"].shape) - 1
+
+    @classmethod
+    def empty(cls, shape: Shape, kept: np.ndarray) -> "Snapshot":
+        """`kept` is [rows, layers], and 1 where there will be keys and values."""
+        entries = None if kept.all() else int(kept.sum())
+        types = _tensor_types(shape, len(kept), entries)
+        tensors: dict[str, np.ndarray] = {name: np.empty(size, kind) for name, (kind, size) in types.items()}
+        return cls(tensors if entries is None else tensors | {"kept": kept})
+
+    @classmethod
+    def read(cls, path: Path, shape: Shape, fingerprint: str) -> "Snapshot":
+        """Checked views of the mapped file; the library's own reader would copy each tensor first."""
+        if not is_snapshot(path):
+            raise SnapshotError(f"{path} is missing, truncated or not a cache snapshot")
+        with safe_open(path, framework="numpy") as file:
+            metadata = file.metadata()
+            sizes = {name: tuple(file.get_slice(name).get_shape()) for name in file.offset_keys()}
+        version = metadata.get("version")
+        if version not in (_WHOLE_VERSION, _SPARSE_VERSION):
+            raise SnapshotError(f"{path} has format version {version}; this release reads up to {_SPARSE_VERSION}")
+        if metadata.get("fingerprint") != fingerprint:
+            raise SnapshotError(f"{path} was saved under other weights, another encoding or another config")
+
+        entries = math.prod(sizes.get("keys", ())[:1]) if version == _SPARSE_VERSION else None
+        types = _tensor_types(shape, math.prod(sizes.get("tokens", ())), entries)
+        memory = np.memmap(path, np.uint8, "r").data
+        start = len(memory) - 4 * sum(map(math.prod, sizes.values()))
+        if sizes != {name: size for name, (_, size) in types.items()} or start < 0:
+            raise SnapshotError(f"{path} is damaged: its tensors are not those of this model's cache")
+        tensors: dict[str, np.ndarray] = {}
+        for name, size in sizes.items():
+            tensors[name] = np.frombuffer(memory, types[name][0], math.prod(size), start).reshape(size)
+            start += tensors[name].nbytes
+
+        parents = tensors["parents"]
+        is_tree = np.all((parents >= -1) & (parents < np.arange(len(parents))))
+        adds_up = entries is None or np.count_nonzero(tensors["kept"]) == entries
+        if _checksum(tensors) != metadata.get("xxh3") or not is_tree or not adds_up:
+            raise SnapshotError(f"{path} is damaged: it does not match its checksum")
+        return cls(tensors)
+
+    def write(self, path: Path, fingerprint: str) -> None:
+        version = _WHOLE_VERSION if self._entries is None else _SPARSE_VERSION
+        metadata = {"format": FORMAT, "version": version, "fingerprint": fingerprint, "xxh3": _checksum(self.tensors)}
+        try:
+            save_file(self.tensors, path, metadata)
+        except SafetensorError as error:
+            raise SnapshotError(f"could not write the snapshot: {error}") from error
+
+    def has(self, rows: Rows, layers: tuple[int, ...]) -> bool:
+        """Whether all these rows have the keys and values of all these layers."""
+        return self._entries is None or bool(self.tensors["kept"][rows][:, list(layers)].all())
+
+    def get(self, name: str, rows: Rows, layers: tuple[int, ...]) -> np.ndarray:
+        """The keys or the values, as [rows, layers, heads, dim]."""
+        if self._entries is None:
+            return self.tensors[name][rows][:, _index(layers)]
+        return self.tensors[name][self._entries[rows][:, _index(layers)]]
+
+    def put(self, name: str, rows: slice, layers: tuple[int, ...], values: np.ndarray) -> None:
+        if self._entries is None:
+            self.tensors[name][rows, _index(layers)] = values
+        else:
+            self.tensors[name][self._entries[rows, _index(layers)]] = values
+
+
+def _checksum(tensors: dict[str, np.ndarray]) -> str:
+    digest = xxhash.xxh3_64()
+    for name in sorted(tensors):
+        digest.update(tensors[name].reshape(-1).view(np.uint8).data)
+    return digest.hexdigest()
+
+
+def _index(layers: tuple[int, ...]) -> slice | list[int]:
+    """A slice where one will do, since that copies nothing."""
+    return slice(len(layers)) if layers == tuple(range(len(layers))) else list(layers)
