@@ -19,8 +19,7 @@ from kvcache.params import PREFILL_CHUNK
 from pipelines.engine.job import Feed, Job
 from pipelines.errors import PipelinesError
 
-_SMALL_JOB = 512
-"""Tokens."""
+_SMALL_JOB_TOKENS = 512
 _NO_ROOM = "the KV cache has no room: open sequences hold its pages; close some"
 
 
@@ -39,6 +38,8 @@ class _Line:
 
 @dataclass
 class Batch:
+    lines: list[_Line]
+    """Those that it is dealt from."""
     places: int
     """Sequences that it may still take."""
     budget: int
@@ -51,6 +52,22 @@ class Batch:
     largest_start: float = math.inf
     """Half of the smallest job that found no room. Trying larger ones would only cost time."""
 
+    def is_eldest(self, line: _Line) -> bool:
+        return line.since == min(other.since for other in self.lines)
+
+    def weakest(self) -> Job:
+        """The running job that gives its pages up first."""
+        return max(self.lines, key=lambda line: (len(line.running), line.since)).running[-1]
+
+    def add(self, job: Job, feed: Feed) -> None:
+        self.feeds[job] = feed
+        self.places -= job.width
+        self.budget -= feed.cost
+
+    def fail(self, job: Job) -> None:
+        job.error = PipelinesError(_NO_ROOM)
+        self.failed.append(job)
+
 
 class Scheduler:
     def __init__(self, max_batch_size: int, max_steps: int, token_budget: int = PREFILL_CHUNK) -> None:
@@ -61,7 +78,6 @@ class Scheduler:
         self.preemptions = 0
         self._lines: OrderedDict[Hashable, _Line] = OrderedDict()  # In the order of their turns
         self._line_of: dict[Job, _Line] = {}
-        self._dealt_to: list[_Line] = []  # In this step
         self._clock = itertools.count()
         self._smallest_first = False
 
@@ -85,12 +101,11 @@ class Scheduler:
             del self._lines[line.owner]
 
     def schedule(self) -> Batch:
-        batch = Batch(self.max_batch_size, self.token_budget)
-        self._dealt_to = self._lines_with_a_turn()
+        batch = Batch(self._lines_with_a_turn(), self.max_batch_size, self.token_budget)
         self._smallest_first = not self._smallest_first
         if self._smallest_first:
-            self._dealt_to.sort(key=lambda line: line.prompt_tokens)
-        turns = deque((line, self._offered(line)) for line in self._dealt_to)
+            batch.lines.sort(key=lambda line: line.prompt_tokens)
+        turns = deque((line, self._offered(line)) for line in batch.lines)
         while turns:
             line, jobs = turns.popleft()
             if jobs and self._take_turn(jobs.popleft(), line, batch):
@@ -109,7 +124,7 @@ class Scheduler:
         for line in self._lines.values():
             if line.running:
                 lines.append(line)
-            elif vacancies > 0 and (line.since <= first_to_lack or line.waiting[0].size <= _SMALL_JOB):
+            elif vacancies > 0 and (line.since <= first_to_lack or line.waiting[0].size <= _SMALL_JOB_TOKENS):
                 lines.append(line)
                 vacancies -= 1
         return lines
@@ -126,10 +141,10 @@ class Scheduler:
             return job in self.running
         if batch.budget <= 0 or (line.running and batch.short_of_pages):
             return False
-        if job.size > batch.largest_start and not self._is_eldest(line):
+        if job.size > batch.largest_start and not batch.is_eldest(line):
             return False
         job.claim()
-        if job.awaits([*batch.feeds, *(each.running[0] for each in self._dealt_to if each.running)]):
+        if job.awaits([*batch.feeds, *(each.running[0] for each in batch.lines if each.running)]):
             job.release()
             return True
         return self._start(job, line, batch)
@@ -139,52 +154,44 @@ class Scheduler:
         if feed is None:
             return
         while not job.reserve(feed.counts):
-            victim = self._weakest()
-            if victim is job and len(self.running) == 1 and self._is_eldest(line):
-                self._fail(job, batch)
+            victim = batch.weakest()
+            if victim is job and len(self.running) == 1 and batch.is_eldest(line):
+                batch.fail(job)
                 return
             self._preempt(victim, batch)
             if victim is job:
                 return
-        self._feed(job, feed, batch)
+        batch.add(job, feed)
 
     def _start(self, job: Job, line: _Line, batch: Batch) -> bool:
         """A line's first job may take pages from other lines' later jobs; the eldest line's, from any job."""
-        while not (job.reserve_known(self.running) and (feed := job.plan(batch.budget)) and job.reserve(feed.counts)):
+        while (feed := self._first_feed(job, batch)) is None:
             batch.short_of_pages = True
-            has_priority = not line.running and self._is_eldest(line)
-            may_preempt = not line.running and any(len(other.running) > 1 for other in self._dealt_to)
+            has_priority = not line.running and batch.is_eldest(line)
+            may_preempt = not line.running and any(len(other.running) > 1 for other in batch.lines)
             if may_preempt or (has_priority and self.running):
-                self._preempt(self._weakest(), batch)
+                self._preempt(batch.weakest(), batch)
                 continue
             job.release()
             line.lacks_pages = not line.running
             batch.largest_start = min(batch.largest_start, job.size / 2)
             if has_priority:
-                self._fail(job, batch)
+                batch.fail(job)
             return False
         job.note_start()
         line.lacks_pages = False
         line.waiting.remove(job)
         line.running.append(job)
         self.running[job] = None
-        self._feed(job, feed, batch)
+        batch.add(job, feed)
         return True
 
-    def _feed(self, job: Job, feed: Feed, batch: Batch) -> None:
-        batch.feeds[job] = feed
-        batch.places -= job.width
-        batch.budget -= feed.cost
-
-    def _fail(self, job: Job, batch: Batch) -> None:
-        job.error = PipelinesError(_NO_ROOM)
-        batch.failed.append(job)
-
-    def _is_eldest(self, line: _Line) -> bool:
-        return line.since == min(other.since for other in self._dealt_to)
-
-    def _weakest(self) -> Job:
-        return max(self._dealt_to, key=lambda line: (len(line.running), line.since)).running[-1]
+    def _first_feed(self, job: Job, batch: Batch) -> Feed | None:
+        """None if pages are lacking."""
+        if not job.reserve_known(self.running):
+            return None
+        feed = job.plan(batch.budget)
+        return feed if feed and job.reserve(feed.counts) else None
 
     def _preempt(self, job: Job, batch: Batch) -> None:
         line = self._line_of[job]
