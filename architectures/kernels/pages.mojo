@@ -143,7 +143,11 @@ struct _Store(Jobs):
 
 @extensibility.register("pipelines_store")
 struct StoreOp:
-    """Writes keys and values that another sequence will attend to."""
+    """Writes keys and values that another sequence will attend to.
+
+    No result leads from here to the op that stops the threads. MAX keeps the order of ops that may
+    write one buffer, so taking `thread_memory` puts this one first.
+    """
 
     @staticmethod
     def execute[
@@ -156,6 +160,7 @@ struct StoreOp:
         table: InputTensor[dtype=DType.int32, rank=2, ...],
         layer: InputTensor[dtype=DType.int32, rank=1, ...],
         threads: InputTensor[dtype=DType.int64, rank=1, ...],
+        thread_memory: MutableInputTensor[dtype=DType.int64, rank=1, ...],
     ):
         var source = raw[DType.float32](rows.unsafe_ptr())
         Heads(

@@ -46,7 +46,7 @@ def _pause(spins: Int):
 struct _Queue:
     var unclaimed: Atomic[Int64]  # Negative once the graph has ended
     var unfinished: Atomic[Int64]
-    var busy: Atomic[Int64]
+    var busy: Atomic[Int64]  # Held by the kernel that has jobs here, and for good once the graph has ended
     var workers: Atomic[Int64]
     var count: Int
     var address: Int
@@ -152,7 +152,10 @@ struct StartThreadsOp:
 
 @extensibility.register("pipelines_stop_threads")
 struct StopThreadsOp:
-    """`last` is the graph's last result; taking it puts this op after every kernel."""
+    """`last` is the graph's last result; taking it puts this op after the kernels that lead to it.
+
+    MAX may run any other kernel beside this op or after it. That one finishes first, or works alone.
+    """
 
     @staticmethod
     def execute(
@@ -160,6 +163,12 @@ struct StopThreadsOp:
         last: InputTensor[dtype=DType.float32, rank=2, ...],
     ):
         var queue = _queue(Int(memory.unsafe_ptr()) + 8)
+        var free = Int64(0)
+        var spins = 0
+        while not queue[].busy.compare_exchange(free, 1):
+            free = 0
+            spins += 1
+            _pause(spins)
         queue[].unclaimed.store(-1)
         queue[].tasks.wait()
         queue.unsafe_deinit_pointee()

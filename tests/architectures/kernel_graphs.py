@@ -36,7 +36,7 @@ def _vector(name):
     return Input("int32", (name,))
 
 
-def _add(module, kernels, name, kernel, inputs, parameters):
+def _add(module, kernels, name, kernel, inputs, parameters, *, stops_early=False):
     """The graph's first input only gives the result its shape."""
     specs = [_matrix("like"), *inputs, THREAD_POOL]
     with Graph(name, input_types=[input_type(s, CPU) for s in specs], module=module, kernel_library=kernels) as graph:
@@ -44,7 +44,7 @@ def _add(module, kernels, name, kernel, inputs, parameters):
         threads = ops.inplace_custom("pipelines_start_threads", CPU, [memory], [TensorType(DType.int64, [2], CPU)])[0]
         call = ops.inplace_custom if kernel == "attention" else ops.custom
         result = call(f"pipelines_{kernel}", CPU, [*operands, threads], [like.type], parameters)[0]
-        ops.inplace_custom("pipelines_stop_threads", CPU, [memory, result])
+        ops.inplace_custom("pipelines_stop_threads", CPU, [memory, like if stops_early else result])
         graph.output(result)
     return graph
 
@@ -57,6 +57,8 @@ def compile_all(target, path, *weight_types):
         inputs = [_matrix("x"), _matrix("weights", "uint8"), *map(_matrix, ("norm", "bias", "residual"))]
         settings = {"weight_type": name, "eps": EPS, **MATMULS.get(name, _PLAIN)}
         _add(module, kernels, f"linear_{name}", "linear", inputs, settings)
+        if name == "float16":
+            _add(module, kernels, "stops_early", "linear", inputs, settings, stops_early=True)
         inputs = [_vector("ids"), _matrix("table", "uint8"), _matrix("base")]
         settings = {"weight_type": name, "shift": 2, "scale": 0.5, "adds": True}
         _add(module, kernels, f"embedding_{name}", "embedding", inputs, settings)

@@ -47,8 +47,10 @@ def call(request):
             subprocess.run([sys.executable, "-m", kernel_graphs.__name__, request.param, staging], cwd=ROOT, check=True)
     graphs = engine.InferenceSession(devices=[driver.CPU()]).init_all(engine.read(path))
 
-    def run(name, shape, *inputs, threads=2):
-        arrays = [np.zeros(shape, np.float32), *inputs, np.full(THREAD_POOL_WORDS, threads, np.int64)]
+    def run(name, shape, *inputs, threads=2, thread_memory=None):
+        if thread_memory is None:
+            thread_memory = np.full(THREAD_POOL_WORDS, threads, np.int64)
+        arrays = [np.zeros(shape, np.float32), *inputs, thread_memory]
         return graphs[name].execute(*map(driver.Buffer.from_dlpack, arrays))[0].to_numpy()
 
     return run
@@ -107,6 +109,17 @@ def test_embedding(call, dtype):
     ids, base = rng.permutation(73).astype(np.int32), normal(rng, 73, 300)
     found = call(f"embedding_{dtype}", base.shape, ids, packed, base)
     np.testing.assert_allclose(found, table[ids + 2] * 0.5 + base, atol=1e-6)
+
+
+def test_a_kernel_that_the_stop_does_not_wait_for_still_ends(call):
+    rng = np.random.default_rng(0)
+    packed, _ = random_matrix(rng, "float16", 512, 256)
+    inputs = normal(rng, 64, 256), packed, normal(rng, 2, 256), normal(rng, 1, 512), normal(rng, 64, 512)
+    expected = call("linear_float16", (64, 512), *inputs)
+    for _ in range(200):
+        memory = np.full(THREAD_POOL_WORDS, 2, np.int64)
+        assert np.array_equal(call("stops_early", (64, 512), *inputs, thread_memory=memory), expected)
+        assert -1 in memory, "jobs were queued after the stop"
 
 
 def test_a_weight_type_without_a_kernel_does_not_compile(tmp_path):

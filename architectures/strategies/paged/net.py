@@ -102,7 +102,7 @@ class PagedNet(Net):
     def _store_source(self, keys_and_values: Value, layer: Attention, place: Place) -> None:
         pool = self.inputs[f"pool.{place.group}"]
         batch = [self.inputs[name] for name in ("row_offsets", "lengths", f"table.{place.group}")]
-        operands = [pool, keys_and_values, *batch, self._number(place.layer), self._threads]
+        operands = [pool, keys_and_values, *batch, self._number(place.layer), self._threads, self.inputs["threads"]]
         ops.inplace_custom("pipelines_store", self.device, operands, parameters={"dim": layer.head_dim})
 
     def _cosines_and_sines(self, rope: str) -> Value:
