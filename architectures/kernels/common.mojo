@@ -16,6 +16,8 @@ comptime IntPtr = Raw[DType.int32]
 comptime BytePtr = Raw[DType.uint8]
 
 comptime FEW_REGISTERS = CompilationTarget.is_x86() and W < 16
+# Of x86 processors, only AMD's have SSE4a.
+comptime _INTEL = CompilationTarget.is_x86() and not CompilationTarget._has_feature["sse4a"]()
 
 comptime LOWEST = Float32(-3.0e38)
 
@@ -37,9 +39,15 @@ def prefetch_l2(address: Int):
 
 
 @always_inline
-def prefetch_nontemporal(address: Int):
-    """Past the outer caches, which then keep the interpreter, MAX and the activations from step to step."""
-    prefetch[PrefetchOptions().for_read().no_locality()](BytePtr(unsafe_from_address=address))
+def prefetch_once(address: Int):
+    """For data that is read once: past the outer caches, which then keep the interpreter, MAX and the activations.
+
+    Intel's processors get an ordinary prefetch, because the non-temporal one halves a Xeon's decoding speed.
+    """
+    comptime if _INTEL:
+        prefetch_l1(address)
+    else:
+        prefetch[PrefetchOptions().for_read().no_locality()](BytePtr(unsafe_from_address=address))
 
 
 @always_inline

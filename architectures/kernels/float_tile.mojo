@@ -2,7 +2,7 @@
 
 from std.math import fma
 
-from .common import Prefetch, BytePtr, FEW_REGISTERS, FloatPtr, Floats, W, prefetch_nontemporal, prefetch_l1, raw
+from .common import Prefetch, BytePtr, FEW_REGISTERS, FloatPtr, Floats, W, prefetch_l1, prefetch_once, raw
 from .panels import BLOCK, STRIPS, Strip, format_of
 
 comptime FLOAT_RECORD = BLOCK * 4
@@ -33,7 +33,7 @@ def float_tile[
             comptime for i in range(2):
                 comptime for line in range(LINES):
                     if ROWS <= 2 and ahead.once:
-                        prefetch_nontemporal(next + 64 * line)
+                        prefetch_once(next + 64 * line)
                     else:
                         prefetch_l1(next + 64 * line)
                 var weights = Array[Floats, COUNT * 2](fill=Floats(0))
