@@ -9,9 +9,11 @@ from starlette.types import Receive
 
 from pipelines.engine.events import Error, Event, is_last
 from pipelines.engine.request import AnyRequest
+from pipelines.errors import InterruptedRequestError
 from pipelines.runtime.hosted import HostedModel, Ticket
 from pipelines.serve.guard import left
 from pipelines.serve.metrics import Metrics, RequestMeter
+from pipelines.serve.refusals import WORKER_DIED
 from pipelines.serve.responses import ApiError
 
 Step = list[tuple[int, Event]]
@@ -68,6 +70,8 @@ class RequestQueue:
 
         def listen(events: list[Event]) -> None:
             meter.observe(events)
+            if any(map(_is_interruption, events)):  # Before the client hears of it, and asks about our health.
+                self._refuse(ApiError(500, WORKER_DIED))
             submission.deliver(self._note(submission, events))
 
         self._hosted.submit(Ticket(listen), requests)
@@ -77,11 +81,15 @@ class RequestQueue:
 
     def close(self, error: ApiError) -> None:
         """Ends the requests that are left with this error, and refuses new ones."""
+        self._refuse(error)
         with self._lock:
-            self.refusal = self.refusal or error
             submissions = list(self._submissions)
         for submission in submissions:
             self._end(submission, error)
+
+    def _refuse(self, error: ApiError) -> None:
+        with self._lock:
+            self.refusal = self.refusal or error
 
     def _take_places(self, count: int) -> None:
         self.check_open()
@@ -112,6 +120,10 @@ class RequestQueue:
             self._hosted.cancel(unfinished)
             self._metrics.cancelled.inc(len(unfinished))
             submission.deliver(error)
+
+
+def _is_interruption(event: Event) -> bool:
+    return isinstance(event, Error) and isinstance(event.error, InterruptedRequestError)
 
 
 async def _steps(

@@ -185,8 +185,17 @@ def test_sigterm_lets_requests_end_within_a_limit(tmp_path):
         assert server.complete("Hi there", max_tokens=1).usage.prompt_tokens_details.cached_tokens == 1
 
 
+# The worker fails at its first step, and is held up between that and ending the server.
+DYING_SLOWLY = """
+import logging, time
+from pipelines.engine.engine import Engine
+Engine.step = None
+logging.getLogger("pipelines").exception = lambda message: time.sleep(2)
+"""
+
+
 def test_a_dead_worker_ends_the_process(tiny_llama, tmp_path):
-    (tmp_path / "sitecustomize.py").write_text("from pipelines.engine.engine import Engine\nEngine.step = None\n")
+    (tmp_path / "sitecustomize.py").write_text(DYING_SLOWLY)
     with serving(tiny_llama, env={"PYTHONPATH": str(tmp_path)}) as server:
         with pytest.raises(openai.InternalServerError, match="worker has died"):
             server.complete("Hi")
