@@ -15,7 +15,7 @@ from tests.support.reference import assert_close, echoed
 IDS = random_ids(200)
 
 
-def assert_close_with_rounded_inputs(found, folder, is_quantized=lambda name: True):
+def assert_close_with_rounded_inputs(loaded, folder, is_quantized=lambda name: True):
     """Against transformers, with each quantized product's input rounded to int8 as the kernels round it."""
     theirs = reference.model.__wrapped__(folder)
     for name, module in theirs.named_modules():
@@ -23,12 +23,21 @@ def assert_close_with_rounded_inputs(found, folder, is_quantized=lambda name: Tr
             module.register_forward_pre_hook(
                 lambda _, x: torch.tensor(reference.rounded_to_int8(x[0][0].numpy()))[None]
             )
-    errors = np.abs(found - reference.picked(theirs(torch.tensor([IDS])).logits[0, :-1], IDS[1:]))
-    # An activation that falls between two steps may round either way. That moves a score less than rounding itself.
-    rounding = np.abs(found - reference.logprobs(folder, IDS))
-    assert np.median(errors) < 1e-3
-    assert errors.mean() < rounding.mean() / 4
-    assert errors.max() < rounding.max() / 2
+
+    def errors_of(ids):
+        expected = reference.picked(theirs(torch.tensor([ids])).logits[0, :-1], ids[1:])
+        return np.abs(echoed(loaded, ids) - expected)
+
+    # An activation that falls between two steps may round either way, even in transformers on two processors.
+    # That moves every later score of its prompt, so only short prompts can be held to the last digits.
+    short = np.concatenate([errors_of(IDS[start : start + 5]) for start in range(0, len(IDS), 5)])
+    assert np.quantile(short, 0.85) < 1e-4
+
+    # A long prompt's scores still move less than they do by rounding itself.
+    errors = errors_of(IDS)
+    rounding = np.abs(echoed(loaded, IDS) - reference.logprobs(folder, IDS))
+    assert errors.mean() < rounding.mean() / 2
+    assert errors.max() < rounding.max()
 
 
 def rounded_copy(folder, target, kind, vocabulary_kind=None):
@@ -60,8 +69,7 @@ def test_a_gguf_file_brings_its_tokenizer_and_template(smol, tmp_path):
 @pytest.mark.parametrize("encoding", ["q8_0", "q4_0"])
 def test_own_quantization(tiny_llama, tmp_path, encoding):
     loaded = pipelines.load(tiny_llama, quantization_encoding=encoding, prefix_cache=False)
-    found = echoed(loaded, IDS, max_new_tokens=0)
-    assert_close_with_rounded_inputs(found, rounded_copy(tiny_llama, tmp_path / "copy", encoding.upper(), "Q8_0"))
+    assert_close_with_rounded_inputs(loaded, rounded_copy(tiny_llama, tmp_path / "copy", encoding.upper(), "Q8_0"))
 
     alone = loaded.generate(IDS[:50], max_new_tokens=20, logprobs=0, ignore_eos=True)
     assert echoed(loaded, IDS[:50] + alone.token_ids)[-20:] == alone.logprobs.token_logprobs
@@ -86,9 +94,10 @@ def test_a_file_of_k_types_mixed_within_its_layers(tmp_path, caplog):
 
     copy = copy_of(folder, tmp_path / "copy", tensors=dequantized)
     path = edited_gguf(as_gguf(folder, tmp_path / "a.gguf"), tensors=lambda stored: stored.update(blocks))
-    found = echoed(pipelines.load(path), IDS)
+    loaded = pipelines.load(path)
     assert "Q4_K, Q6_K are converted to float32" in caplog.text
-    assert_close_with_rounded_inputs(found, copy, lambda name: not name.endswith(("1.mlp.gate_proj", "1.mlp.up_proj")))
+    widened = ("1.mlp.gate_proj", "1.mlp.up_proj")
+    assert_close_with_rounded_inputs(loaded, copy, lambda name: not name.endswith(widened))
 
 
 def test_a_quantized_file_stays_at_its_size(tiny_llama, tmp_path):
