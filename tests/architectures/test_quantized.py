@@ -24,18 +24,19 @@ def assert_close_with_rounded_inputs(loaded, folder, is_quantized=lambda name: T
                 lambda _, x: torch.tensor(reference.rounded_to_int8(x[0][0].numpy()))[None]
             )
 
-    def errors_of(ids):
-        expected = reference.picked(theirs(torch.tensor([ids])).logits[0, :-1], ids[1:])
-        return np.abs(echoed(loaded, ids) - expected)
+    def expected(ids):
+        return reference.picked(theirs(torch.tensor([ids])).logits[0, :-1], ids[1:])
 
     # An activation that falls between two steps may round either way, even in transformers on two processors.
     # That moves every later score of its prompt, so only short prompts can be held to the last digits.
-    short = np.concatenate([errors_of(IDS[start : start + 5]) for start in range(0, len(IDS), 5)])
+    prompts = [IDS[start : start + 5] for start in range(0, len(IDS), 5)]
+    short = np.abs([echoed(loaded, ids) - expected(ids) for ids in prompts])
     assert np.quantile(short, 0.85) < 1e-4
 
     # A long prompt's scores still move less than they do by rounding itself.
-    errors = errors_of(IDS)
-    rounding = np.abs(echoed(loaded, IDS) - reference.logprobs(folder, IDS))
+    found = echoed(loaded, IDS)
+    errors = np.abs(found - expected(IDS))
+    rounding = np.abs(found - reference.logprobs(folder, IDS))
     assert errors.mean() < rounding.mean() / 2
     assert errors.max() < rounding.max()
 
