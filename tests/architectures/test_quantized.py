@@ -15,7 +15,7 @@ from tests.support.reference import assert_close, echoed
 IDS = random_ids(200)
 
 
-def assert_close_with_rounded_inputs(loaded, folder, is_quantized=lambda name: True):
+def assert_close_with_rounded_inputs(loaded, folder, is_quantized=lambda name: True, slack=1):
     """Against transformers, with each quantized product's input rounded to int8 as the kernels round it."""
     theirs = reference.model.__wrapped__(folder)
     for name, module in theirs.named_modules():
@@ -37,8 +37,8 @@ def assert_close_with_rounded_inputs(loaded, folder, is_quantized=lambda name: T
     found = echoed(loaded, IDS)
     errors = np.abs(found - expected(IDS))
     rounding = np.abs(found - reference.logprobs(folder, IDS))
-    assert errors.mean() < rounding.mean() / 2
-    assert errors.max() < rounding.max()
+    assert errors.mean() < slack * rounding.mean() / 4
+    assert errors.max() < slack * rounding.max() / 2
 
 
 def rounded_copy(folder, target, kind, vocabulary_kind=None):
@@ -98,7 +98,8 @@ def test_a_file_of_k_types_mixed_within_its_layers(tmp_path, caplog):
     loaded = pipelines.load(path)
     assert "Q4_K, Q6_K are converted to float32" in caplog.text
     widened = ("1.mlp.gate_proj", "1.mlp.up_proj")
-    assert_close_with_rounded_inputs(loaded, copy, lambda name: not name.endswith(widened))
+    # A wider model has more activations that fall between two steps.
+    assert_close_with_rounded_inputs(loaded, copy, lambda name: not name.endswith(widened), slack=2)
 
 
 def test_a_quantized_file_stays_at_its_size(tiny_llama, tmp_path):
