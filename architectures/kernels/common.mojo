@@ -63,6 +63,16 @@ struct Prefetch(TrivialRegisterPassable):
     var pace: Int  # Bytes for each block of inputs
     var once: Bool  # Only one tile will read them, and at once.
 
+    @always_inline
+    def fetch(self, start: Int, size: Int):
+        var address = start
+        while address < start + size:
+            if self.once:
+                prefetch_once(address)
+            else:
+                prefetch_l2(address)
+            address += 64
+
 
 @always_inline
 def tile_height[tallest: Int](rows: Int) -> Int:

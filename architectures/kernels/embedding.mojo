@@ -4,7 +4,9 @@ import extensibility
 from extensibility import InputTensor, OutputTensor
 from std.math import ceildiv
 
+from .blocks import Packed
 from .common import BytePtr, FloatPtr, IntPtr, W, raw
+from .formats import format_of
 from .threads import ThreadPool, Jobs
 from .panels import HALF, PANEL, STRIPS, Strip
 
@@ -26,13 +28,29 @@ struct _Lookup[weight_type: StaticString](Jobs):
     def job(self, index: Int):
         for row in range(index * _JOB_ROWS, min(self.rows, (index + 1) * _JOB_ROWS)):
             var id = Int(self.ids[unsafe_offset=row]) + self.shift
-            var strip = Strip[Self.weight_type].at(self.table, self.panel_bytes, id // PANEL * STRIPS + id % HALF // W)
-            var low = id % PANEL < HALF
+            var strip = Strip.at(self.table, self.panel_bytes, id // PANEL * STRIPS + id % HALF // W)
+            var target = self.result.unsafe_offset(row * self.size)
+            if id % PANEL < HALF:
+                self._read[0](target, strip, id % W)
+            else:
+                self._read[1](target, strip, id % W)
             for i in range(self.size):
-                var value = (strip.weights[0](i) if low else strip.weights[1](i))[id % W] * self.scale
+                var value = target[unsafe_offset=i] * self.scale
                 if self.base:
                     value += self.base.value()[unsafe_offset=row * self.size + i]
-                self.result[unsafe_offset=row * self.size + i] = value
+                target[unsafe_offset=i] = value
+
+    @always_inline
+    def _read[half: Int](self, target: FloatPtr, strip: Strip, lane: Int):
+        comptime FORMAT = format_of[Self.weight_type]()
+        comptime if FORMAT.quantized:
+            for start in range(0, self.size, 4):
+                var values = Packed[Self.weight_type](strip).weights[half](start, lane)
+                for i in range(min(4, self.size - start)):
+                    target[unsafe_offset=start + i] = values[i]
+        else:
+            for i in range(self.size):
+                target[unsafe_offset=i] = strip.floats[Self.weight_type, half](i)[lane]
 
 
 @extensibility.register("pipelines_embedding")

@@ -3,7 +3,8 @@
 from std.math import fma
 
 from .common import Prefetch, BytePtr, FEW_REGISTERS, FloatPtr, Floats, W, prefetch_l1, prefetch_once, raw
-from .panels import BLOCK, STRIPS, Strip, format_of
+from .formats import BLOCK, format_of
+from .panels import STRIPS, Strip
 
 comptime FLOAT_RECORD = BLOCK * 4
 """Bytes that one row's block of inputs takes."""
@@ -19,11 +20,11 @@ def float_tile[
 ](
     sums: FloatPtr,  # [COUNT, ROWS, 2, W]
     inputs: BytePtr,  # [blocks, ROWS] records
-    first: Strip[weight_type],  # The tile takes COUNT strips from this one on.
+    first: Strip,  # The tile takes COUNT strips from this one on.
     blocks: Int,
     ahead: Prefetch,
 ):
-    comptime LINES = format_of[weight_type]().cache_lines // BLOCK
+    comptime LINES = format_of[weight_type]().cache_lines() // BLOCK
     var acc = Array[Floats, COUNT * ROWS * 2](fill=Floats(0))
     var x = raw[DType.float32](inputs)
     var next = ahead.address
@@ -38,8 +39,8 @@ def float_tile[
                         prefetch_l1(next + 64 * line)
                 var weights = Array[Floats, COUNT * 2](fill=Floats(0))
                 comptime for s in range(COUNT):
-                    weights[2 * s] = first.beside[s]().floats[0](block * BLOCK + pair + i)
-                    weights[2 * s + 1] = first.beside[s]().floats[1](block * BLOCK + pair + i)
+                    weights[2 * s] = first.beside[s]().floats[weight_type, 0](block * BLOCK + pair + i)
+                    weights[2 * s + 1] = first.beside[s]().floats[weight_type, 1](block * BLOCK + pair + i)
                 comptime for r in range(ROWS):
                     var value = Floats(x[unsafe_offset=r * BLOCK + pair + i])
                     comptime for w in range(COUNT * 2):

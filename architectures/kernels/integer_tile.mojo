@@ -1,118 +1,135 @@
 """The innermost loop of a matmul with quantized weights.
 
-Each block of 32 inputs is rounded to int8 under its own scale. The integer sums are exact, and the
-blocks are added in order, so a row's bits do not depend on the tile here either.
+Each span of inputs is rounded to int8 under its own scale. A span's integer sum is exact, and the
+spans are added in order, so a row's bits do not depend on the tile here either.
 """
 
-from std.math import ceildiv, fma
-from std.memory import bitcast
-from std.sys import CompilationTarget, llvm_intrinsic
+from std.math import fma
 
-from .common import Prefetch, BytePtr, FEW_REGISTERS, FloatPtr, Floats, Ints, W, Words, prefetch_l2, raw
-from .panels import BLOCK, Strip, format_of
+from .blocks import Blocks
+from .common import Prefetch, BytePtr, FEW_REGISTERS, FloatPtr, Floats, Ints, W, raw
+from .dots import as_multiplier, dot, in_order, offset_start, widen
+from .formats import BLOCK, Format, WORDS
 
 comptime INTEGER_RECORD = 48
 """Bytes that one row's block takes: eight words of codes, then the words named below."""
-comptime _SCALE = 8
-comptime _STARTS = 9  # One for each scale group: its integer sum starts here, to undo the offset.
-comptime _TOTAL = 11  # The sum of the rounded inputs, which a block's minimum multiplies.
+comptime _RECORD = INTEGER_RECORD // 4
+comptime _SCALE = WORDS
+comptime _GROUPS = _SCALE + 1
+"""For each group: where its partial sum starts, to undo an offset; or its inputs' sum, which a minimum multiplies."""
 
 comptime INTEGER_ROWS = 4 if FEW_REGISTERS else 6
-comptime _VNNI = CompilationTarget.has_vnni() and W >= 8
-comptime _AVX2 = CompilationTarget.has_avx2()
-comptime _Bytes = SIMD[DType.int8, 4 * W]
 
 
 @always_inline
-def quantize_block[weight_type: StaticString](record: BytePtr, values: SIMD[DType.float32, BLOCK]):
-    comptime FORMAT = format_of[weight_type]()
-    # VNNI takes unsigned weights, so `_dot` adds 128 to signed ones.
-    comptime offset = Int32(128 if FORMAT.signed and _VNNI else FORMAT.code_offset)
-    var largest = abs(values).reduce_max()
-    var codes = round(values * (127 / largest if largest > 1e-30 else 0)).cast[DType.int32]()
-    var words = raw[DType.int32](record)
-    raw[DType.int8](record).unsafe_store(codes.cast[DType.int8]())
-    raw[DType.float32](record)[unsafe_offset=_SCALE] = largest / 127
-    comptime if FORMAT.scale_groups == 2:
-        words[unsafe_offset=_STARTS] = -offset * codes.slice[16]().reduce_add()
-        words[unsafe_offset=_STARTS + 1] = -offset * codes.slice[16, offset=16]().reduce_add()
-    else:
-        words[unsafe_offset=_STARTS] = -offset * codes.reduce_add()
-    comptime if FORMAT.has_minimum:
-        raw[DType.float32](record)[unsafe_offset=_TOTAL] = largest / 127 * Float32(codes.reduce_add())
+def quantize_span[format: Format](records: BytePtr, stride: Int, values: FloatPtr):
+    """Fills the records of a span's blocks, which lie `stride` bytes apart."""
+    comptime SPAN = format.span
+    comptime SIZE = BLOCK // format.groups
+    var magnitudes = Floats(0)
+    comptime for i in range(0, SPAN * BLOCK, W):
+        magnitudes = max(magnitudes, abs(values.unsafe_load[width=W](i)))
+    var largest = magnitudes.reduce_max()
+    var steps = 127 / largest if largest > 1e-30 else 0
+    var scale = largest / 127
+    raw[DType.float32](records)[unsafe_offset=_SCALE] = scale
+    for block in range(SPAN):
+        var record = records.unsafe_offset(block * stride)
+        comptime for group in range(format.groups):
+            var codes = round(values.unsafe_load[width=SIZE](block * BLOCK + group * SIZE) * steps).cast[DType.int32]()
+            raw[DType.int8](record).unsafe_store(group * SIZE, codes.cast[DType.int8]())
+            comptime if format.has_minimum:
+                raw[DType.float32](record)[unsafe_offset=_GROUPS + group] = scale * Float32(codes.reduce_add())
+            elif format.offset:
+                raw[DType.int32](record)[unsafe_offset=_GROUPS + group] = offset_start[format.offset](codes)
 
 
 @always_inline
-def _dot[signed: Bool](total: Ints, codes: Words, inputs: Ints) -> Ints:
-    """Adds to each lane the products of its four code bytes and four input bytes."""
-    var w = bitcast[DType.int8, 4 * W](codes)
-    var x = bitcast[DType.int8, 4 * W](inputs)
-    comptime if _VNNI:
-        comptime name = "llvm.x86.avx512.vpdpbusd.512" if W == 16 else "llvm.x86.avx512.vpdpbusd.256"
-        return llvm_intrinsic[name, Ints, has_side_effect=False](total, w ^ -128 if signed else w, x)
-    elif _AVX2:
-        comptime Pairs = SIMD[DType.int16, 2 * W]
-        comptime prefix = "llvm.x86.avx512." if W == 16 else "llvm.x86.avx2."
-        comptime if signed:  # Moving the sign to the input keeps a pair's sum within int16.
-            comptime if W == 8:
-                x = llvm_intrinsic["llvm.x86.avx2.psign.b", _Bytes, has_side_effect=False](x, w)
-            else:
-                x = w.lt(0).select(-x, x)
-            w = abs(w)
-        comptime multiply = prefix + ("pmaddubs.w.512" if W == 16 else "pmadd.ub.sw")
-        comptime widen = prefix + ("pmaddw.d.512" if W == 16 else "pmadd.wd")
-        var pairs = llvm_intrinsic[multiply, Pairs, has_side_effect=False](w, x)
-        return total + llvm_intrinsic[widen, Ints, has_side_effect=False](pairs, Pairs(1))
-    else:
-        var products = (w.cast[DType.int16]() * x.cast[DType.int16]()).cast[DType.int32]()
-        var twos = products.deinterleave()
-        var fours = (twos[0] + twos[1]).deinterleave()
-        return total + rebind[Ints](fours[0] + fours[1])
+def _add_block[B: Blocks, ROWS: Int](mut totals: Array[Ints, ROWS * 2], weights: B, block: Int, records: BytePtr):
+    """Adds a block's products, each times its group's factor."""
+    comptime FORMAT = B.FORMAT
+    comptime RUN = FORMAT.run()
+    var words = raw[DType.int32](records)
+    comptime if RUN == 1:
+        var multipliers = Array[Ints, 2](fill=as_multiplier(Ints(1)))
+        comptime if FORMAT.span > 1:
+            multipliers[0] = weights.multiplier[0](block, 0)
+            multipliers[1] = weights.multiplier[1](block, 0)
+        comptime for word in range(WORDS):
+            var low = weights.codes[0](block, word)
+            var high = weights.codes[1](block, word)
+            comptime for r in range(ROWS):
+                var x = Ints(words[unsafe_offset=r * _RECORD + word])
+                totals[2 * r] = in_order(totals[2 * r] + widen(dot[True](Ints(0), low, x), multipliers[0]))
+                totals[2 * r + 1] = in_order(totals[2 * r + 1] + widen(dot[True](Ints(0), high, x), multipliers[1]))
+        return
+    comptime for first in range(0, WORDS, RUN):
+        comptime group = first * FORMAT.groups // WORDS
+        var partials = Array[Ints, ROWS * 2](fill=Ints(0))
+        comptime if FORMAT.offset:
+            comptime assert RUN * FORMAT.groups == WORDS, "an offset is undone once for a group"
+            comptime for i in range(ROWS * 2):
+                partials[i] = Ints(words[unsafe_offset=i // 2 * _RECORD + _GROUPS + group])
+        comptime for word in range(first, first + RUN):
+            var low = weights.codes[0](block, word)
+            var high = weights.codes[1](block, word)
+            comptime for r in range(ROWS):
+                var x = Ints(words[unsafe_offset=r * _RECORD + word])
+                partials[2 * r] = in_order(dot[FORMAT.signed](partials[2 * r], low, x))
+                partials[2 * r + 1] = in_order(dot[FORMAT.signed](partials[2 * r + 1], high, x))
+        comptime for half in range(2):
+            var multiplier = as_multiplier(Ints(1))
+            comptime if FORMAT.span > 1:
+                multiplier = weights.multiplier[half](block, group)
+            comptime for r in range(ROWS):
+                totals[2 * r + half] += widen(partials[2 * r + half], multiplier)
 
 
 @always_inline
 def integer_tile[
-    weight_type: StaticString, ROWS: Int, COUNT: Int
+    B: Blocks, //, ROWS: Int, COUNT: Int
 ](
-    sums: FloatPtr,
-    inputs: BytePtr,
-    first: Strip[weight_type],
-    blocks: Int,
+    sums: FloatPtr,  # [COUNT, ROWS, 2, W]
+    inputs: BytePtr,  # [blocks, ROWS] records
+    first: B,  # The tile takes COUNT strips from this one on.
+    spans: Int,
+    adds: Bool,  # The sums go on from those of earlier spans.
     ahead: Prefetch,
 ):
-    """Takes the arguments of `float_tile`."""
-    comptime FORMAT = format_of[weight_type]()
-    comptime GROUPS = FORMAT.scale_groups
-    comptime RECORD = INTEGER_RECORD // 4
-    comptime LINES = FORMAT.cache_lines
+    comptime FORMAT = B.FORMAT
+    comptime SPAN = FORMAT.span
+    comptime STRIDE = ROWS * INTEGER_RECORD
     var acc = Array[Floats, COUNT * ROWS * 2](fill=Floats(0))
-    var step = min(ceildiv(ahead.pace, LINES), 64)
-    for block in range(blocks):
-        var words = raw[DType.int32](inputs).unsafe_offset(block * ROWS * RECORD)
-        var floats = raw[DType.float32](words)
-        comptime for line in range(LINES):
-            prefetch_l2(ahead.address + block * ahead.pace + line * step)
+    if adds:
+        comptime for i in range(COUNT * ROWS * 2):
+            acc[i] = sums.unsafe_load[width=W](i * W)
+    var next = ahead.address
+    var pace = ahead.pace // COUNT
+    for span in range(spans):
+        var records = inputs.unsafe_offset(span * SPAN * STRIDE)
+        var floats = raw[DType.float32](records)
         comptime for s in range(COUNT):
-            var strip = first.beside[s]()
-            comptime for group in range(GROUPS):
-                var dots = Array[Ints, ROWS * 2](fill=Ints(0))
-                comptime for i in range(ROWS * 2):
-                    dots[i] = Ints(words[unsafe_offset=i // 2 * RECORD + _STARTS + group])
-                comptime for word in range(group * 8 // GROUPS, (group + 1) * 8 // GROUPS):
-                    var low = strip.codes[0](block, word)
-                    var high = strip.codes[1](block, word)
-                    comptime for r in range(ROWS):
-                        var x = Ints(words[unsafe_offset=r * RECORD + word])
-                        dots[2 * r] = _dot[FORMAT.signed](dots[2 * r], low, x)
-                        dots[2 * r + 1] = _dot[FORMAT.signed](dots[2 * r + 1], high, x)
-                comptime for half in range(2):
-                    var scale = strip.scale[half](block, group)
-                    comptime for r in range(ROWS):
-                        comptime at = (s * ROWS + r) * 2 + half
-                        var both = scale * floats[unsafe_offset=r * RECORD + _SCALE]
-                        acc[at] = fma(dots[2 * r + half].cast[DType.float32](), both, acc[at])
-                        comptime if FORMAT.has_minimum:
-                            var total = Floats(floats[unsafe_offset=r * RECORD + _TOTAL])
-                            acc[at] = fma(-strip.minimum[half](block), total, acc[at])
+            var weights = first.span[s](span)
+            var totals = Array[Ints, ROWS * 2](fill=Ints(0))
+            for block in range(SPAN):
+                ahead.fetch(next, pace)
+                next += pace
+                _add_block[B, ROWS](totals, weights, block, records.unsafe_offset(block * STRIDE))
+            comptime for half in range(2):
+                var scale = weights.scale[half]()
+                comptime for r in range(ROWS):
+                    comptime at = (s * ROWS + r) * 2 + half
+                    var both = scale * floats[unsafe_offset=r * _RECORD + _SCALE]
+                    acc[at] = fma(totals[2 * r + half].cast[DType.float32](), both, acc[at])
+            comptime if FORMAT.has_minimum:
+                comptime for block in range(SPAN):
+                    comptime for group in range(FORMAT.groups):
+                        var low = weights.minimum[0](block, group)
+                        var high = weights.minimum[1](block, group)
+                        comptime for r in range(ROWS):
+                            comptime at = (s * ROWS + r) * 2
+                            var total = Floats(floats[unsafe_offset=(block * ROWS + r) * _RECORD + _GROUPS + group])
+                            acc[at] = fma(low, total, acc[at])
+                            acc[at + 1] = fma(high, total, acc[at + 1])
     comptime for i in range(COUNT * ROWS * 2):
         sums.unsafe_store(i * W, acc[i])

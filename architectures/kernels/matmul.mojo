@@ -9,19 +9,34 @@ from std.math import ceildiv
 from std.memory import stack_allocation
 
 from .activations import activate
+from .blocks import Packed
 from .common import Prefetch, BytePtr, FloatPtr, Floats, Scratch, W, prefetch_l2, prefetch_for_write, raw
-from .common import load_up_to, store_up_to, tile_height
+from .common import copy, load_up_to, store_up_to, tile_height
 from .float_tile import FLOAT_RECORD, FLOAT_ROWS, PAIRS_PANELS, float_tile
-from .integer_tile import INTEGER_RECORD, INTEGER_ROWS, integer_tile, quantize_block
+from .formats import BLOCK, format_of
+from .integer_tile import INTEGER_RECORD, INTEGER_ROWS, integer_tile, quantize_span
 from .norm import NO_NORM, Norm
-from .panels import BLOCK, HALF, PANEL, STRIPS, Strip, format_of
+from .panels import HALF, PANEL, STRIPS, Strip
+from .unpacked import UNPACKED_BLOCKS, UNPACKED_WORDS, Unpacked
 
 comptime PREFETCH_BYTES = 4096
+comptime MOST_ROWS = 384
+"""That `multiply` takes: a multiple of every tile's height."""
+
+
+@no_inline
+def unpacked_tile(sums: FloatPtr, inputs: BytePtr, weights: Unpacked, spans: Int, height: Int, adds: Bool, ahead: Prefetch):
+    comptime for shape in range(4 if INTEGER_ROWS > 4 else 3):
+        comptime ROWS = INTEGER_ROWS if shape == 3 else 1 << shape
+        if height == ROWS:
+            integer_tile[ROWS, 1](sums, inputs, weights, spans, adds, ahead)
 
 
 @fieldwise_init
 struct Matmul[weight_type: StaticString](ImplicitlyCopyable):
-    comptime QUANTIZED = format_of[Self.weight_type]().quantized
+    comptime FORMAT = format_of[Self.weight_type]()
+    comptime QUANTIZED = Self.FORMAT.quantized
+    comptime SPAN = Self.FORMAT.span
     comptime ROWS = INTEGER_ROWS if Self.QUANTIZED else FLOAT_ROWS
     comptime RECORD = INTEGER_RECORD if Self.QUANTIZED else FLOAT_RECORD
     comptime PAIRS = PAIRS_PANELS and not Self.QUANTIZED
@@ -41,16 +56,26 @@ struct Matmul[weight_type: StaticString](ImplicitlyCopyable):
     var panel_bytes: Int
 
     @always_inline
+    def spans(self) -> Int:
+        return ceildiv(self.inputs, Self.SPAN * BLOCK)
+
+    @always_inline
+    def blocks(self) -> Int:
+        return self.spans() * Self.SPAN
+
+    @always_inline
     def row_bytes(self) -> Int:
         """Of a staged row."""
-        return ceildiv(self.inputs, BLOCK) * Self.RECORD
+        return self.blocks() * Self.RECORD
 
     @no_inline
     def stage(self, first_row: Int, rows: Int) -> Scratch:
         var size = ceildiv(rows, Self.ROWS) * Self.ROWS * self.row_bytes()
-        var scratch = Scratch(size + self.inputs * 4)
+        var scratch = Scratch(size + self.blocks() * BLOCK * 4)
         var staged = scratch.start[DType.uint8]()
         var spare = raw[DType.float32](staged.unsafe_offset(size))
+        for i in range(self.inputs, self.blocks() * BLOCK):
+            spare[unsafe_offset=i] = 0
         for row in range(0, rows, Self.ROWS):
             self._stage_tile(staged.unsafe_offset(row * self.row_bytes()), spare, first_row + row, rows - row)
         return scratch^
@@ -63,7 +88,7 @@ struct Matmul[weight_type: StaticString](ImplicitlyCopyable):
         var share = self.panel_bytes * count // STRIPS
         var start = Int(self.weights) + low * self.panel_bytes
         var lead = PREFETCH_BYTES if count == STRIPS else self.panel_bytes
-        var ahead = Prefetch(start + lead, share // ceildiv(self.inputs, BLOCK), count == STRIPS)
+        var ahead = Prefetch(start + lead, share // self.blocks(), count == STRIPS)
         for strip in range(low * STRIPS, high * STRIPS, count):
             self._tile(staged, 0, self.rows, strip, count, ahead)
             ahead.address += share
@@ -71,10 +96,13 @@ struct Matmul[weight_type: StaticString](ImplicitlyCopyable):
     @no_inline
     def multiply(self, staged: BytePtr, first_row: Int, rows: Int, panel: Int, panels: Int, next_panel: Int):
         """Staged rows times one panel, or two where tiles take pairs."""
+        comptime if Self.QUANTIZED:
+            self._multiply_unpacked(staged, first_row, rows, panel, next_panel)
+            return
         var count = panels if Self.PAIRS else 1
         # Tiles that share these panels each fetch their part of the next, so memory never idles.
         var share = count * self.panel_bytes // (ceildiv(rows, Self.ROWS) * STRIPS)
-        var pace = share // ceildiv(self.inputs, BLOCK)
+        var pace = share // self.blocks()
         var ahead = Prefetch(Int(self.weights) + next_panel * self.panel_bytes, pace, False)
         for strip in range(panel * STRIPS, (panel + panels) * STRIPS, count):
             var inputs = staged
@@ -84,6 +112,34 @@ struct Matmul[weight_type: StaticString](ImplicitlyCopyable):
                 self._tile(inputs, row, live, strip, count, ahead)
                 inputs = inputs.unsafe_offset(Self.ROWS * self.row_bytes())
                 ahead.address += share
+
+    @always_inline
+    def _multiply_unpacked(self, staged: BytePtr, first_row: Int, rows: Int, panel: Int, next_panel: Int):
+        """Unpacks a part of a strip, runs every tile over that, and goes on to the next part."""
+        var sums = raw[DType.float32](stack_allocation[MOST_ROWS * 2 * W, DType.float32, alignment=64]())
+        var memory = raw[DType.uint32](stack_allocation[UNPACKED_WORDS, DType.uint32, alignment=64]())
+        var unpacked = Unpacked[Self.FORMAT](memory)
+        var spans = self.spans()
+        var step = ceildiv(spans, ceildiv(self.blocks(), UNPACKED_BLOCKS))
+        var pace = ceildiv(self.panel_bytes, ceildiv(rows, Self.ROWS) * STRIPS * self.blocks())
+        var ahead = Prefetch(Int(self.weights) + next_panel * self.panel_bytes, pace, False)
+        for strip in range(panel * STRIPS, (panel + 1) * STRIPS):
+            var packed = Packed[Self.weight_type](Strip.at(self.weights, self.panel_bytes, strip))
+            for first in range(0, spans, step):
+                var count = min(step, spans - first)
+                var is_last = first + count == spans
+                unpacked.fill(packed.span[0](first), count)
+                for row in range(0, rows, Self.ROWS):
+                    var live = min(Self.ROWS, rows - row)
+                    var height = tile_height[Self.ROWS](live)
+                    var tile_sums = sums.unsafe_offset(row * 2 * W)
+                    var inputs = staged.unsafe_offset(row * self.row_bytes() + first * Self.SPAN * height * Self.RECORD)
+                    if is_last:
+                        self._prefetch_results(first_row + row, live, panel, 1)
+                    unpacked_tile(tile_sums, inputs, unpacked, count, height, first > 0, ahead)
+                    ahead.address += pace * count * Self.SPAN
+                    if is_last:
+                        self._epilogue(tile_sums, first_row + row, live, strip)
 
     @always_inline
     def _prefetch_results(self, first_row: Int, rows: Int, panel: Int, panels: Int):
@@ -104,32 +160,30 @@ struct Matmul[weight_type: StaticString](ImplicitlyCopyable):
             if self.norm.kind != NO_NORM:
                 self.norm.apply(spare, source, self.inputs)
                 source = spare
-            for start in range(0, self.inputs, BLOCK):
-                var values = SIMD[DType.float32, BLOCK](0)
-                if start + BLOCK <= self.inputs:
-                    values = source.unsafe_load[width=BLOCK](start)
-                else:
-                    for i in range(self.inputs - start):
-                        values[i] = source[unsafe_offset=start + i]
-                var record = target.unsafe_offset(((start >> 5) * height + r) * Self.RECORD)
+            elif self.inputs % (Self.SPAN * BLOCK):
+                copy(spare, source, self.inputs)
+                source = spare
+            for block in range(0, self.blocks(), Self.SPAN):
+                var values = source.unsafe_offset(block * BLOCK)
+                var record = target.unsafe_offset((block * height + r) * Self.RECORD)
                 comptime if Self.QUANTIZED:
-                    quantize_block[Self.weight_type](record, values)
+                    quantize_span[Self.FORMAT](record, height * Self.RECORD, values)
                 else:
-                    raw[DType.float32](record).unsafe_store(values)
+                    raw[DType.float32](record).unsafe_store(values.unsafe_load[width=BLOCK]())
 
     @no_inline
     def _tile(self, inputs: BytePtr, first_row: Int, rows: Int, strip: Int, count: Int, ahead: Prefetch):
         """Computes and finishes `count` strips for one tile of rows."""
         var sums = raw[DType.float32](stack_allocation[2 * W * 16, DType.float32, alignment=64]())
-        var blocks = ceildiv(self.inputs, BLOCK)
+        var blocks = self.blocks()
         var height = tile_height[Self.ROWS](rows)
-        var first = Strip[Self.weight_type].at(self.weights, self.panel_bytes, strip)
+        var first = Strip.at(self.weights, self.panel_bytes, strip)
         comptime for shape in range(8 if Self.PAIRS else (6 if STRIPS > 1 else 4)):
             comptime ROWS = Self.ROWS if shape % 4 == 3 else 1 << shape % 4
             comptime COUNT = 1 if shape < 4 else max(STRIPS, 2)
             if height == ROWS and count == COUNT:
                 comptime if Self.QUANTIZED:
-                    integer_tile[Self.weight_type, ROWS, COUNT](sums, inputs, first, blocks, ahead)
+                    integer_tile[ROWS, COUNT](sums, inputs, Packed[Self.weight_type](first), self.spans(), False, ahead)
                 else:
                     float_tile[Self.weight_type, ROWS, COUNT](sums, inputs, first, blocks, ahead)
         for s in range(count):

@@ -13,7 +13,7 @@ from .activations import activation_named
 from .common import BytePtr, Scratch, raw
 from .threads import ThreadPool, Jobs
 from .norm import Norm, norm_named
-from .matmul import Matmul
+from .matmul import MOST_ROWS, Matmul
 
 comptime BLOCK_BYTES = 256 * 1024
 """A job's rows stay in the second-level cache while the weights stream past."""
@@ -90,7 +90,7 @@ def _parallelize[weight_type: StaticString](matmul: Matmul[weight_type], threads
     if matmul.rows <= Matmul[weight_type].ROWS:
         threads.run(_Streams(matmul, slices), slices if matmul.rows else 0)
         return
-    var blocks = ceildiv(matmul.rows, max(BLOCK_BYTES // matmul.row_bytes(), 2 * MIN_BLOCK_ROWS))
+    var blocks = ceildiv(matmul.rows, min(max(BLOCK_BYTES // matmul.row_bytes(), 2 * MIN_BLOCK_ROWS), MOST_ROWS))
     if matmul.rows >= MIN_BLOCK_ROWS * threads.size:
         blocks = align_up(blocks, threads.size)
         slices = 1

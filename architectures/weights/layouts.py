@@ -1,6 +1,6 @@
 """Rearranges a matrix's bytes into panels and back. `kernels/panels.mojo` reads the result.
 
-Only bytes move, so packing loses nothing, and the layout is the same on every processor.
+Only bits move, so packing loses nothing, and the layout is the same on every processor.
 """
 
 import numpy as np
@@ -26,6 +26,14 @@ def _row_order(info: TensorInfo) -> np.ndarray:
     return order.reshape(panels, PANEL)
 
 
+def _move_fifth_bits(blocks: np.ndarray, start: int, *, back: bool = False) -> None:
+    """In place. Code 4 * i + j is byte j of the kernels' word i, so its fifth bit becomes bit i of byte j."""
+    field = blocks[..., start : start + 4]
+    bits = np.unpackbits(field, axis=-1, bitorder="little")
+    grid = bits.reshape(*bits.shape[:-1], *((4, 8) if back else (8, 4)))
+    field[:] = np.packbits(grid.swapaxes(-1, -2).reshape(bits.shape), axis=-1, bitorder="little")
+
+
 def pack(rows: np.ndarray, info: TensorInfo) -> np.ndarray:
     """From [rows, bytes of whole blocks] to [panels, bytes]."""
     weight_type = WEIGHT_TYPES[info.dtype]
@@ -33,6 +41,8 @@ def pack(rows: np.ndarray, info: TensorInfo) -> np.ndarray:
     lanes = rows[order]
     lanes[order < 0] = 0
     blocks = lanes.reshape(len(order), PANEL, -1, weight_type.block_bytes)
+    if weight_type.fifth_bits is not None:
+        _move_fifth_bits(blocks, weight_type.fifth_bits)
     runs, start = [], 0
     for size, unit in weight_type.runs:
         words = np.ascontiguousarray(blocks[..., start : start + size]).view(f"u{unit}")
@@ -53,7 +63,10 @@ def unpack(panels: np.ndarray, info: TensorInfo) -> np.ndarray:
         by_lane = words.reshape(len(order), -1, size // unit, PANEL).transpose(0, 3, 1, 2)
         runs.append(np.ascontiguousarray(by_lane).view(np.uint8))
         start += size * PANEL
-    lanes = np.concatenate(runs, axis=3).reshape(len(order), PANEL, -1)
+    blocks = np.concatenate(runs, axis=3)
+    if weight_type.fifth_bits is not None:
+        _move_fifth_bits(blocks, weight_type.fifth_bits, back=True)
+    lanes = blocks.reshape(len(order), PANEL, -1)
     rows = np.empty((info.shape[0], lanes.shape[2]), np.uint8)
     rows[order[order >= 0]] = lanes[order >= 0]
     return rows

@@ -8,7 +8,6 @@ import subprocess
 import sys
 from pathlib import Path
 
-import gguf
 import numpy as np
 import pytest
 from max import driver, engine
@@ -25,6 +24,7 @@ from pipelines.machine import processor
 from tests.architectures import kernel_graphs
 from tests.architectures.kernel_graphs import ATTENTIONS, EPS, MATMULS
 from tests.support import CACHE, ROOT
+from tests.support.gguf_files import Type, random_blocks
 from tests.support.reference import rounded_to_int8
 
 OLDER = ["x86-64-v3", "x86-64-v2"] if platform.machine() == "x86_64" else []
@@ -62,15 +62,11 @@ def normal(rng, *shape):
 
 def random_matrix(rng, dtype, rows, columns, gated=False):
     """Packed, and as the gguf library or NumPy reads it."""
-    weights, size = WEIGHT_TYPES[dtype].block_weights, WEIGHT_TYPES[dtype].block_bytes
-    blocks = -(-columns // weights)
-    if dtype.endswith("_k"):  # The library reads these types but cannot write them; any bytes are valid.
-        stored = rng.integers(0, 256, (rows, blocks, size), np.uint8)
-        scales = stored[..., :4] if dtype == "q4_k" else stored[..., -2:]
-        scales[:] = (rng.random((rows, blocks, scales.shape[2] // 2)) * 1e-4).astype(np.float16).view(np.uint8)
-        stored = stored.reshape(rows, -1)
+    padding = -columns % WEIGHT_TYPES[dtype].block_weights
+    if WEIGHT_TYPES[dtype].quantized:
+        stored = random_blocks(rng, Type[dtype.upper()], rows, columns + padding)
     else:
-        stored = quantize(np.pad(normal(rng, rows, columns) / columns**0.5, ((0, 0), (0, -columns % weights))), dtype)
+        stored = quantize(np.pad(normal(rng, rows, columns) / columns**0.5, ((0, 0), (0, padding))), dtype)
     info = TensorInfo(dtype, "gated-panels" if gated else "panels", (rows, columns))
     packed = pack(stored, info)
     assert np.array_equal(unpack(packed, info), stored)
@@ -79,7 +75,8 @@ def random_matrix(rng, dtype, rows, columns, gated=False):
 
 @pytest.mark.parametrize("dtype", WEIGHT_TYPES)
 @pytest.mark.parametrize(
-    ("rows", "inputs", "outputs"), [(1, 1, 1), (2, 33, 31), (3, 257, 65), (13, 70, 17), (211, 512, 99), (16, 96, 700)]
+    ("rows", "inputs", "outputs"),
+    [(1, 1, 1), (2, 33, 31), (3, 257, 65), (6, 800, 33), (13, 70, 17), (211, 1100, 99), (16, 96, 700), (1000, 40, 5)],
 )
 def test_matmul(call, dtype, rows, inputs, outputs):
     rng, settings = np.random.default_rng(rows), MATMULS[dtype]
@@ -88,7 +85,8 @@ def test_matmul(call, dtype, rows, inputs, outputs):
     x, norm, bias = normal(rng, rows, inputs), normal(rng, 2, inputs), normal(rng, 1, width)
     residual = normal(rng, rows, outputs)
 
-    y = (rounded_to_int8(x) if dtype.upper() in gguf.GGMLQuantizationType.__members__ else x).astype(np.float64)
+    weight_type = WEIGHT_TYPES[dtype]
+    y = (rounded_to_int8(x, weight_type.block_weights) if weight_type.quantized else x).astype(np.float64)
     if settings["norm"] != "none":
         centres = settings["norm"] == "layer"
         y -= y.mean(axis=1, keepdims=True) * centres
@@ -100,6 +98,25 @@ def test_matmul(call, dtype, rows, inputs, outputs):
     np.testing.assert_allclose(found, y + residual * settings["adds"], atol=3e-5, rtol=3e-5)
     last = call(f"linear_{dtype}", (1, outputs), x[-1:], packed, norm, bias, residual[-1:], threads=1)
     assert np.array_equal(last, found[-1:])
+
+
+@pytest.mark.parametrize("dtype", [name for name, each in WEIGHT_TYPES.items() if each.quantized and name != "q8_0"])
+@pytest.mark.parametrize("rows", [2, 14])
+def test_the_largest_products_do_not_overflow(call, dtype, rows):
+    """Every input is 127 or -127, and each output has one byte for all its codes and factors."""
+    rng, weight_type = np.random.default_rng(0), WEIGHT_TYPES[dtype]
+    stored = np.repeat(np.arange(256, dtype=np.uint8), weight_type.block_bytes).reshape(256, -1)
+    start = 0
+    for size, unit in weight_type.runs:
+        if unit < 4:  # Scales, which must be finite
+            stored[:, start : start + size] = 120 if dtype == "mxfp4" else 20
+        start += size
+    x = np.ones((rows, weight_type.block_weights), np.float32)
+    x[1::2] = -1
+    expected = x @ dequantize(stored, dtype).astype(np.float64).T
+    packed, unused = pack(stored, TensorInfo(dtype, "panels", (256, x.shape[1]))), normal(rng, 1, 1)
+    found = call(f"linear_{dtype}", expected.shape, x, packed, unused, unused, unused)
+    np.testing.assert_allclose(found, expected, atol=1e-5, rtol=1e-5)
 
 
 @pytest.mark.parametrize("dtype", WEIGHT_TYPES)

@@ -1,0 +1,94 @@
+"""Sums of products of bytes, in each processor's best instructions. All give the same, exact integers.
+
+VNNI adds four products to a 32-bit lane at once. AVX2 adds two to each 16-bit half of a lane, so there a run of
+words is summed in the halves, and widened once. The halves may wrap on the way, as long as their last value fits.
+"""
+
+from std.memory import bitcast
+from std.sys import CompilationTarget, inlined_assembly, llvm_intrinsic
+
+from .common import Ints, W, Words
+
+comptime UNSIGNED_BYTES = CompilationTarget.has_vnni() and W >= 8
+"""Whether codes up to 255 can be multiplied. Elsewhere two such products would overflow 16 bits."""
+comptime SHORT_SUMS = CompilationTarget.has_avx2() and not UNSIGNED_BYTES
+
+comptime _Bytes = SIMD[DType.int8, 4 * W]
+comptime _Shorts = SIMD[DType.int16, 2 * W]
+
+
+@always_inline
+def in_order(value: Ints) -> Ints:
+    """Makes the compiler finish this sum here. Left alone, it regroups a tile's sums until they spill from registers."""
+    comptime if CompilationTarget.has_avx2():
+        return inlined_assembly["", Ints, constraints="=v,0", has_side_effect=True](value)
+    else:
+        return value
+
+
+@always_inline
+def dot[signed: Bool](partial: Ints, codes: Words, inputs: Ints) -> Ints:
+    """Adds to each lane's partial sum the products of its four codes and four inputs."""
+    var w = bitcast[DType.int8, 4 * W](codes)
+    var x = bitcast[DType.int8, 4 * W](inputs)
+    comptime if UNSIGNED_BYTES:
+        comptime name = "llvm.x86.avx512.vpdpbusd.512" if W == 16 else "llvm.x86.avx512.vpdpbusd.256"
+        return llvm_intrinsic[name, Ints, has_side_effect=False](partial, w, x)
+    elif SHORT_SUMS:
+        comptime if signed:  # The instruction takes unsigned codes, so the sign moves to the input.
+            comptime if W == 8:
+                x = llvm_intrinsic["llvm.x86.avx2.psign.b", _Bytes, has_side_effect=False](x, w)
+            else:
+                x = w.lt(0).select(-x, x)
+            w = abs(w)
+        comptime name = "llvm.x86.avx512.pmaddubs.w.512" if W == 16 else "llvm.x86.avx2.pmadd.ub.sw"
+        var pairs = llvm_intrinsic[name, _Shorts, has_side_effect=False](w, x)
+        return bitcast[DType.int32, W](bitcast[DType.int16, 2 * W](partial) + pairs)
+    else:
+        var products = (w.cast[DType.int16]() * x.cast[DType.int16]()).cast[DType.int32]()
+        var twos = products.deinterleave()
+        var fours = (twos[0] + twos[1]).deinterleave()
+        return partial + rebind[Ints](fours[0] + fours[1])
+
+
+@always_inline
+def as_multiplier(factor: Ints) -> Ints:
+    """A factor as `widen` takes it."""
+    comptime if SHORT_SUMS:
+        return (factor & 0xFFFF) | (factor << 16)
+    else:
+        return factor
+
+
+@always_inline
+def widen(partial: Ints, multiplier: Ints) -> Ints:
+    """Each lane's whole sum, times a factor."""
+    comptime if SHORT_SUMS:
+        comptime name = "llvm.x86.avx512.pmaddw.d.512" if W == 16 else "llvm.x86.avx2.pmadd.wd"
+        var halves = bitcast[DType.int16, 2 * W](partial)
+        return llvm_intrinsic[name, Ints, has_side_effect=False](halves, bitcast[DType.int16, 2 * W](multiplier))
+    else:
+        return partial * multiplier
+
+
+@always_inline
+def offset_start[offset: Int](inputs: SIMD[DType.int32, _]) -> Int32:
+    """The partial sum from which `dot`, over these inputs, gives the products of `code - offset`."""
+    comptime if SHORT_SUMS:
+        var halves = inputs.reduce_add[4]().deinterleave()
+        return bitcast[DType.int32, 1](((halves[0] + halves[1]) * Int32(-offset)).cast[DType.int16]())
+    else:
+        return inputs.reduce_add() * Int32(-offset)
+
+
+@always_inline
+def look_up(table: SIMD[DType.uint8, 16], indices: Words) -> Words:
+    """Replaces each byte, which is below 16, with the table's."""
+    var at = bitcast[DType.uint8, 4 * W](indices)
+    comptime if CompilationTarget.has_avx2():
+        comptime name = "llvm.x86.avx512.pshuf.b.512" if W == 16 else "llvm.x86.avx2.pshuf.b"
+        var twice = table.join(table)
+        var tables = twice.join(twice).slice[4 * W]()
+        return bitcast[DType.uint32, W](llvm_intrinsic[name, type_of(at), has_side_effect=False](tables, at))
+    else:
+        return bitcast[DType.uint32, W](table._dynamic_shuffle(at))
