@@ -7,20 +7,10 @@ from tokenizers import AddedToken, Regex, Tokenizer, decoders, models, normalize
 
 from architectures.errors import CheckpointError
 from architectures.weights.gguf_file import GGUFFile
+from pipelines.bundle.gguf_pretokenizers import BY_LINES, PRE_TOKENIZERS, PreTokenizer
 from pipelines.bundle.vocabulary import Vocabulary, start_with
 
-_GPT2 = r"'s|'t|'re|'ve|'m|'ll|'d| ?\p{L}+| ?\p{N}+| ?[^\s\p{L}\p{N}]+|\s+(?!\S)|\s+"
-_MODERN = r"(?i:'s|'t|'re|'ve|'m|'ll|'d)|[^\r\n\p{L}\p{N}]?\p{L}+|%s| ?[^\s\p{L}\p{N}]+[\r\n]*|\s*[\r\n]+|\s+(?!\S)|\s+"
-# A file only names how text is split before merging. These are the patterns behind the names, in order.
-_SPLITS = {
-    "gpt-2": [_GPT2],
-    "smollm": [r"\p{N}", _GPT2],
-    "starcoder": [r"\p{N}", _GPT2],
-    "llama-bpe": [_MODERN % r"\p{N}{1,3}"],
-    "qwen2": [_MODERN % r"\p{N}"],
-    "deepseek-r1-qwen": [_MODERN % r"\p{N}"],
-    "deepseek-coder": [r"[\r\n]", r"\s?\p{L}+", r"\s?\p{P}+", "[\u4e00-\u9fa5\u0800-\u4e00\uac00-\ud7ff]+", r"\p{N}"],
-}
+_KINDS = ("gpt2", "llama", "gemma4")
 _ROLES = {"bos_token": "bos", "eos_token": "eos", "unk_token": "unknown", "pad_token": "padding"}
 _TURN_ENDS = ("<|im_end|>", "<|eot_id|>", "<|eom_id|>", "<|end_of_text|>", "<|endoftext|>", "<|EOT|>")
 _SAMPLING = {"temp": "temperature", "top_k": "top_k", "top_p": "top_p", "min_p": "min_p"}
@@ -38,10 +28,14 @@ def read_gguf_vocabulary(file: GGUFFile) -> tuple[Vocabulary, dict[str, Any]]:
     tokens, kind = _field(file, "tokens"), _field(file, "model")
     ids = {role: _field(file, f"{key}_token_id", -1) for role, key in _ROLES.items()}
     special = {role: tokens[index] for role, index in ids.items() if 0 <= index < len(tokens)}
-    if kind not in ("gpt2", "llama"):
-        raise CheckpointError(f"GGUF tokenizer {kind!r} is not supported; these are: gpt2, llama")
-    unknown = special.get("unk_token")
-    tokenizer = _byte_level(file, tokens) if kind == "gpt2" else _sentencepiece(file, tokens, unknown)
+    if kind not in _KINDS:
+        raise CheckpointError(f"GGUF tokenizer {kind!r} is not supported; these are: {', '.join(_KINDS)}")
+    if kind == "gpt2" and _field(file, "pre", "") not in BY_LINES:
+        splitting = _pre_tokenizer(file)
+        tokenizer, usually_bos = _byte_level(file, tokens, splitting), splitting.adds_bos
+    else:
+        build = _sentencepiece if kind == "llama" else _merged_pieces
+        tokenizer, usually_bos = build(file, tokens, special.get("unk_token")), True
     tokenizer.add_tokens(
         [
             AddedToken(token, special=sort != TokenType.USER_DEFINED, normalized=False)
@@ -49,8 +43,7 @@ def read_gguf_vocabulary(file: GGUFFile) -> tuple[Vocabulary, dict[str, Any]]:
             if sort in (TokenType.CONTROL, TokenType.UNKNOWN, TokenType.USER_DEFINED)
         ]
     )
-    adds_bos = _field(file, "add_bos_token", kind == "llama" or _field(file, "pre", "") == "llama-bpe")
-    if adds_bos and "bos_token" in special:
+    if _field(file, "add_bos_token", usually_bos) and "bos_token" in special:
         start_with(tokenizer, special["bos_token"])
     notices: tuple[str, ...] = ()
     if _field(file, "add_eos_token", False):
@@ -73,21 +66,29 @@ def _sampling(file: GGUFFile) -> dict[str, Any]:
     return settings
 
 
-def _byte_level(file: GGUFFile, tokens: list[str]) -> Tokenizer:
+def _pre_tokenizer(file: GGUFFile) -> PreTokenizer:
     name = _field(file, "pre", "" if file.family == "llama" else "qwen2")
     if not name:
         raise CheckpointError(
             f"{file.path} does not say how text is split (tokenizer.ggml.pre); use a newer conversion"
         )
-    if name not in _SPLITS:
-        raise CheckpointError(f"GGUF pre-tokenizer {name!r} is not supported; these are: {', '.join(_SPLITS)}")
-    merges = [tuple(merge.split(" ", 1)) for merge in _field(file, "merges")]
+    if name not in PRE_TOKENIZERS:
+        known = ", ".join(sorted([*PRE_TOKENIZERS, *BY_LINES]))
+        raise CheckpointError(f"GGUF pre-tokenizer {name!r} is not supported; these are: {known}")
+    return PRE_TOKENIZERS[name]
+
+
+def _merges(file: GGUFFile) -> list[Any]:
+    return [tuple(merge.split(" ", 1)) for merge in _field(file, "merges")]
+
+
+def _byte_level(file: GGUFFile, tokens: list[str], splitting: PreTokenizer) -> Tokenizer:
     vocabulary = {token: index for index, token in enumerate(tokens)}
-    tokenizer = Tokenizer(models.BPE(vocabulary, merges, ignore_merges=name == "llama-bpe"))
-    splits = [pre_tokenizers.Split(Regex(pattern), "isolated") for pattern in _SPLITS[name]]
+    tokenizer = Tokenizer(models.BPE(vocabulary, _merges(file), ignore_merges=splitting.whole_words))
+    splits = [pre_tokenizers.Split(Regex(pattern), "isolated") for pattern in splitting.patterns]
     to_bytes = pre_tokenizers.ByteLevel(add_prefix_space=False, use_regex=False)
     tokenizer.pre_tokenizer = pre_tokenizers.Sequence([*splits, to_bytes])
-    if "qwen" in name:
+    if splitting.composes:
         tokenizer.normalizer = normalizers.NFC()
     tokenizer.decoder = decoders.ByteLevel()
     return tokenizer
@@ -104,10 +105,22 @@ def _sentencepiece(file: GGUFFile, tokens: list[str], unknown: str | None) -> To
         if token[:cut] in vocabulary and token[cut:] in vocabulary
     ]
     tokenizer = Tokenizer(models.BPE(vocabulary, merges, unk_token=unknown, fuse_unk=True, byte_fallback=True))
-    spaced = _field(file, "add_space_prefix", True)
+    _mark_spaces(tokenizer, spaced=_field(file, "add_space_prefix", True))
+    return tokenizer
+
+
+def _merged_pieces(file: GGUFFile, tokens: list[str], unknown: str | None) -> Tokenizer:
+    """SentencePiece's tokens with a list of merges, which never join a line to a line break."""
+    vocabulary = {token: index for index, token in enumerate(tokens)}
+    tokenizer = Tokenizer(models.BPE(vocabulary, _merges(file), unk_token=unknown, byte_fallback=True))
+    tokenizer.pre_tokenizer = pre_tokenizers.Split(Regex(r"\n+"), "isolated")
+    _mark_spaces(tokenizer, spaced=_field(file, "add_space_prefix", False))
+    return tokenizer
+
+
+def _mark_spaces(tokenizer: Tokenizer, *, spaced: bool) -> None:
     # The space goes before every run of text, even one that starts with a space or follows a special token.
     prefix = [normalizers.Prepend("▁")] if spaced else []
     tokenizer.normalizer = normalizers.Sequence([*prefix, normalizers.Replace(" ", "▁")])
     steps = [decoders.Replace("▁", " "), decoders.ByteFallback(), decoders.Fuse(), decoders.Strip(" ", int(spaced))]
     tokenizer.decoder = decoders.Sequence(steps)
-    return tokenizer
