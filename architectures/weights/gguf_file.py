@@ -1,15 +1,14 @@
 """Reads a GGUF file as if it were a checkpoint on the hub: the same config keys, names and row order."""
 
-import re
 from functools import partial
 from pathlib import Path
 from typing import Any
 
-import gguf
 import numpy as np
 
 from architectures.errors import CheckpointError
-from architectures.weights.checkpoint import OTHER_FILE, Stored
+from architectures.weights.checkpoint import Stored
+from architectures.weights.gguf_parts import open_parts
 
 _FAMILIES = ("llama", "qwen2", "qwen3")
 _FLOATS = {"F64": "float64", "F32": "float32", "F16": "float16", "BF16": "bfloat16"}
@@ -29,38 +28,17 @@ _MODULES = {
     "ffn_up": "mlp.up_proj",
     "ffn_down": "mlp.down_proj",
 }
-_RETIRED_TYPES = {
-    4: "Q4_2",
-    5: "Q4_3",
-    31: "Q4_0_4_4",
-    32: "Q4_0_4_8",
-    33: "Q4_0_8_8",
-    36: "IQ4_NL_4_4",
-    37: "IQ4_NL_4_8",
-    38: "IQ4_NL_8_8",
-}
 # The tensors' shapes say the same as these, or they only describe the training.
 _WITHOUT_EFFECT = ("vocab_size", "attention.value_length", "rope.scaling.finetuned", "tensor_data_layout")
 _BIASES = {"qkv_bias": "attn_q", "out_bias": "attn_output", "mlp_bias": "ffn_up"}
 
 
-def _explain(path: Path, error: Exception) -> CheckpointError:
-    if unknown := re.search(r"(\d+)\)? is not a valid GGMLQuantizationType", str(error)):
-        kind = _RETIRED_TYPES.get(int(unknown[1]), f"number {unknown[1]}")
-        return CheckpointError(f"{path} has tensors of the type {kind}, which is not supported; {OTHER_FILE}")
-    if version := re.search(r"version (\d+)", str(error)):
-        return CheckpointError(f"{path} has GGUF version {version[1]}, which is not supported; use another conversion")
-    return CheckpointError(f"{path} is truncated or not a GGUF file ({error}); download it again")
-
-
 class GGUFFile:
     def __init__(self, path: Path) -> None:
-        self.path = path
-        try:
-            self._reader = gguf.GGUFReader(path)
-        except (ValueError, IndexError, KeyError, OSError, OverflowError) as error:
-            raise _explain(path, error) from error
-        self._tensors = {tensor.name: tensor for tensor in self._reader.tensors}
+        """`path` may be any part of a split file."""
+        parts = open_parts(path)
+        self.path, self._reader = parts[0].path, parts[0].reader
+        self._tensors = {tensor.name: tensor for part in parts for tensor in part.reader.tensors}
         self._asked: set[str] = set()
         self.family = self.get("general.architecture")
         if self.get("general.type") == "adapter":
@@ -71,10 +49,6 @@ class GGUFFile:
             raise CheckpointError(
                 f"GGUF architecture {self.family!r} is not supported; these are: {', '.join(_FAMILIES)}"
             )
-        if self._reader.byte_order == "S":
-            raise CheckpointError(f"{path} was converted for a big-endian machine; use the ordinary file")
-        if self.get("split.count", 1) > 1:
-            raise CheckpointError(f"{path} is one part of a split GGUF file; merge the parts first")
         if self._setting("expert_count", 0):
             raise CheckpointError(f"{path} holds a mixture of experts, which is not supported")
 
