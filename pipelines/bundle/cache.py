@@ -17,6 +17,7 @@ from typing import Literal
 from pipelines.atomic import STAGING_SUFFIX, remove_abandoned, staged_folder
 from pipelines.bundle.folder import Folder
 from pipelines.bundle.manifest import Manifest
+from pipelines.bundle.source import covers
 from pipelines.errors import PipelinesError
 
 Shelf = Literal["weights", "graphs"]
@@ -119,7 +120,7 @@ def entries_of(model: str) -> list[Entry]:
     """By the name that they were built under, or by any spelling of a local model's path."""
     place = str(Path(model).expanduser().resolve())
     built = [(entry, entry.manifest.source) for entry in entries() if entry.manifest]
-    names = {model, *(name for entry, name in built if place in entry.origin)}
+    names = {name for entry, name in built if place in entry.origin or covers(model, name)}
     here = [entry for entry, _ in built if place in entry.origin]
     # Two folders may have gone by one relative name, so a path that is known counts for more than a name.
     return here + [entry for entry, name in built if name in names and not (here and entry.origin)]

@@ -11,8 +11,10 @@ from architectures.matching import match_tensors, name_some
 from architectures.registry import ARCHITECTURES
 from architectures.weights.checkpoint import Stored, read_safetensors
 from architectures.weights.gguf_file import GGUFFile
+from architectures.weights.gguf_names import all_parts
 from pipelines.bundle import description
 from pipelines.bundle.download import Repository
+from pipelines.bundle.gguf_tags import gguf_models, tags_of
 from pipelines.bundle.gguf_vocabulary import read_gguf_vocabulary
 from pipelines.bundle.manifest import Embedding
 from pipelines.bundle.sentence_files import read_sentence_files
@@ -35,10 +37,26 @@ class Checkpoint:
 def read_checkpoint(source: Source, repository: Repository | None) -> Checkpoint:
     files = _Files(source, repository)
     if source.is_gguf:
-        return _read_gguf(GGUFFile(files.fetch(list(source.weight_paths))[0]), source.name)
+        paths = list(source.weight_paths)
+        if repository and source.tag:
+            paths = all_parts(repository.find_tagged(source.tag))
+        return _read_gguf(GGUFFile(files.fetch(paths)[0]), source.name)
     if repository:
+        if not source.weight_paths:
+            _refuse_only_gguf(repository.names, source.name)
         repository.fetch_description()
     return _read_folder(files, source)
+
+
+def _refuse_only_gguf(files: list[str], name: str) -> None:
+    """Such a repository may well have a config.json."""
+    if any(file.endswith(".safetensors") for file in files):
+        return
+    if tags := tags_of(gguf_models(files)):
+        raise CheckpointError(
+            f"{name} has GGUF files and no safetensors; choose one as {name}:TAG, or with --weight-path. "
+            f"Its tags are: {', '.join(tags)}"
+        )
 
 
 class _Files:
@@ -50,12 +68,13 @@ class _Files:
         self.folder, self._name, self._repository = folder, source.name, repository
 
     def fetch(self, paths: list[Path]) -> list[Path]:
-        if self._repository:
-            self._repository.fetch(map(str, paths))
-        for path in paths:
-            if not (self.folder / path).is_file():
+        listed = set(self._repository.names if self._repository else ())
+        for path in paths:  # Before any is downloaded.
+            if str(path) not in listed and not (self.folder / path).is_file():
                 hint = self._other_weights() if path.name == "model.safetensors" else ""
                 raise CheckpointError(f"{self._name} has no file {path}{hint}")
+        if self._repository:
+            self._repository.fetch(map(str, paths))
         return [self.folder / path for path in paths]
 
     def _other_weights(self) -> str:

@@ -7,6 +7,7 @@ from pathlib import Path
 from huggingface_hub import HfApi, constants, errors, get_cached_repo_tree, snapshot_download
 
 from pipelines.atomic import check_space
+from pipelines.bundle.gguf_tags import choose_tagged, gguf_models, with_tag
 from pipelines.bundle.source import DESCRIPTION_FILES, Source
 from pipelines.errors import PipelinesError
 
@@ -31,13 +32,15 @@ class Repository:
         self._unreachable: Exception | None = None
         commit = source.known_commit()
         try:
-            info = HfApi().model_info(source.name, revision=source.revision, timeout=_TIMEOUT, files_metadata=True)
+            info = HfApi().model_info(
+                source.repository, revision=source.revision, timeout=_TIMEOUT, files_metadata=True
+            )
             commit = info.sha
             self._sizes = {file.rfilename: file.size or 0 for file in info.siblings or ()}
         except Exception as error:  # The client lets its HTTP library's errors through.
             if force or not commit or not (source.hub_folder() / "snapshots" / commit).is_dir():
                 raise self._explain(error) from error
-            self._unreachable, self._sizes = error, _cached_listing(source.name, commit)
+            self._unreachable, self._sizes = error, _cached_listing(source.repository, commit)
         self.commit = str(commit)
         self.folder = source.hub_folder() / "snapshots" / self.commit
 
@@ -45,13 +48,22 @@ class Repository:
     def names(self) -> list[str]:
         return list(self._sizes)
 
+    def find_tagged(self, tag: str) -> Path:
+        """The GGUF file with this tag, or its first part."""
+        models = gguf_models(self._sizes)
+        if self._unreachable and not self._sizes:
+            models = gguf_models(str(path.relative_to(self.folder)) for path in self.folder.rglob("*"))
+            if not with_tag(models, tag):
+                raise self._explain(self._unreachable) from self._unreachable
+        return choose_tagged(models, self._source.repository, tag)
+
     def fetch_description(self) -> None:
         if self._unreachable and not self._sizes:
             _log.warning(
                 "The hub cannot be reached, so %s is built from the files that another program left in its cache. "
                 "If its template or its generation or pooling settings are not among them, results will differ; "
                 "--force-download builds it again once you are online.",
-                self._source.name,
+                self._source.repository,
             )
         self.fetch(name for name in self._sizes if any(Path("/", name).match(f"/{each}") for each in DESCRIPTION_FILES))
 
@@ -65,18 +77,23 @@ class Repository:
             raise self._explain(self._unreachable) from self._unreachable
         self._source.hub_folder().mkdir(parents=True, exist_ok=True)
         check_space(self._source.hub_folder(), sum(self._sizes[name] for name in missing))
-        _log.info("Downloading %s of %s ...", missing[0] if len(missing) == 1 else "files", self._source.name)
+        _log.info("Downloading %s of %s ...", missing[0] if len(missing) == 1 else "files", self._source.repository)
         try:
             folder = snapshot_download(
-                self._source.name, revision=self._source.revision, allow_patterns=wanted, force_download=self._force
+                self._source.repository,
+                revision=self._source.revision,
+                allow_patterns=wanted,
+                force_download=self._force,
             )
         except Exception as error:
             raise self._explain(error) from error
         if Path(folder).name != self.commit:
-            raise PipelinesError(f"{self._source.name} changed on the hub during the download; run the command again")
+            raise PipelinesError(
+                f"{self._source.repository} changed on the hub during the download; run the command again"
+            )
 
     def _explain(self, error: Exception) -> PipelinesError:
-        name = self._source.name
+        name = self._source.repository
         status = getattr(getattr(error, "response", None), "status_code", None)
         if isinstance(error, errors.GatedRepoError):
             return PipelinesError(f"{name} is gated: accept its terms on huggingface.co, then run `hf auth login`")

@@ -2,12 +2,13 @@
 
 import re
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 
+from architectures.weights.gguf_names import all_parts
 from pipelines.errors import OptionError, PipelinesError
 
-_REPO_ID = re.compile(r"(\w[\w.-]*/)?\w[\w.-]*")
+_HUB_NAME = re.compile(r"(?P<repository>(\w[\w.-]*/)?\w[\w.-]*)(:(?P<tag>\w[\w.-]*))?")
 _COMMIT = re.compile(r"[0-9a-f]{40}")
 DESCRIPTION_FILES = (
     "*config.json",
@@ -37,16 +38,15 @@ class Source:
     """A checkpoint's folder; None for a hub repository."""
     revision: str | None
     weight_paths: tuple[Path, ...]
-    """Absolute for a file on this machine; otherwise within the repository."""
+    """Absolute for a file on this machine; otherwise within the repository. Of a split GGUF file, every part."""
+    tag: str | None = None
+    """Chooses one of a repository's GGUF files, once their names are known."""
 
     @classmethod
     def parse(cls, name: str, revision: str | None, weight_paths: Sequence[str]) -> "Source":
         path = Path(name).expanduser()
         if not name or not path.exists():
-            if not _REPO_ID.fullmatch(name) or name.endswith(".gguf"):
-                raise PipelinesError(f"model {name!r} is neither a path that exists nor a hub id such as owner/name")
-            weights = tuple(_located(Path(each), Path()) for each in weight_paths)
-            source = cls(name, None, revision, weights)
+            source = cls._on_hub(name, revision, weight_paths)
         elif revision:
             raise OptionError("revision", f"applies to a model on the hub, but {name} is on this machine")
         elif path.is_file():
@@ -61,18 +61,40 @@ class Source:
         for weight in source.weight_paths:
             if weight.is_absolute() and not weight.is_file():
                 raise PipelinesError(f"the weight file {weight} does not exist")
-        if source.is_gguf and len(source.weight_paths) > 1:
-            raise OptionError("weight_path", "takes safetensors files, or one GGUF file")
+        if source.is_gguf and source.weight_paths:
+            return replace(source, weight_paths=_gguf_parts(source.weight_paths))
         return source
+
+    @classmethod
+    def _on_hub(cls, name: str, revision: str | None, weight_paths: Sequence[str]) -> "Source":
+        parsed = _HUB_NAME.fullmatch(name)
+        if not parsed or name.endswith(".gguf"):
+            raise PipelinesError(
+                f"model {name!r} is neither a path that exists nor a hub id such as owner/name or owner/name:Q4_K_M"
+            )
+        repository, tag = parsed["repository"], parsed["tag"]
+        if tag and weight_paths:
+            raise OptionError("weight_path", f"does not go with {name}, whose tag chooses the weight file")
+        if tag and Path(repository).exists():
+            raise PipelinesError(
+                f"the tag {tag} applies to a model on the hub, but {repository} is on this machine; "
+                "give the path of the GGUF file"
+            )
+        return cls(name, None, revision, tuple(_located(Path(each), Path()) for each in weight_paths), tag)
+
+    @property
+    def repository(self) -> str:
+        """The hub's id for it."""
+        return self.name.removesuffix(f":{self.tag}") if self.tag else self.name
 
     @property
     def is_gguf(self) -> bool:
-        return any(path.suffix != ".safetensors" for path in self.weight_paths)
+        return self.tag is not None or any(path.suffix != ".safetensors" for path in self.weight_paths)
 
     def hub_folder(self) -> Path:
         from huggingface_hub import constants
 
-        return Path(constants.HF_HUB_CACHE) / f"models--{self.name.replace('/', '--')}"
+        return Path(constants.HF_HUB_CACHE) / f"models--{self.repository.replace('/', '--')}"
 
     def known_commit(self) -> str | None:
         """The commit that the hub client last saw for this revision. Asks no server."""
@@ -91,12 +113,31 @@ class Source:
     def identity(self, commit: str | None = None) -> list[object]:
         """Changes whenever the checkpoint does."""
         weights = [_stamp(path) if path.is_absolute() else str(path) for path in self.weight_paths]
+        if self.tag:
+            return [self.repository, commit, self.tag.upper()]
         if self.local is None:
             return [self.name, commit, weights]
         if self.is_gguf:
             return [weights]
         files = {path for pattern in (*DESCRIPTION_FILES, "*.safetensors") for path in self.local.glob(pattern)}
         return [[_stamp(path) for path in sorted(files) if path.is_file()], weights]
+
+
+def covers(name: str, other: str) -> bool:
+    """Whether two names are one model's. A repository without a tag stands for all of its tags."""
+    ours, theirs = _HUB_NAME.fullmatch(name), _HUB_NAME.fullmatch(other)
+    if not ours or not theirs or not theirs["tag"]:
+        return name == other
+    same_tag = not ours["tag"] or ours["tag"].upper() == theirs["tag"].upper()
+    return same_tag and ours["repository"] == theirs["repository"]
+
+
+def _gguf_parts(named: tuple[Path, ...]) -> tuple[Path, ...]:
+    """The same whichever parts were named. Whoever reads them names any that are missing."""
+    parts = all_parts(named[0])
+    if not set(named) <= set(parts):
+        raise OptionError("weight_path", "takes safetensors files, or one GGUF file, or its parts from one folder")
+    return tuple(part for part in parts if not part.is_absolute() or part.is_file())
 
 
 def _stamp(path: Path) -> list[object]:

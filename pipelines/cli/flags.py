@@ -108,7 +108,10 @@ def _read_json(path: Path) -> Any:
 
 
 MODEL_NAME = flag(
-    "--model --huggingface-repo-id", str, "Hub id, checkpoint folder, GGUF file or bundle.", metavar="MODEL"
+    "--model --huggingface-repo-id",
+    str,
+    "Hub id (with :TAG for one of its GGUF files), checkpoint folder, GGUF file or bundle.",
+    metavar="MODEL",
 )
 MODEL = (
     MODEL_NAME,

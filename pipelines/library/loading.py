@@ -19,6 +19,8 @@ from pipelines.runtime.host import HOST, find
 def load(model: PathLike | None = None, **options: Any) -> Any:
     """Loads a hub id, a checkpoint folder, a GGUF file or a bundle. The first use of a model compiles it.
 
+    A hub id with a tag, such as `owner/name:Q4_K_M`, means that GGUF file of the repository.
+
     Returns a `LanguageModel` for a decoder or an encoder-decoder, and an `EmbeddingModel` for an encoder.
     The options are the command line's model options, such as `quantization_encoding="q8_0"` or `max_length=2048`.
     """

@@ -12,6 +12,7 @@ import pytest
 import pipelines
 from benchmarks.gguf_writer import write_gguf
 from tests.support.checkpoints import copy_of, tiny
+from tests.support.gguf_splits import split_gguf
 from tests.support.processes import records, run
 
 NAME = "owner/tiny"
@@ -28,7 +29,8 @@ class Handler(BaseHTTPRequestHandler):
         commit = hub.refs.get(revision or "main", revision)
         if commit not in hub.folders:
             return self.answer(404, "RevisionNotFound")
-        files = {each.name: each.read_bytes() for each in hub.folders[commit].iterdir()}
+        folder = hub.folders[commit]
+        files = {str(each.relative_to(folder)): each.read_bytes() for each in folder.rglob("*") if each.is_file()}
         if route == "resolve":
             return self.answer(200, body=files[name], commit=commit, cut=hub.cuts and name == "model.safetensors")
         listed = [
@@ -119,6 +121,62 @@ def test_a_gguf_file_in_a_repository(hub, tiny_llama, tmp_path):
     publish(hub, tmp_path / "files")
     assert "--weight-path" in generate(hub, status=1)
     assert generate(hub, "--weight-path", "tiny.gguf") == answer_of(tiny_llama)
+
+
+@pytest.fixture
+def parts(hub, tiny_llama, tmp_path):
+    """In a repository that has other GGUF files too, and a config."""
+    folder = tmp_path / "files"
+    write_gguf(tiny_llama, tmp_path / "whole.gguf")
+    written = split_gguf(tmp_path / "whole.gguf", folder / "F32" / "tiny-F32.gguf", empty_first=True)
+    for name in ("tiny-Q8_0.gguf", "mmproj-F32.gguf"):
+        (folder / name).write_text(name)
+    shutil.copy(tiny_llama / "config.json", folder)
+    publish(hub, folder)
+    return written
+
+
+def downloaded(hub):
+    return {path.rpartition("/")[2] for path in hub.requests if "/resolve/" in path}
+
+
+def test_a_tag_brings_only_its_files_and_only_once(hub, parts, tiny_llama, tmp_path):
+    expected, offline = answer_of(tiny_llama), {"HF_HUB_OFFLINE": "1"}
+    assert generate(hub, "--model", f"{NAME}:F32") == expected
+    assert downloaded(hub) == {part.name for part in parts}
+
+    hub.requests.clear()
+    flags = "--model", f"{NAME}:f32", "--output", tmp_path / "bundle"
+    done = run("export", *flags, env=hub.env | {"PYTHONPROFILEIMPORTTIME": "1"})
+    imported = {line.rpartition("|")[2].strip() for line in done.stderr.splitlines()}
+    assert "pipelines.bundle.source" in imported
+    assert not imported & {"transformers", "gguf", "pipelines.bundle.download"}
+    assert answer_of(tmp_path / "bundle") == expected
+
+    assert generate(hub, "--model", f"{NAME}:F32", "--quantization-encoding", "float32", env=offline) == expected
+    assert generate(hub, "--weight-path", f"F32/{parts[2].name}", env=offline) == expected
+    assert "HF_HUB_OFFLINE" in generate(hub, "--model", f"{NAME}:Q8_0", status=1, env=offline)
+    assert hub.requests == []
+
+
+def test_a_repository_of_gguf_files_is_refused_before_any_download(hub, parts):
+    refusal = generate(hub, status=1)
+    assert f"{NAME}:TAG" in refusal
+    assert "Its tags are: F32, Q8_0" in refusal
+    assert "it has: F32, Q8_0" in generate(hub, "--model", f"{NAME}:Q4_0", status=1)
+    parts[1].unlink()
+    assert f"has no file F32/{parts[1].name}" in generate(hub, "--model", f"{NAME}:F32", status=1)
+    assert f"has no file F32/{parts[1].name}" in generate(hub, "--weight-path", f"F32/{parts[0].name}", status=1)
+    assert downloaded(hub) == set()
+
+
+def test_a_tag_is_looked_for_in_a_cache_that_another_program_filled(hub, tmp_path):
+    snapshot = tmp_path / "hub" / "hub" / "models--owner--tiny" / "snapshots" / hub.fresh()
+    snapshot.mkdir(parents=True)
+    (snapshot / "tiny-Q8_0.gguf").write_text("damaged")
+    flags, offline = ("--revision", snapshot.name, "--model"), {"HF_HUB_OFFLINE": "1"}
+    assert "tiny-Q8_0.gguf is truncated" in generate(hub, *flags, f"{NAME}:Q8_0", status=1, env=offline)
+    assert "HF_HUB_OFFLINE" in generate(hub, *flags, f"{NAME}:Q4_0", status=1, env=offline)
 
 
 def test_each_refusal_has_its_remedy(hub, tiny_llama, tmp_path):
