@@ -42,7 +42,7 @@ def _decoding(completion: pipelines.Completion) -> float:
 def decode(
     size: str = "135M", kind: str | None = None, *, depth: int = 1, speculate: bool = False, **options: Any
 ) -> Measure:
-    model, new = _load(size, kind, speculate=speculate), work.DECODE // (4 if size == "1.7B" else 1)
+    model, new = _load(size, kind, speculate=speculate), work.LENGTHS[size][1]
     return lambda: _decoding(model.generate(token_ids(depth), max_new_tokens=new + 1, ignore_eos=True, **options))
 
 
@@ -55,9 +55,9 @@ def weights_read(size: str) -> Measure:
     return lambda: speed() * weights / 1e9
 
 
-def prefill(kind: str | None = None) -> Measure:
-    model = _load(kind=kind)
-    return rate(work.PREFILL, lambda: model.generate(token_ids(work.PREFILL), max_new_tokens=1))
+def prefill(size: str, kind: str) -> Measure:
+    model, prompt = _load(size, kind), token_ids(work.LENGTHS[size][0])
+    return rate(len(prompt), lambda: model.generate(prompt, max_new_tokens=1))
 
 
 def score() -> Measure:

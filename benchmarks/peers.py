@@ -17,10 +17,6 @@ _SMALL = SMOL.format("135M")
 _BATCH_SIZES = (1, 4, 16, 32)
 
 
-def llama(kind: str, size: str = "135M", **lengths: int) -> Measure:
-    return functools.partial(llama_cpp.speed, size, kind, THREADS, **lengths)
-
-
 def llama_batched() -> Measure:
     return lambda: llama_cpp.batched_speed("135M", "F16", THREADS, sequences=work.CLIENTS, prompt=1, new=work.DECODE)
 

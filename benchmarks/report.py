@@ -11,11 +11,15 @@ OURS = "max-pipelines"
 HEADER = "| Work | Ours | Beside | Theirs | Ratio | Target | |\n|---|--:|---|--:|--:|--:|---|"
 
 
+def _half_range(figures: Sequence[float]) -> float:
+    return (max(figures) - min(figures)) / 2 / median(figures)
+
+
 def spread(figures: Sequence[float]) -> str:
     """The median, and half the range as a share of it."""
     middle = median(figures)
     shown = f"{middle:.0f}" if middle >= 100 else f"{middle:.3g}"
-    return f"{shown} ±{(max(figures) - min(figures)) / 2 / middle:.0%}" if len(figures) > 1 else shown
+    return f"{shown} ±{_half_range(figures):.0%}" if len(figures) > 1 else shown
 
 
 @dataclass(frozen=True)
@@ -34,9 +38,15 @@ class Result:
     def met(self) -> bool:
         return self.ratio <= self.target if self.row.unit == "s" else self.ratio >= self.target
 
+    @property
+    def is_tie(self) -> bool:
+        """Whether the difference is within either side's spread."""
+        return abs(self.ratio - 1) <= max(_half_range(self.ours), _half_range(self.theirs))
+
     def __str__(self) -> str:
         work, target = f"{self.row.work} ({self.row.unit})", f"{'≤' if self.row.unit == 's' else '≥'} {self.target}"
-        cells = work, spread(self.ours), self.peer, spread(self.theirs), f"{self.ratio:.2f}", target
+        ratio = f"{self.ratio:.2f}{' (a tie)' if self.is_tie else ''}"
+        cells = work, spread(self.ours), self.peer, spread(self.theirs), ratio, target
         return f"| {' | '.join(cells)} | {'met' if self.met else '**missed**'} |"
 
 

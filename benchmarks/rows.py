@@ -4,11 +4,21 @@ import sys
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from functools import partial
+from pathlib import Path
 
 from benchmarks import limits, ours, peers
-from benchmarks.workloads import CLIENTS, DECODE, DEPTH, PREFILL, Measure
+from benchmarks.llama_bench import at_best_settings
+from benchmarks.workloads import CLIENTS, DECODE, DEPTH, LENGTHS, Measure
 
 Contender = Callable[[], Measure]
+Programs = Mapping[str, Path | None]
+
+LLAMA_CPP = "llama.cpp"
+_FILES = {"135M": ("F16", "Q8_0", "Q4_0", "Q4_K_M"), "1.7B": ("F16", "Q4_K_M", "Q5_K_M", "IQ4_XS")}
+_DECODE_TARGETS = {"135M": 1.25, "1.7B": 1.05}
+_OVER_LLAMA_CPP = {"prefill-135m-f16": 1.4, "prefill-135m-q8_0": 1.8, "prefill-135m-q4_0": 1.5, "decode-135m-q8_0": 1.5}
+"""Higher targets, beside llama.cpp alone."""
+_CTRANSLATE2_PRECISIONS = {"prefill-135m-f16": "float32", "prefill-135m-q8_0": "int8"}
 
 
 @dataclass(frozen=True)
@@ -29,8 +39,27 @@ class Row:
     """Takes a minute each time, so it runs once, without a warm-up."""
 
 
-def _llama(target: float, kind: str, size: str = "135M", **lengths: int) -> Goal:
-    return Goal(target, {f"llama.cpp {kind}": partial(peers.llama, kind, size, **lengths)})
+def _llama_benches(programs: Programs, size: str, kind: str, **lengths: int) -> dict[str, Contender]:
+    return {name: partial(at_best_settings, path, size, kind, **lengths) for name, path in programs.items()}
+
+
+def _file_rows(programs: Programs, size: str, kind: str) -> dict[str, Row]:
+    """Prefill and decoding, with the same GGUF file for every engine."""
+    prompt, new = LENGTHS[size]
+    found = {}
+    for work, measure, target, lengths in (
+        ("prefill", ours.prefill, 1.2, {"prompt": prompt}),
+        ("decode", ours.decode, _DECODE_TARGETS[size], {"new": new}),
+    ):
+        name = f"{work}-{size}-{kind}".lower()
+        benches = _llama_benches(programs, size, kind, **lengths)
+        goals = [Goal(target, benches)]
+        if name in _OVER_LLAMA_CPP:
+            goals.append(Goal(_OVER_LLAMA_CPP[name], {LLAMA_CPP: benches[LLAMA_CPP]}))
+        if name in _CTRANSLATE2_PRECISIONS:
+            goals.append(Goal(1.0, _ctranslate2(_CTRANSLATE2_PRECISIONS[name], prompt=prompt)))
+        found[name] = Row(f"{work.title()}, {size} {kind}", partial(measure, size, kind), goals)
+    return found
 
 
 def _ctranslate2(precision: str, **lengths: int) -> dict[str, Contender]:
@@ -47,28 +76,10 @@ _SCORERS = {"CTranslate2 float32": peers.ctranslate2_score, "transformers": peer
 _EMBEDDERS = {"ONNX Runtime": peers.onnx_runtime, "sentence-transformers": peers.sentence_transformers}
 _SAMPLED = partial(ours.decode, temperature=1.0, top_p=0.9, seed=0)
 
-ROWS = {
-    "decode": Row("Decode, 16-bit", ours.decode, [_llama(1.25, "F16", new=DECODE)]),
-    "decode-360m": Row("Decode, 16-bit, 360M", partial(ours.decode, "360M"), [_llama(1.25, "F16", "360M", new=DECODE)]),
+_OTHER_ROWS = {
     "decode-1.7b": Row(
-        "Decode, 16-bit, 1.7B", partial(ours.weights_read, "1.7B"), [Goal(0.8, {"Memory": limits.bandwidth})], "GB/s"
+        "Decode, 1.7B bfloat16", partial(ours.weights_read, "1.7B"), [Goal(0.8, {"Memory": limits.bandwidth})], "GB/s"
     ),
-    "decode-q8": Row("Decode, q8_0", partial(ours.decode, kind="Q8_0"), [_llama(1.5, "Q8_0", new=DECODE)]),
-    "decode-q4": Row("Decode, q4_0", partial(ours.decode, kind="Q4_0"), [_llama(1.25, "Q4_0", new=DECODE)]),
-    "depth": Row(
-        "Decode at depth 2,048", partial(ours.decode, depth=DEPTH), [_llama(1.5, "F16", new=DECODE, depth=DEPTH)]
-    ),
-    "prefill": Row(
-        "Prefill of 512, 16-bit",
-        ours.prefill,
-        [_llama(1.4, "F16", prompt=PREFILL), Goal(1.0, _ctranslate2("float32", prompt=PREFILL))],
-    ),
-    "prefill-q8": Row(
-        "Prefill of 512, q8_0",
-        partial(ours.prefill, "Q8_0"),
-        [_llama(1.8, "Q8_0", prompt=PREFILL), Goal(1.0, _ctranslate2("int8", prompt=PREFILL))],
-    ),
-    "prefill-q4": Row("Prefill of 512, q4_0", partial(ours.prefill, "Q4_0"), [_llama(1.5, "Q4_0", prompt=PREFILL)]),
     "clients": Row("16 clients decoding over HTTP", ours.clients, [Goal(1.8, _BATCHED)]),
     "score": Row("Scoring 512 tokens with echo", ours.score, [Goal(1.3, _SCORERS)]),
     "sampling": Row(
@@ -111,3 +122,17 @@ ROWS = {
         "s",
     ),
 }
+
+
+def all_rows(forks: Mapping[str, Path]) -> dict[str, Row]:
+    """`forks` are further llama-bench programs, by name."""
+    programs = {LLAMA_CPP: None, **forks}
+    rows: dict[str, Row] = {}
+    for size, kinds in _FILES.items():
+        for kind in kinds:
+            rows |= _file_rows(programs, size, kind)
+    medium = Goal(1.25, _llama_benches(programs, "360M", "F16", new=DECODE))
+    rows["decode-360m"] = Row("Decode, 360M F16", partial(ours.decode, "360M", "F16"), [medium])
+    deep = Goal(1.5, _llama_benches(programs, "135M", "F16", new=DECODE, depth=DEPTH))
+    rows["depth"] = Row("Decode at depth 2,048", partial(ours.decode, kind="F16", depth=DEPTH), [deep])
+    return rows | _OTHER_ROWS

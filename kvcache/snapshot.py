@@ -1,7 +1,7 @@
 """Saves the prefix cache as a tree of positions, free of page and pool sizes, and adds such a tree to a cache."""
 
 import math
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -87,9 +87,14 @@ def dump(cache: KVCacheManager, path: Path, fingerprint: str, max_position: int 
     return count
 
 
-def load(cache: KVCacheManager, path: Path, fingerprint: str, max_position: int | None = None) -> tuple[int, int]:
-    """Adds a snapshot to the prefix cache. Returns how many positions it added, and how many found no room."""
-    snapshot = Snapshot.read(path, _shape(cache), fingerprint)
+def load(
+    cache: KVCacheManager, path: Path, fingerprint: str, max_position: int | None = None, *, former: Sequence[str] = ()
+) -> tuple[int, int]:
+    """Adds a snapshot to the prefix cache. Returns how many positions it added, and how many found no room.
+
+    `former` are other fingerprints under which the same model has saved snapshots.
+    """
+    snapshot = Snapshot.read(path, _shape(cache), [fingerprint, *former])
     if not snapshot.has(slice(None), cache.primary.spec.layers):
         raise SnapshotError(f"{path} is damaged: it lacks keys of a layer without a window")
     added = dropped = 0

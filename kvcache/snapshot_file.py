@@ -1,6 +1,7 @@
 """A snapshot's tensors, and their file. docs/formats.md has the format."""
 
 import math
+from collections.abc import Sequence
 from pathlib import Path
 from typing import NamedTuple
 
@@ -75,7 +76,7 @@ class Snapshot:
         return cls(tensors if entries is None else tensors | {"kept": kept})
 
     @classmethod
-    def read(cls, path: Path, shape: Shape, fingerprint: str) -> "Snapshot":
+    def read(cls, path: Path, shape: Shape, fingerprints: Sequence[str]) -> "Snapshot":
         """Checked views of the mapped file; the library's own reader would copy each tensor first."""
         if not is_snapshot(path):
             raise SnapshotError(f"{path} is missing, truncated or not a cache snapshot")
@@ -85,7 +86,7 @@ class Snapshot:
         version = metadata.get("version")
         if version not in (_WHOLE_VERSION, _SPARSE_VERSION):
             raise SnapshotError(f"{path} has format version {version}; this release reads up to {_SPARSE_VERSION}")
-        if metadata.get("fingerprint") != fingerprint:
+        if metadata.get("fingerprint") not in fingerprints:
             raise SnapshotError(f"{path} was saved under other weights, another encoding or another config")
 
         entries = math.prod(sizes.get("keys", ())[:1]) if version == _SPARSE_VERSION else None

@@ -13,6 +13,7 @@ from collections.abc import Iterator
 from pathlib import Path
 
 from pipelines import cgroups
+from pipelines.errors import PipelinesError
 
 # x86 lists much beside its instruction sets; these are the ones that a compiler may use unasked.
 _X86_INSTRUCTIONS = re.compile(r"s?sse|pni|avx|amx|apx|fma|f16c|bmi|abm|adx|popcnt|movbe|gfni|v?pclmul|xop|tbm")
@@ -43,6 +44,14 @@ def available_memory() -> int:
     available = psutil.virtual_memory().available
     own = psutil.Process().memory_info().rss
     return int(min([available, *(limit - max(used, own) for limit, used in cgroups.memory_limits())]))
+
+
+def check_weights_fit(model: str, size: int, available: int) -> None:
+    if size > available:
+        raise PipelinesError(
+            f"the weights of {model} need {human_size(size)} of memory, but {human_size(available)} "
+            "is available; try --quantization-encoding q8_0 or q4_0, or a smaller GGUF file"
+        )
 
 
 @functools.cache

@@ -7,7 +7,7 @@ from std.memory import bitcast
 
 from .common import Floats, Ints, W, Words
 from .dots import as_multiplier, look_up
-from .formats import BLOCK, Format, format_of
+from .formats import BLOCK, Format, WORDS, format_of
 from .panels import Strip
 
 comptime _Table = SIMD[DType.int16, 16]
@@ -137,19 +137,23 @@ struct Packed[name: StaticString](Blocks):
             return -self._float16[half](2) * self._six_bits[half, 1](block).cast[DType.float32]()
 
     @always_inline
-    def weights[half: Int](self, input: Int, lane: Int) -> SIMD[DType.float32, 4]:
-        """One output's four weights from this input on, which is a multiple of four."""
+    def weights[half: Int](self, block: Int, lane: Int) -> SIMD[DType.float32, BLOCK]:
+        """One output's weights in a block."""
         comptime FORMAT = Self.FORMAT
         comptime CODE = DType.int8 if FORMAT.signed else DType.uint8
-        var index, block = divmod(input // BLOCK, FORMAT.span)
-        var group = input % BLOCK * FORMAT.groups // BLOCK
-        var span = self.span[0](index)
-        var codes = bitcast[CODE, 4](span.codes[half](block, input % BLOCK // 4)[lane]).cast[DType.int32]()
-        var scale = span.scale[half]()[lane] * Float32(span.factor[half](block, group)[lane])
-        var values = scale * (codes - Int32(FORMAT.offset)).cast[DType.float32]()
-        comptime if FORMAT.has_minimum:
-            values += span.minimum[half](block, group)[lane]
-        return values
+        comptime SIZE = BLOCK // FORMAT.groups
+        var words = SIMD[DType.uint32, WORDS](0)
+        comptime for word in range(WORDS):
+            words[word] = self.codes[half](block, word)[lane]
+        var codes = (bitcast[CODE, BLOCK](words).cast[DType.int32]() - Int32(FORMAT.offset)).cast[DType.float32]()
+        var weights = SIMD[DType.float32, BLOCK](0)
+        comptime for group in range(FORMAT.groups):
+            var scale = self.scale[half]()[lane] * Float32(self.factor[half](block, group)[lane])
+            var part = scale * codes.slice[SIZE, offset=group * SIZE]()
+            comptime if FORMAT.has_minimum:
+                part += self.minimum[half](block, group)[lane]
+            weights = weights.insert[offset=group * SIZE](part)
+        return weights
 
     @always_inline
     def _word[half: Int](self, byte: Int) -> Words:

@@ -3,10 +3,11 @@
 import extensibility
 from extensibility import InputTensor, OutputTensor
 from std.math import ceildiv
+from std.memory import stack_allocation
 
 from .blocks import Packed
-from .common import BytePtr, FloatPtr, IntPtr, W, raw
-from .formats import format_of
+from .common import BytePtr, FloatPtr, IntPtr, W, copy, raw
+from .formats import BLOCK, format_of
 from .threads import ThreadPool, Jobs
 from .panels import HALF, PANEL, STRIPS, Strip
 
@@ -43,11 +44,13 @@ struct _Lookup[weight_type: StaticString](Jobs):
     @always_inline
     def _read[half: Int](self, target: FloatPtr, strip: Strip, lane: Int):
         comptime FORMAT = format_of[Self.weight_type]()
+        comptime SPAN = FORMAT.span
         comptime if FORMAT.quantized:
-            for start in range(0, self.size, 4):
-                var values = Packed[Self.weight_type](strip).weights[half](start, lane)
-                for i in range(min(4, self.size - start)):
-                    target[unsafe_offset=start + i] = values[i]
+            var block_weights = raw[DType.float32](stack_allocation[BLOCK, DType.float32, alignment=64]())
+            for start in range(0, self.size, BLOCK):
+                var span, block = divmod(start // BLOCK, SPAN)
+                block_weights.unsafe_store(Packed[Self.weight_type](strip).span[0](span).weights[half](block, lane))
+                copy(target.unsafe_offset(start), block_weights, min(BLOCK, self.size - start))
         else:
             for i in range(self.size):
                 target[unsafe_offset=i] = strip.floats[Self.weight_type, half](i)[lane]

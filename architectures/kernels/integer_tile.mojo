@@ -5,6 +5,7 @@ spans are added in order, so a row's bits do not depend on the tile here either.
 """
 
 from std.math import fma
+from std.memory import bitcast
 
 from .blocks import Blocks
 from .common import Prefetch, BytePtr, FEW_REGISTERS, FloatPtr, Floats, Ints, W, raw
@@ -26,10 +27,11 @@ def quantize_span[format: Format](records: BytePtr, stride: Int, values: FloatPt
     """Fills the records of a span's blocks, which lie `stride` bytes apart."""
     comptime SPAN = format.span
     comptime SIZE = BLOCK // format.groups
-    var magnitudes = Floats(0)
+    # Magnitudes have the order of their bits, and integers compare faster.
+    var magnitudes = Ints(0)
     comptime for i in range(0, SPAN * BLOCK, W):
-        magnitudes = max(magnitudes, abs(values.unsafe_load[width=W](i)))
-    var largest = magnitudes.reduce_max()
+        magnitudes = max(magnitudes, raw[DType.int32](values).unsafe_load[width=W](i) & 0x7FFFFFFF)
+    var largest = bitcast[DType.float32, 1](magnitudes.reduce_max())
     var steps = 127 / largest if largest > 1e-30 else 0
     var scale = largest / 127
     raw[DType.float32](records)[unsafe_offset=_SCALE] = scale
@@ -111,10 +113,14 @@ def integer_tile[
         comptime for s in range(COUNT):
             var weights = first.span[s](span)
             var totals = Array[Ints, ROWS * 2](fill=Ints(0))
-            for block in range(SPAN):
-                ahead.fetch(next, pace)
-                next += pace
-                _add_block[B, ROWS](totals, weights, block, records.unsafe_offset(block * STRIDE))
+            # A single row spends most of its time unpacking, which is quicker where the block's number is known.
+            comptime UNROLLED = SPAN if ROWS == 1 else 1
+            for first_block in range(0, SPAN, UNROLLED):
+                comptime for i in range(UNROLLED):
+                    var block = first_block + i
+                    ahead.fetch(next, pace)
+                    next += pace
+                    _add_block[B, ROWS](totals, weights, block, records.unsafe_offset(block * STRIDE))
             comptime for half in range(2):
                 var scale = weights.scale[half]()
                 comptime for r in range(ROWS):

@@ -5,12 +5,12 @@ Rows are first staged: normalized and rearranged into a thread's own memory. The
 strip and few rows, and is finished while it is hot.
 """
 
-from std.math import ceildiv
+from std.math import align_up, ceildiv
 from std.memory import stack_allocation
 
 from .activations import activate
 from .blocks import Packed
-from .common import Prefetch, BytePtr, FloatPtr, Floats, Scratch, W, prefetch_l2, prefetch_for_write, raw
+from .common import Prefetch, BytePtr, FEW_REGISTERS, FloatPtr, Floats, W, prefetch_l2, prefetch_for_write, raw
 from .common import copy, load_up_to, store_up_to, tile_height
 from .float_tile import FLOAT_RECORD, FLOAT_ROWS, PAIRS_PANELS, float_tile
 from .formats import BLOCK, format_of
@@ -37,6 +37,8 @@ struct Matmul[weight_type: StaticString](ImplicitlyCopyable):
     comptime FORMAT = format_of[Self.weight_type]()
     comptime QUANTIZED = Self.FORMAT.quantized
     comptime SPAN = Self.FORMAT.span
+    # A K type's span is not read in the order in which it lies, so all of it must have arrived.
+    comptime LEAD = PREFETCH_BYTES + (Self.FORMAT.span_bytes * PANEL if Self.SPAN > 1 else 0)
     comptime ROWS = INTEGER_ROWS if Self.QUANTIZED else FLOAT_ROWS
     comptime RECORD = INTEGER_RECORD if Self.QUANTIZED else FLOAT_RECORD
     comptime PAIRS = PAIRS_PANELS and not Self.QUANTIZED
@@ -68,26 +70,37 @@ struct Matmul[weight_type: StaticString](ImplicitlyCopyable):
         """Of a staged row."""
         return self.blocks() * Self.RECORD
 
+    @always_inline
+    def staged_bytes(self, rows: Int) -> Int:
+        """Whole tiles, then one spare row of floats."""
+        return align_up(align_up(rows, Self.ROWS) * self.row_bytes(), 64) + self.blocks() * BLOCK * 4
+
     @no_inline
-    def stage(self, first_row: Int, rows: Int) -> Scratch:
-        var size = ceildiv(rows, Self.ROWS) * Self.ROWS * self.row_bytes()
-        var scratch = Scratch(size + self.blocks() * BLOCK * 4)
-        var staged = scratch.start[DType.uint8]()
-        var spare = raw[DType.float32](staged.unsafe_offset(size))
+    def stage(self, staged: BytePtr, first_row: Int, rows: Int):
+        var spare = raw[DType.float32](staged.unsafe_offset(self.staged_bytes(rows) - self.blocks() * BLOCK * 4))
         for i in range(self.inputs, self.blocks() * BLOCK):
             spare[unsafe_offset=i] = 0
         for row in range(0, rows, Self.ROWS):
             self._stage_tile(staged.unsafe_offset(row * self.row_bytes()), spare, first_row + row, rows - row)
-        return scratch^
+
+    @always_inline
+    def prefetch_start(self, panel: Int):
+        """What `stream` will read before its own prefetches catch up."""
+        Prefetch(0, 0, True).fetch(Int(self.weights) + panel * self.panel_bytes, Self.LEAD)
 
     @no_inline
     def stream(self, staged: BytePtr, low: Int, high: Int):
         """A single tile is bound by memory, which is read fastest in one line."""
+        comptime if Self.QUANTIZED and FEW_REGISTERS:
+            if self.rows > 2:
+                for panel in range(low, high):
+                    self.multiply(staged, 0, self.rows, panel, 1, panel + 1)
+                return
         # One or two rows leave registers for a whole panel.
         var count = STRIPS if self.rows <= 2 else 1
         var share = self.panel_bytes * count // STRIPS
         var start = Int(self.weights) + low * self.panel_bytes
-        var lead = PREFETCH_BYTES if count == STRIPS else self.panel_bytes
+        var lead = Self.LEAD if count == STRIPS else self.panel_bytes
         var ahead = Prefetch(start + lead, share // self.blocks(), count == STRIPS)
         for strip in range(low * STRIPS, high * STRIPS, count):
             self._tile(staged, 0, self.rows, strip, count, ahead)

@@ -11,6 +11,8 @@ from std.math import align_up, ceildiv
 
 from .activations import activation_named
 from .common import BytePtr, Scratch, raw
+from .lookahead import Region
+from .streams import stream_in_shares
 from .threads import ThreadPool, Jobs
 from .norm import Norm, norm_named
 from .matmul import MOST_ROWS, Matmul
@@ -21,20 +23,6 @@ comptime MIN_BLOCK_ROWS = 48
 """With fewer rows a job would wait for its weights."""
 comptime _COUNTER_BYTES = 128
 """No two parts' counters share a cache line."""
-
-
-@fieldwise_init
-struct _Streams[weight_type: StaticString](Jobs):
-    """For a single tile of rows. Nobody joins: memory is the limit, and a late thread has it all to itself."""
-
-    var matmul: Matmul[Self.weight_type]
-    var slices: Int
-
-    def job(self, index: Int):
-        var scratch = self.matmul.stage(0, self.matmul.rows)
-        var low = self.matmul.panels * index // self.slices
-        self.matmul.stream(scratch.start[DType.uint8](), low, self.matmul.panels * (index + 1) // self.slices)
-        _ = scratch^
 
 
 @fieldwise_init
@@ -64,7 +52,8 @@ struct _Parts[weight_type: StaticString](Jobs):
         var tiles = ceildiv(self.matmul.rows, ROWS)
         var first_row = tiles * block // self.blocks * ROWS
         var rows = min(tiles * (block + 1) // self.blocks * ROWS, self.matmul.rows) - first_row
-        var scratch = self.matmul.stage(first_row, rows)
+        var scratch = Scratch(self.matmul.staged_bytes(rows))
+        self.matmul.stage(scratch.start[DType.uint8](), first_row, rows)
 
         var left = high - low
         var done = 0
@@ -86,10 +75,13 @@ struct _Parts[weight_type: StaticString](Jobs):
 
 @no_inline
 def _parallelize[weight_type: StaticString](matmul: Matmul[weight_type], threads: ThreadPool):
-    var slices = min(threads.size, matmul.panels)
-    if matmul.rows <= Matmul[weight_type].ROWS:
-        threads.run(_Streams(matmul, slices), slices if matmul.rows else 0)
+    var streams = matmul.rows <= Matmul[weight_type].ROWS
+    threads.note_matrix(Region(Int(matmul.weights), matmul.panels * matmul.panel_bytes), looks_ahead=streams)
+    if streams:
+        if matmul.rows:
+            stream_in_shares(matmul, threads)
         return
+    var slices = min(threads.size, matmul.panels)
     var blocks = ceildiv(matmul.rows, min(max(BLOCK_BYTES // matmul.row_bytes(), 2 * MIN_BLOCK_ROWS), MOST_ROWS))
     if matmul.rows >= MIN_BLOCK_ROWS * threads.size:
         blocks = align_up(blocks, threads.size)

@@ -15,6 +15,9 @@ from std.runtime import parallelism_level
 from std.runtime._asyncrt import TaskGroup
 from std.sys import CompilationTarget, llvm_intrinsic, size_of
 
+from .lookahead import HISTORY, Lookahead, Region
+
+comptime _QUEUE_BYTES = 504
 comptime _POLITE_SPINS = 1024
 """After this many, a waiting thread offers its core to others."""
 comptime _PATIENT_SPINS = 64 * _POLITE_SPINS
@@ -26,12 +29,16 @@ trait Jobs:
         """Does one part of the work. Parts may run in any order, on any thread."""
         ...
 
+    def job_on(self, index: Int, thread: Int):
+        """For jobs that gain from knowing where they run. The submitter is 0. Two workers may have the same number."""
+        self.job(index)
 
-def _run_job[J: Jobs](address: Int, index: Int):
-    Pointer[J, MutUntrackedOrigin](unsafe_from_address=address)[].job(index)
+
+def _run_job[J: Jobs](address: Int, index: Int, thread: Int):
+    Pointer[J, MutUntrackedOrigin](unsafe_from_address=address)[].job_on(index, thread)
 
 
-def _no_job(address: Int, index: Int):
+def _no_job(address: Int, index: Int, thread: Int):
     pass
 
 
@@ -46,11 +53,13 @@ def _pause(spins: Int):
 struct _Queue:
     var unclaimed: Atomic[Int64]  # Negative once the graph has ended
     var unfinished: Atomic[Int64]
-    var busy: Atomic[Int64]  # Held by the kernel that has jobs here, and for good once the graph has ended
-    var workers: Atomic[Int64]
+    var coming: Region  # The matrix that idle threads fetch
     var count: Int
     var address: Int
-    var run: def(Int, Int) thin -> None
+    var run: def(Int, Int, Int) thin -> None
+    var busy: Atomic[Int64]  # Held by the kernel that has jobs here, and for good once the graph has ended
+    var workers: Atomic[Int64]
+    var matmuls: Atomic[Int64]  # That this graph has begun
     var tasks: TaskGroup
 
     def __init__(out self):
@@ -58,19 +67,21 @@ struct _Queue:
         self.unfinished = Atomic[Int64](0)
         self.busy = Atomic[Int64](0)
         self.workers = Atomic[Int64](0)
+        self.matmuls = Atomic[Int64](0)
+        self.coming = Region(0, 0)
         self.count = 0
         self.address = 0
         self.run = _no_job
         self.tasks = TaskGroup()
 
     @always_inline
-    def take_job(mut self) -> Int64:
+    def take_job(mut self, thread: Int) -> Int64:
         """Does a job if it can claim one. Returns how many it saw unclaimed."""
         var seen = self.unclaimed.load()
         var expected = seen
         if seen > 0 and self.unclaimed.compare_exchange(expected, seen - 1):
             # Read only now: the submitter cannot go on to other work before this job is finished.
-            self.run(self.address, self.count - Int(seen))
+            self.run(self.address, self.count - Int(seen), thread)
             _ = self.unfinished.fetch_sub(1)
         return seen
 
@@ -80,15 +91,19 @@ def _queue(address: Int) -> Pointer[_Queue, MutUntrackedOrigin]:
     return Pointer[_Queue, MutUntrackedOrigin](unsafe_from_address=(address + 63) & ~63)
 
 
-__async def _work(address: Int):
+__async def _work(address: Int, thread: Int, threads: Int):
     ref queue = _queue(address)[]
+    var lookahead = Lookahead(thread, threads)
     var idle = 0
     while idle < _PATIENT_SPINS or queue.busy.load():
-        var seen = queue.take_job()
+        var seen = queue.take_job(thread)
         if seen < 0:
             return
-        idle = 0 if seen else idle + 1
-        _pause(idle)
+        if seen:
+            idle = 0
+        elif not lookahead.fetch(queue.coming):
+            idle += 1
+            _pause(idle)
     _ = queue.workers.fetch_sub(1)
 
 
@@ -107,14 +122,23 @@ struct ThreadPool(TrivialRegisterPassable):
         self._submit(_run_job[J], Int(Pointer(to=jobs)), count)
         _ = jobs
 
+    @always_inline
+    def note_matrix(self, matrix: Region, *, looks_ahead: Bool):
+        """Called for each matmul. If it `looks_ahead`, idle threads fetch the matrix that followed it last time."""
+        ref queue = _queue(self.address)[]
+        var history = Pointer[Region, MutUntrackedOrigin](unsafe_from_address=self.address + _QUEUE_BYTES)
+        var number = Int(queue.matmuls.fetch_add(1))
+        history[unsafe_offset=number % HISTORY] = matrix
+        queue.coming = history[unsafe_offset=(number + 1) % HISTORY] if looks_ahead else Region(0, 0)
+
     @no_inline
-    def _submit(self, run: def(Int, Int) thin -> None, address: Int, count: Int):
+    def _submit(self, run: def(Int, Int, Int) thin -> None, address: Int, count: Int):
         ref queue = _queue(self.address)[]
         var free = Int64(0)
         # MAX is free to run independent ops side by side; the second then works alone.
         if count <= 1 or self.size == 1 or not queue.busy.compare_exchange(free, 1):
             for index in range(count):
-                run(address, index)
+                run(address, index, 0)
             return
         queue.run = run
         queue.address = address
@@ -122,12 +146,13 @@ struct ThreadPool(TrivialRegisterPassable):
         queue.unfinished.store(Int64(count - 1))
         queue.unclaimed.store(Int64(count - 1))
         for _ in range(Int(queue.workers.load()), self.size - 1):
-            _ = queue.workers.fetch_add(1)
-            queue.tasks.create_task(_work(self.address))
-        run(address, 0)
+            var thread = Int(queue.workers.fetch_add(1)) + 1
+            queue.tasks.create_task(_work(self.address, thread, self.size))
+        run(address, 0, 0)
+        var lookahead = Lookahead(0, self.size)
         var spins = 0
         while queue.unfinished.load():
-            if not queue.take_job():
+            if not queue.take_job(0) and not lookahead.fetch(queue.coming):
                 spins += 1
                 _pause(spins)
         queue.busy.store(0)
@@ -135,14 +160,17 @@ struct ThreadPool(TrivialRegisterPassable):
 
 @extensibility.register("pipelines_start_threads")
 struct StartThreadsOp:
-    """`memory` holds the thread count, then room for the queue. The other ops take the handle."""
+    """`memory` holds the thread count, then room for the queue, then the matrices that the last graph read.
+
+    The other ops take the handle.
+    """
 
     @staticmethod
     def execute(
         handle: OutputTensor[dtype=DType.int64, rank=1, ...],
         memory: MutableInputTensor[dtype=DType.int64, rank=1, ...],
     ):
-        comptime assert size_of[_Queue]() + 72 <= 64 * 8, "the queue has outgrown the memory that Python gives it"
+        comptime assert size_of[_Queue]() + 64 <= _QUEUE_BYTES, "the queue has outgrown the memory that Python gives it"
         var threads = min(Int(memory[0]), parallelism_level())
         var address = Int(memory.unsafe_ptr()) + 8
         _queue(address).unsafe_write(_Queue())

@@ -1,7 +1,6 @@
 """Checks a checkpoint against a family's weights, chooses each tensor's type, and packs it."""
 
 import itertools
-import logging
 from collections.abc import Mapping
 
 import numpy as np
@@ -9,12 +8,15 @@ import numpy as np
 from architectures.errors import CheckpointError
 from architectures.weights.checkpoint import OTHER_FILE, Stored
 from architectures.weights.layouts import pack
-from architectures.weights.quantize import quantize
+from architectures.weights.quantize import dequantize, quantize
 from architectures.weights.recipes import Recipe, array_recipe, matrix_recipes
 from architectures.weights.specs import Array, Matrix, Spec
-from architectures.weights.types import WEIGHT_TYPES
+from architectures.weights.types import FIRST_TYPES, WEIGHT_TYPES
 
-_log = logging.getLogger("pipelines")
+_FALLBACK = "q8_0"
+"""For quantized tensors that cannot stay as they are."""
+_CONVERTED_ROWS = 1024
+"""At once, so that a large matrix is never whole in float32."""
 
 
 def check_sources(spec: Spec, checkpoint: Mapping[str, Stored]) -> None:
@@ -31,29 +33,29 @@ def check_sources(spec: Spec, checkpoint: Mapping[str, Stored]) -> None:
             raise CheckpointError(f"tensor {name} is not of a floating-point type")
 
 
-def choose_recipes(specs: Mapping[str, Spec], checkpoint: Mapping[str, Stored], encoding: str) -> dict[str, Recipe]:
-    """Needs only the checkpoint's headers."""
+def choose_recipes(
+    specs: Mapping[str, Spec], checkpoint: Mapping[str, Stored], encoding: str, *, widen: bool = False
+) -> dict[str, Recipe]:
+    """Needs only the checkpoint's headers. With `widen`, all but the `FIRST_TYPES` become float32."""
     recipes: dict[str, Recipe] = {}
-    widened: set[str] = set()
     for name, spec in specs.items():
         check_sources(spec, checkpoint)
         if isinstance(spec, Array):
             recipes[name] = array_recipe(spec)
             continue
-        stored = [str(checkpoint[part].dtype) for part in spec.parts]
-        dtypes = [_choose_type(spec, dtype, encoding) for dtype in stored]
-        if spec.gated and dtypes[0] != dtypes[1]:
-            dtypes = ["float32", "float32"]
-        if encoding == "auto":
-            widened |= {old for old, new in zip(stored, dtypes, strict=True) if old != new}
+        dtypes = [_choose_type(spec, str(checkpoint[part].dtype), encoding, widen) for part in spec.parts]
+        if spec.gated and dtypes[0] != dtypes[1]:  # A gate shares its panels with what it multiplies.
+            quantized = all(WEIGHT_TYPES[dtype].quantized for dtype in dtypes)
+            dtypes = [_FALLBACK if quantized and not widen else "float32"] * 2
         recipes |= matrix_recipes(name, spec, [(dtype, len(list(run))) for dtype, run in itertools.groupby(dtypes)])
-    if widened:
-        _log.warning("Tensors of type %s are converted to float32.", ", ".join(sorted(widened)).upper())
     return recipes
 
 
-def _choose_type(spec: Matrix, stored: str, encoding: str) -> str:
-    as_stored = stored if stored in WEIGHT_TYPES else "float32"
+def _choose_type(spec: Matrix, stored: str, encoding: str, widen: bool) -> str:
+    if stored in (FIRST_TYPES if widen else WEIGHT_TYPES):
+        as_stored = stored
+    else:
+        as_stored = "float32" if widen or stored == "float64" else _FALLBACK
     if encoding == "auto":
         return as_stored
     wanted = WEIGHT_TYPES[encoding]
@@ -62,6 +64,17 @@ def _choose_type(spec: Matrix, stored: str, encoding: str) -> str:
     if spec.role == "vocabulary" and wanted.vocabulary_type:
         return wanted.vocabulary_type
     return encoding
+
+
+def conversions(recipes: Mapping[str, Recipe], checkpoint: Mapping[str, Stored]) -> dict[str, set[str]]:
+    """For each type that matrices are converted to, the types that they come from."""
+    found: dict[str, set[str]] = {}
+    for recipe in recipes.values():
+        if isinstance(recipe.spec, Matrix):
+            stored = {str(checkpoint[part].dtype) for part in recipe.spec.parts}
+            if changed := stored - {recipe.info.dtype}:
+                found.setdefault(recipe.info.dtype, set()).update(changed)
+    return found
 
 
 def make_tensor(recipe: Recipe, checkpoint: Mapping[str, Stored]) -> np.ndarray:
@@ -82,7 +95,10 @@ def _part_rows(name: str, stored: Stored, spec: Matrix, dtype: str) -> np.ndarra
     if stored.dtype == dtype and not spec.transposed:
         return stored.rows()
     try:
-        return quantize(stored.floats().T if spec.transposed else stored.floats(), dtype)
+        if spec.transposed:
+            return quantize(stored.floats().T, dtype)
+        batches = np.split(stored.rows(), range(_CONVERTED_ROWS, stored.shape[0], _CONVERTED_ROWS))
+        return np.concatenate([quantize(dequantize(rows, str(stored.dtype)), dtype) for rows in batches])
     except FloatingPointError:
         raise CheckpointError(f"tensor {name} has values too large for {dtype}; use another encoding") from None
     except NotImplementedError:

@@ -46,3 +46,5 @@ WEIGHT_TYPES = {
     "q6_k": WeightType(256, ((208, 4), (2, 2))),
     "iq4_xs": WeightType(256, ((4, 2), (132, 4))),
 }
+FIRST_TYPES = frozenset({"float32", "bfloat16", "float16", "q8_0", "q4_0", "q4_k", "q6_k"})
+"""Those of bundle formats 1 and 2, which held tensors of any other type as float32."""

@@ -3,6 +3,7 @@
 import dataclasses
 import hashlib
 import json
+import logging
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
@@ -11,7 +12,7 @@ import msgspec
 
 from architectures.config import ModelConfig
 from architectures.weights.checkpoint import Stored
-from architectures.weights.packing import choose_recipes, make_tensor
+from architectures.weights.packing import choose_recipes, conversions, make_tensor
 from architectures.weights.recipes import Recipe
 from dataprocessing.chat import BrokenTemplateError, ChatTemplate
 from pipelines.atomic import check_space
@@ -19,13 +20,23 @@ from pipelines.bundle.checkpoint import Checkpoint
 from pipelines.bundle.folder import ALIGNMENT, lay_out, weight_specs
 from pipelines.bundle.manifest import TOKENIZER, WEIGHTS, Contents, FileRecord, Manifest
 from pipelines.bundle.progress import working
+from pipelines.machine import available_memory, check_weights_fit, human_size
+
+_log = logging.getLogger("pipelines")
 
 
-def write_contents(checkpoint: Checkpoint, name: str, encoding: str, target: Path) -> None:
+def write_contents(checkpoint: Checkpoint, name: str, encoding: str, target: Path, *, widen: bool, runs: bool) -> None:
+    """`widen` is that of `choose_recipes`. If the model `runs` on this machine, it must fit its memory."""
     specs = weight_specs(checkpoint.family, checkpoint.config, checkpoint.embedding)
-    recipes = choose_recipes(specs, checkpoint.tensors, encoding)
+    recipes = choose_recipes(specs, checkpoint.tensors, encoding, widen=widen)
     tensors = {key: recipe.info for key, recipe in recipes.items()}
     offsets, size = lay_out(tensors)
+    if encoding == "auto":
+        for new, old in conversions(recipes, checkpoint.tensors).items():
+            types = ", ".join(sorted(old)).upper()
+            _log.warning("Tensors of type %s are converted to %s; the weights take %s.", types, new, human_size(size))
+    if runs:
+        check_weights_fit(name, size, available_memory())
     check_space(target, size)
     with working(f"Packing the weights of {name}"):
         with (target / WEIGHTS).open("wb") as file:

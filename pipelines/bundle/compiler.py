@@ -10,6 +10,7 @@ import sys
 from pathlib import Path
 
 from architectures.plan import GraphPlan
+from pipelines.bundle.instructions import cpu_target
 from pipelines.errors import PipelinesError
 
 _CHILD = """
@@ -40,5 +41,7 @@ def compile_here(plan: GraphPlan, gpu_target: str | None, output: Path) -> None:
         driver.set_virtual_device_api("hip" if gpu_target.startswith("gfx") else "cuda")
         driver.set_virtual_device_target_arch(gpu_target)
         driver.set_virtual_device_count(1)
+    elif target := cpu_target():
+        driver.set_virtual_cpu_target(target)
     session = engine.InferenceSession(devices=[driver.Accelerator() if gpu_target else driver.CPU()])
     session.compile(build_module(plan)).export_mef(output)

@@ -8,6 +8,7 @@ import msgspec
 from architectures.plan import GraphPlan, source_fingerprint
 from pipelines.bundle import cache
 from pipelines.bundle.folder import Folder
+from pipelines.bundle.instructions import allowed_features
 from pipelines.bundle.manifest import MEF, FileRecord, Graphs
 from pipelines.bundle.progress import working
 from pipelines.errors import PipelinesError
@@ -19,7 +20,7 @@ _log = logging.getLogger("pipelines")
 def _wanted(plan: GraphPlan, gpu_target: str | None) -> Graphs:
     from max.driver import __version__
 
-    platform, features = processor()
+    platform, _ = processor()
     return Graphs(
         signature=plan.signature(),
         strategy=plan.strategy.name,
@@ -27,7 +28,7 @@ def _wanted(plan: GraphPlan, gpu_target: str | None) -> Graphs:
         max_version=__version__,
         kernel_fingerprint=source_fingerprint(Path(__file__).with_name("compiler.py")),
         platform=platform,
-        cpu_features=sorted(features),
+        cpu_features=sorted(allowed_features()),
         gpu_target=gpu_target,
     )
 

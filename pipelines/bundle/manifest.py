@@ -11,9 +11,9 @@ from architectures.strategies.base import StrategyName
 from architectures.weights.specs import TensorInfo
 from pipelines.errors import PipelinesError
 
-FORMAT_VERSION = 2
-_READABLE_VERSIONS = (1, 2)
-"""Version 2 only adds fields, whose defaults are what version 1 meant."""
+FORMAT_VERSION = 3
+_READABLE_VERSIONS = (1, 2, 3)
+"""Version 2 only adds fields, whose defaults are what version 1 meant, and version 3 only weight types."""
 MANIFEST = "manifest.json"
 WEIGHTS = "weights.bin"
 TOKENIZER = "tokenizer.json"

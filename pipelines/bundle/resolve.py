@@ -61,8 +61,8 @@ def is_bundle(path: Path) -> bool:
     return (path / MANIFEST).is_file() and not (path / "config.json").exists()
 
 
-def resolve(model: str | None, options: LoadOptions, gpu_target: str | None = None) -> Bundle:
-    """`gpu_target` names a GPU to compile for, in place of this machine's."""
+def resolve(model: str | None, options: LoadOptions, gpu_target: str | None = None, *, runs: bool = True) -> Bundle:
+    """`gpu_target` names a GPU to compile for, in place of this machine's. An export need not run here."""
     if options.gpu is not None:
         gpu_target = gpu_target or _local_gpu(options.gpu)
     device: Device = "gpu" if gpu_target else "cpu"
@@ -80,19 +80,30 @@ def resolve(model: str | None, options: LoadOptions, gpu_target: str | None = No
     else:
         model = DEFAULT_MODEL if model is None else model
         encoding = options.quantization_encoding or (offered.manifest.encoding if offered else "auto")
-        weights = _cached_contents(Source.parse(model, options.revision, options.weight_paths), encoding, options)
+        source = Source.parse(model, options.revision, options.weight_paths)
+        widen = source.is_gguf and _needs_floats(chosen, offered, device)
+        weights = _cached_contents(source, encoding, options, widen=widen, runs=runs)
     if offered:
         check_same_shape(weights, offered)
     offered = offered or weights
 
-    graphs = offered.manifest.graphs
-    compiled_for = STRATEGIES[graphs.strategy] if graphs and graphs.device == device else None
-    plan = weights.plan(chosen or compiled_for, device)
+    plan = weights.plan(chosen or _compiled_for(offered, device), device)
     _check_strategy(plan.strategy, options, [info.dtype for info in plan.tensors.values()])
     bundle = Bundle(model, weights, plan, offered, gpu_target)
     for notice in bundle.contents.notices:
         _log.warning("%s %s.", model, notice)
     return bundle
+
+
+def _compiled_for(offered: Folder | None, device: Device) -> Strategy | None:
+    graphs = offered.manifest.graphs if offered else None
+    return STRATEGIES[graphs.strategy] if graphs and graphs.device == device else None
+
+
+def _needs_floats(chosen: Strategy | None, offered: Folder | None, device: Device) -> bool:
+    """Whether the graphs take float32 for the GGUF types that came with format 3."""
+    strategy = chosen or _compiled_for(offered, device) or usual_strategy(device)
+    return not strategy.uses_kernels or (offered is not None and offered.manifest.format_version < 3)
 
 
 def _local_gpu(number: int) -> str:
@@ -137,7 +148,7 @@ def open_repository(source: Source, *, force: bool = False) -> "Repository | Non
     return Repository(source, force=force)
 
 
-def _cached_contents(source: Source, encoding: str, options: LoadOptions) -> Folder:
+def _cached_contents(source: Source, encoding: str, options: LoadOptions, *, widen: bool, runs: bool) -> Folder:
     """Imports the hub client and transformers only if there is something to build."""
     force = options.force_download
     if force and source.local is not None:
@@ -145,13 +156,13 @@ def _cached_contents(source: Source, encoding: str, options: LoadOptions) -> Fol
     connect = functools.cache(lambda: open_repository(source, force=force))
 
     def entry(commit: str | None) -> Path:
-        return cache.entry_path("weights", FORMAT_VERSION, PACKING_VERSION, source.identity(commit), encoding)
+        return cache.entry_path("weights", FORMAT_VERSION, PACKING_VERSION, source.identity(commit), encoding, widen)
 
     def fill(target: Path) -> None:
         from pipelines.bundle.build import write_contents
         from pipelines.bundle.checkpoint import read_checkpoint
 
-        write_contents(read_checkpoint(source, connect()), source.name, encoding, target)
+        write_contents(read_checkpoint(source, connect()), source.name, encoding, target, widen=widen, runs=runs)
         cache.record_origin(target, source.origin())
 
     path = entry(None if source.local else source.known_commit())

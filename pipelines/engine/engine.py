@@ -69,6 +69,8 @@ class Engine:
 
         jobs = list(batch.feeds)
         deadline = time.perf_counter() + _LONGEST_RUN
+        if batch.steps > 1 and self._run_greedily(jobs, inputs, batch.steps, deadline):
+            return
         for steps_left in reversed(range(batch.steps)):
             self._forward(inputs, batch.feeds, contexts)
             self._write(jobs)
@@ -78,6 +80,21 @@ class Engine:
             if any_ended or any(context.draft for context in contexts):
                 return
             inputs = self.model.prepare_next_token_inputs([context.tokens[-1] for context in contexts], inputs)
+
+    def _run_greedily(self, jobs: Sequence[Job], inputs: ModelInputs, steps: int, deadline: float) -> bool:
+        """The quick way through several steps. Says whether the jobs could take it."""
+        is_plain = all(job.request.sampling.is_plain_greedy and not job.reports_scores for job in jobs)
+        if not is_plain or self.model.options.speculate:
+            return False
+        ends = frozenset[int]().union(*(job.request.sampling.watched_ids for job in jobs))
+        run = self.model.extend_greedily(inputs, steps, ends, deadline)
+        if run is None:
+            return False
+        for row, job in enumerate(jobs):
+            job.decoding.contexts[0].tokens += run.tokens[row]
+            self._choose(job, run.head, row)
+        self._write(jobs)
+        return True
 
     def _forward(self, inputs: ModelInputs, feeds: Mapping[Job, Feed], fed: Sequence[TextContext]) -> None:
         """One forward pass, and a choice of tokens wherever it reached the end of a sequence."""

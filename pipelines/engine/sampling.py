@@ -52,12 +52,26 @@ class Sampling:
     def ends(self, token: int) -> bool:
         return token in self.eos_ids and not self.ignore_eos
 
+    @property
+    def is_penalized(self) -> bool:
+        return bool(self.repetition_penalty != 1 or self.presence_penalty or self.frequency_penalty or self.logit_bias)
+
+    @property
+    def is_plain_greedy(self) -> bool:
+        """Whether each token between the first and the last is the best one, unless that is among the `watched_ids`."""
+        return not (self.temperature or self.is_penalized or self.no_repeat_ngram_size or self.grammar)
+
+    @property
+    def watched_ids(self) -> frozenset[int]:
+        """Those that may end the text, or be banned so that they do not."""
+        return frozenset() if self.ignore_eos and not self.min_new_tokens else self.eos_ids
+
 
 def only_bans(sampling: Sampling, context: TextContext) -> list[int] | None:
     """The tokens that `adjust` would ban, if that is all it would do. The head's best tokens then keep their order."""
-    s = sampling
-    penalized = s.repetition_penalty != 1 or s.presence_penalty or s.frequency_penalty or s.logit_bias
-    return None if penalized or _forced(s, context.generated) is not None else _banned(s, context)
+    if sampling.is_penalized or _forced(sampling, context.generated) is not None:
+        return None
+    return _banned(sampling, context)
 
 
 def _banned(sampling: Sampling, context: TextContext) -> list[int]:

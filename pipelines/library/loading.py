@@ -54,4 +54,4 @@ def export(
     if target is not None and (settings.gpu is None or not re.fullmatch(r"sm_\d+[a-z]?|gfx[0-9a-f]+", target)):
         raise OptionError("target", "names a GPU, such as sm_90a or gfx942, and needs the device to be gpu")
     check_target(checked_path("output", output).expanduser())
-    export_bundle(resolve(_name(model), settings, target), Path(output), weights=weights)
+    export_bundle(resolve(_name(model), settings, target, runs=False), Path(output), weights=weights)

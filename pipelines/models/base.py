@@ -13,7 +13,7 @@ from pipelines.bundle.manifest import TOKENIZER
 from pipelines.bundle.resolve import Bundle
 from pipelines.checks import check_number
 from pipelines.errors import OptionError, PipelinesError
-from pipelines.machine import human_size
+from pipelines.machine import check_weights_fit
 from pipelines.models.compiled import CompiledGraphs
 from pipelines.models.logprobs import HeadOutputs
 from pipelines.options import LoadOptions
@@ -93,11 +93,7 @@ class PipelineModel:
     def _spare_memory(self, available: int) -> int:
         """What is left beside the weights, before any cache takes it. Refuses weights that do not fit."""
         weights = sum(map(self.strategy.weight_bytes, self.bundle.plan.tensors.values()))
-        if weights > available:
-            raise PipelinesError(
-                f"the weights of {self.bundle.name} need {human_size(weights)} of memory, but {human_size(available)} "
-                "is available; try --quantization-encoding q8_0 or q4_0"
-            )
+        check_weights_fit(self.bundle.name, weights, available)
         return available - weights
 
     def checked_ids(self, ids: Iterable[int]) -> list[int]:

@@ -1,6 +1,7 @@
 """A bundle's MEF (MAX's file of compiled graphs), bound to weights and ready to execute."""
 
-from collections.abc import Mapping
+import functools
+from collections.abc import Callable, Mapping
 from typing import Any
 
 import numpy as np
@@ -51,14 +52,19 @@ class CompiledGraphs:
         self._registry = registry
         self.weights = weights
 
-    def run(self, graph: str, inputs: Mapping[str, Any]) -> list[Buffer]:
+    def prepare(self, graph: str, inputs: Mapping[str, Any]) -> Callable[[], list[Buffer]]:
+        """A function that executes the graph. On the CPU, it reads the arrays as they are at each call."""
         names = self._input_names[graph]
         buffers = [self._threads if name == "threads" else self._buffer(inputs[name]) for name in names]
+        return functools.partial(self._models[graph].execute, *buffers)
+
+    def run(self, graph: str, inputs: Mapping[str, Any]) -> list[Buffer]:
+        execute = self.prepare(graph, inputs)
         if self._has_run:
-            return self._models[graph].execute(*buffers)
+            return execute()
         # The first execution starts MAX's log thread, which polls every 100 µs for good, interrupting the kernels.
         with relaxed_timers(0.5):
-            results = self._models[graph].execute(*buffers)
+            results = execute()
         self._has_run = True
         return results
 

@@ -1,11 +1,12 @@
 """Models that generate: decoders, and the decoding half of encoder-decoders."""
 
 import itertools
-from collections.abc import Sequence
+from collections.abc import Sequence, Set
 
 import numpy as np
 
 from architectures.strategies.base import Batcher, Chunks, ModelInputs
+from architectures.strategies.paged.batcher import RaggedBatcher
 from kvcache.manager import CachedSequence, KVCacheManager
 from kvcache.params import PAGE_SIZE, Capacity, pages_for
 from pipelines.bundle.resolve import Bundle
@@ -14,6 +15,7 @@ from pipelines.machine import human_size
 from pipelines.models.base import Allowance, ModelOutputs, PipelineModel
 from pipelines.models.capacity import most_pages, uniform_capacity, usual_capacity
 from pipelines.models.context import TextContext
+from pipelines.models.greedy import GreedyRun, run_greedily
 from pipelines.models.logprobs import HeadOutputs, TokenScore, token_scores
 from pipelines.options import LoadOptions
 
@@ -96,6 +98,12 @@ class DecoderModel(PipelineModel):
         if head_rows and outputs.head is None:
             return ModelOutputs(outputs.hidden, self.output_head(outputs.hidden[np.array(head_rows)]))
         return outputs
+
+    def extend_greedily(self, inputs: ModelInputs, steps: int, ends: Set[int], deadline: float) -> GreedyRun | None:
+        """Several passes, as `run_greedily` has them; or none, if the strategy cannot advance its inputs in place."""
+        if not isinstance(self.batcher, RaggedBatcher):
+            return None
+        return run_greedily(self.graphs, self.batcher, inputs, steps, ends, deadline)
 
     def output_head(self, hidden: np.ndarray) -> HeadOutputs:
         arrays = [result.to_numpy() for result in self.graphs.run("head", {"hidden": hidden})]

@@ -2,10 +2,11 @@
 
 import hashlib
 import os
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 
 import numpy as np
 
+from architectures.weights.types import FIRST_TYPES
 from pipelines.checks import PathLike, check_kind, checked_path
 from pipelines.models.base import PipelineModel
 
@@ -16,14 +17,25 @@ class LiveWeights:
     def __init__(self, model: PipelineModel) -> None:
         self._model = model
         self._recipes = model.bundle.weights.recipes
+        self._types = {recipe.info.dtype for recipe in self._recipes.values()}
         self._origin = model.bundle.contents.fingerprint
         self.head = "head" if "head" in self._recipes else "embeddings"
 
     @property
     def fingerprint(self) -> str:
         """Of the weights before packing, the config, and the types that the weights are stored in."""
-        types = sorted({recipe.info.dtype for recipe in self._recipes.values()})
-        return f"{self._origin}:{'+'.join(types)}"
+        return self._fingerprint_with(self._types)
+
+    @property
+    def former_fingerprints(self) -> list[str]:
+        """What the same checkpoint may have had when GGUF types beyond the first ones were widened to float32."""
+        if self._model.bundle.weights.manifest.encoding != "auto":
+            return []
+        kept = self._types & FIRST_TYPES
+        return [self._fingerprint_with(kept), self._fingerprint_with(kept - {"q8_0"})]
+
+    def _fingerprint_with(self, types: Iterable[str]) -> str:
+        return f"{self._origin}:{'+'.join(sorted(types))}"
 
     def source_name(self, name: str) -> str:
         return next(iter(self._recipes[name].spec.sources))

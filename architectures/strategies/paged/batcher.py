@@ -47,6 +47,12 @@ class RaggedBatcher(Batcher):
         chunks = [[token] for token in tokens]
         return ModelInputs("decode", previous.sequences, chunks, previous.sources, row_offsets, arrays)
 
+    def advance(self, inputs: ModelInputs, tokens: Sequence[int]) -> None:
+        """As `next_inputs`, but in place: only the arrays change. The batch has one token for each sequence."""
+        inputs.arrays["tokens"][:] = tokens
+        inputs.arrays["positions"] += 1
+        inputs.arrays["lengths"] += 1
+
     def encoder_inputs(
         self,
         sequences: Sequence[CachedSequence],

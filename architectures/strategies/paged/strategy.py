@@ -14,8 +14,8 @@ from kvcache.params import Capacity, KVCacheParams
 if TYPE_CHECKING:
     from architectures.layers.net import Net
 
-THREAD_POOL_WORDS = 64
-"""The thread count, then memory in which the kernels' threads meet."""
+THREAD_POOL_WORDS = 64 + 2 * 1024
+"""The thread count, memory in which the kernels' threads meet, and the `HISTORY` of `kernels/lookahead.mojo`."""
 THREAD_POOL = Input("int64", (THREAD_POOL_WORDS,), mutable=True)
 
 

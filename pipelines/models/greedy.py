@@ -1,0 +1,53 @@
+"""A run of greedy steps, with next to no Python between them.
+
+Each pass pushes the interpreter out of the processor's caches, so that a step's ordinary bookkeeping takes a fifth as
+long as a small model's pass. Here the inputs are bound once and advanced in place, and the books are kept afterwards.
+"""
+
+import math
+import time
+from collections.abc import Set
+from dataclasses import dataclass
+
+import numpy as np
+
+from architectures.strategies.base import ModelInputs
+from architectures.strategies.paged.batcher import RaggedBatcher
+from pipelines.models.compiled import CompiledGraphs
+from pipelines.models.logprobs import HeadOutputs
+
+
+@dataclass(frozen=True)
+class GreedyRun:
+    tokens: list[list[int]]
+    """For each sequence, the best token of every pass but the last."""
+    head: HeadOutputs
+    """Of the last pass, with a row for each sequence. The caller chooses from it."""
+
+
+def run_greedily(
+    graphs: CompiledGraphs, batcher: RaggedBatcher, inputs: ModelInputs, steps: int, ends: Set[int], deadline: float
+) -> GreedyRun:
+    """Feeds each sequence its best token, and extends its cache. `inputs` have one token a sequence, and are used up.
+
+    A pass is the last if one of its best tokens is among the `ends`, or if its output is not finite.
+    """
+    rows = np.arange(len(inputs.sequences), dtype=np.int32)
+    execute = graphs.prepare(inputs.graph, inputs.arrays | {"head_rows": rows})
+    states, chosen = [], []
+    while True:
+        hidden, *head = execute()
+        states.append(hidden)
+        _, normalizers, top_ids, _ = head
+        best = top_ids.to_numpy()[:, 0].tolist()
+        is_over = len(states) == steps or time.perf_counter() > deadline
+        if is_over or not ends.isdisjoint(best) or not math.isfinite(sum(normalizers.to_numpy().tolist())):
+            break
+        chosen.append(best)
+        batcher.advance(inputs, best)
+
+    tokens = [[best[row] for best in chosen] for row in range(len(rows))]
+    by_sequence = np.stack([each.to_numpy() for each in states], axis=1)
+    for sequence, first, later, hidden_states in zip(inputs.sequences, inputs.chunks, tokens, by_sequence, strict=True):
+        batcher.cache.commit(sequence, [*first, *later], hidden_states)
+    return GreedyRun(tokens, HeadOutputs(*(result.to_numpy() for result in head)))
