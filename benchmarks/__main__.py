@@ -16,7 +16,7 @@ _TABLES = {"scaling": scaling.report, "perplexity": accuracy.report}
 
 
 def _named_programs(_: click.Context, __: click.Parameter, values: tuple[str, ...]) -> dict[str, Path]:
-    programs = {}
+    programs: dict[str, Path] = {}
     for value in values:
         name, _equals, path = value.rpartition("=")
         program = Path(path).expanduser().absolute()

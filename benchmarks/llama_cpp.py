@@ -1,6 +1,5 @@
 """Builds llama.cpp for this processor, makes its model files, and runs its own benchmark tools."""
 
-import json
 import os
 import re
 import subprocess

@@ -77,7 +77,13 @@ class HostedGenerator(HostedModel):
         from kvcache import snapshot
 
         with self.between_steps():
-            added, dropped = snapshot.load(self._prefix_cache(), path, self.weights.fingerprint, max_position, former=self.weights.former_fingerprints)
+            added, dropped = snapshot.load(
+                self._prefix_cache(),
+                path,
+                self.weights.fingerprint,
+                max_position,
+                former=self.weights.former_fingerprints,
+            )
         if dropped:
             _log.warning("%d tokens of %s found no room in the KV cache.", dropped, path)
         return added

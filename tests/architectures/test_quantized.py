@@ -7,21 +7,24 @@ import torch
 from huggingface_hub import snapshot_download
 
 import pipelines
+from architectures.weights.types import WEIGHT_TYPES
+from pipelines.bundle.resolve import resolve
+from pipelines.options import LoadOptions
 from tests.support import SMOL, reference
-from tests.support.checkpoints import copy_of, random_ids, tiny
-from tests.support.gguf_files import Type, as_gguf, edited_gguf, random_k_blocks
+from tests.support.checkpoints import copy_of, edit_json, random_ids, tiny
+from tests.support.gguf_files import MISMATCHED, MIXED_TYPES, Type, as_gguf, edited_gguf, mixed_gguf, random_blocks
 from tests.support.reference import assert_close, echoed
 
 IDS = random_ids(200)
 
 
-def assert_close_with_rounded_inputs(loaded, folder, is_quantized=lambda name: True, slack=1):
+def assert_close_with_rounded_inputs(loaded, folder, span_of=lambda name: 32, slack=1):
     """Against transformers, with each quantized product's input rounded to int8 as the kernels round it."""
     theirs = reference.model.__wrapped__(folder)
     for name, module in theirs.named_modules():
-        if isinstance(module, torch.nn.Linear) and is_quantized(name):
+        if isinstance(module, torch.nn.Linear):
             module.register_forward_pre_hook(
-                lambda _, x: torch.tensor(reference.rounded_to_int8(x[0][0].numpy()))[None]
+                lambda _, x, name=name: torch.tensor(reference.rounded_to_int8(x[0][0].numpy(), span_of(name)))[None]
             )
 
     def expected(ids):
@@ -78,28 +81,33 @@ def test_own_quantization(tiny_llama, tmp_path, encoding):
     assert batched[1].logprobs == alone.logprobs
 
 
-def test_a_file_of_k_types_mixed_within_its_layers(tmp_path, caplog):
-    """As in Q4_K_M, values and down projections have more bits. A gate and its partner that differ become floats."""
-    folder = tiny(tmp_path / "checkpoint", "qwen3", hidden_size=256, intermediate_size=256, head_dim=64)
-    names, rng = gguf.get_tensor_name_map(gguf.MODEL_ARCH.QWEN3, 2), np.random.default_rng(0)
-    blocks = {}
-
-    def dequantized(weights):
-        for name, tensor in weights.items():
-            if tensor.ndim == 2:
-                finer = any(part in name for part in ("embed", "v_proj", "down_proj", "1.mlp.up_proj"))
-                kind = Type.Q6_K if finer else Type.Q4_K
-                stored = random_k_blocks(rng, kind, *tensor.shape)
-                blocks[names.get_name(name, try_suffixes=[".weight"])] = kind, stored
-                weights[name] = gguf.dequantize(stored, kind)
-
-    copy = copy_of(folder, tmp_path / "copy", tensors=dequantized)
-    path = edited_gguf(as_gguf(folder, tmp_path / "a.gguf"), tensors=lambda stored: stored.update(blocks))
+def test_a_file_that_mixes_every_type(tmp_path, caplog):
+    path, widened = mixed_gguf(tmp_path)
     loaded = pipelines.load(path)
-    assert "Q4_K, Q6_K are converted to float32" in caplog.text
-    widened = ("1.mlp.gate_proj", "1.mlp.up_proj")
+    assert "IQ2_XXS, Q4_K are converted to q8_0; the weights take 0.6 MiB" in caplog.text
+    spans = {module: gguf.GGML_QUANT_SIZES[kind][0] for module, kind in MIXED_TYPES.items()}
+    spans |= dict.fromkeys(MISMATCHED, 32) | {"lm_head": spans["model.embed_tokens"]}
     # A wider model has more activations that fall between two steps.
-    assert_close_with_rounded_inputs(loaded, copy, lambda name: not name.endswith(widened), slack=2)
+    assert_close_with_rounded_inputs(loaded, widened, spans.get, slack=2)
+
+    alone = loaded.generate(IDS[:50], max_new_tokens=20, logprobs=0, ignore_eos=True)
+    loaded.reset_cache()
+    assert echoed(loaded, IDS[:50] + alone.token_ids)[-20:] == alone.logprobs.token_logprobs
+
+
+@pytest.mark.parametrize("dtype", [name for name, each in WEIGHT_TYPES.items() if each.quantized])
+def test_each_type_is_packed_at_its_size(tmp_path, dtype):
+    folder = tiny(tmp_path / "checkpoint", hidden_size=256, intermediate_size=256)
+    kind, rng = Type[dtype.upper()], np.random.default_rng(0)
+
+    def quantize(stored):
+        matrices = {name: data.shape for name, (_, data) in stored.items() if data.ndim == 2}
+        stored |= {name: (kind, random_blocks(rng, kind, *shape)) for name, shape in matrices.items()}
+
+    path = edited_gguf(as_gguf(folder, tmp_path / "a.gguf"), tensors=quantize)
+    packed = resolve(str(path), LoadOptions()).weights
+    assert {info.dtype for info in packed.manifest.tensors.values()} == {dtype, "float32"}
+    assert (packed.path / "weights.bin").stat().st_size < 1.02 * path.stat().st_size
 
 
 def test_a_quantized_file_stays_at_its_size(tiny_llama, tmp_path):
@@ -109,10 +117,32 @@ def test_a_quantized_file_stays_at_its_size(tiny_llama, tmp_path):
     assert echoed(pipelines.load(path), IDS) == echoed(pipelines.load(tiny_llama, quantization_encoding="q8_0"), IDS)
 
 
-def test_other_types_are_widened_with_a_notice(tiny_llama, tmp_path, caplog):
-    loaded = pipelines.load(tiny_llama, weight_path=as_gguf(tiny_llama, tmp_path / "a.gguf", "Q5_1"))
-    assert "Q5_1 are converted to float32" in caplog.text
-    assert_close(echoed(loaded, IDS), reference.logprobs(rounded_copy(tiny_llama, tmp_path / "copy", "Q5_1"), IDS))
+def test_weights_that_would_not_fit_are_not_written(tiny_llama, tmp_path, monkeypatch):
+    path = as_gguf(tiny_llama, tmp_path / "a.gguf", "Q8_0")
+    with monkeypatch.context() as patch:
+        patch.setattr("pipelines.bundle.build.available_memory", lambda: 1000)
+        patch.setattr("pipelines.bundle.build.make_tensor", None)
+        with pytest.raises(pipelines.PipelinesError, match=r"need 0.1 MiB of memory"):
+            pipelines.load(path)
+    monkeypatch.setattr("pipelines.bundle.build.available_memory", lambda: 1000)
+    pipelines.export(path, tmp_path / "for-a-larger-machine")
+    assert (tmp_path / "for-a-larger-machine" / "weights.bin").stat().st_size > 1000
+
+
+def test_what_was_stored_when_a_type_was_widened_still_fits_its_file(tiny_llama, tmp_path):
+    """Before bundle format 3, Q5_1 was loaded as the float32 encoding loads it."""
+    path = as_gguf(tiny_llama, tmp_path / "a.gguf", "Q5_1")
+    widened = pipelines.load(path, quantization_encoding="float32")
+    expected = echoed(widened, IDS)
+    assert_close(expected, reference.logprobs(rounded_copy(tiny_llama, tmp_path / "copy", "Q5_1"), IDS))
+    widened.cache_dump(tmp_path / "snapshot")
+    pipelines.export(path, tmp_path / "graphs", weights=False, quantization_encoding="float32")
+    edit_json(tmp_path / "graphs" / "manifest.json", format_version=1, encoding="auto")
+
+    assert echoed(pipelines.load(path, serialized_model_path=tmp_path / "graphs"), IDS) == expected
+    assert pipelines.load(path).cache_load(tmp_path / "snapshot") == len(IDS)
+    naive = resolve(str(path), LoadOptions(cache_strategy="naive"))
+    assert {info.dtype for info in naive.plan.tensors.values()} == {"float32"}
 
 
 @pytest.mark.parametrize("kept", [0, 3, 100, 3000, -1000])

@@ -7,6 +7,7 @@ import subprocess
 import sys
 from pathlib import Path
 
+import numpy as np
 import pytest
 
 import pipelines
@@ -199,3 +200,14 @@ def test_version_2_files_still_open(caplog):
         1e-4,
     )
     assert "sets query_length = 8, which is not applied" in caplog.text
+
+
+def test_version_3_files_still_open():
+    """Nor this. It has each quantized type; the values are transformers', with inputs rounded as the kernels do."""
+    expected = json.loads((FIXTURES / "expected-v3.json").read_text())
+    loaded = pipelines.load(FIXTURES / "bundle-v3", verify=True)
+    found = [echoed(loaded, ids) for ids in expected["prompts"]]
+    # An activation that falls between two steps may round either way.
+    errors = np.abs(np.subtract(found, expected["logprobs"]))
+    assert np.quantile(errors, 0.75) < 1e-4
+    assert errors.max() < 0.2

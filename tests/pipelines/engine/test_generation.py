@@ -30,6 +30,26 @@ def test_same_bits_under_any_load(smol):
     assert smol.generate(ids + alone.token_ids, **options | {"max_new_tokens": 0}).logprobs == alone.logprobs
 
 
+@pytest.mark.parametrize("seed", range(6))
+def test_a_run_of_greedy_steps_equals_single_steps(tiny_llama, model, tmp_path, seed):
+    """Both in what it gives and in what it leaves in the cache, wherever an end, a ban or a stop string falls."""
+    prompts = [random_ids(length, seed) for length in (3, 29, 64)]
+    free = model.generate(prompts[0], max_new_tokens=40, ignore_eos=True)
+    folder = copy_of(tiny_llama, tmp_path / "copy")
+    edit_json(folder / "generation_config.json", eos_token_id=free.token_ids[9 + seed])
+    quick, single = (pipelines.load(folder, max_num_steps=steps) for steps in (8, 1))
+    options = {"max_new_tokens": 37, "min_new_tokens": 4 * seed, "stop": free.text[4:6] if seed % 3 == 2 else ()}
+
+    ours, theirs = (each.generate(prompts, **options) for each in (quick, single))
+    for prompt, found, expected in zip(prompts, ours, theirs, strict=True):
+        assert (found.token_ids, found.text) == (expected.token_ids, expected.text)
+        assert found.finish_reason == expected.finish_reason
+        whole = prompt + found.token_ids
+        cached = quick.generate(whole, max_new_tokens=0, echo=True, logprobs=0)
+        assert cached.usage.cached_tokens == len(whole) - 1
+        assert cached.logprobs == single.generate(whole, max_new_tokens=0, echo=True, logprobs=0).logprobs
+
+
 def test_threads_share_one_batch(model, monkeypatch):
     everyone, sizes = threading.Barrier(8), []
 
