@@ -6,9 +6,8 @@ exactly zero: a query's bits depend neither on the queries beside it nor on whic
 """
 
 from std.math import align_down, ceildiv, fma, iota
-from std.memory import stack_allocation
 
-from .common import FEW_REGISTERS, FloatPtr, Floats, LOWEST, W, exp_nonpositive, prefetch_l2, raw
+from .common import FEW_REGISTERS, FloatPtr, Floats, LOWEST, W, exp_nonpositive, prefetch_l2, on_stack
 from .common import store_up_to, tile_height
 from .pages import Heads, MAX_DIM, PAGE, Pages
 
@@ -103,7 +102,7 @@ struct Attention(ImplicitlyCopyable):
     @no_inline
     def gather(self, sums: FloatPtr, queries: Queries, kv_head: Int):
         """Fills [queries, SUMS] from the keys that `queries` names."""
-        var records = raw[DType.float32](stack_allocation[JOB_QUERIES * _RECORD, DType.float32, alignment=64]())
+        var records = on_stack[DType.float32, JOB_QUERIES * _RECORD]()
         var sequence = queries.sequence
         var count = queries.count
         self.pages.prefetch_keys(sequence, kv_head, queries.first_key)

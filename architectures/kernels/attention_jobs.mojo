@@ -8,11 +8,11 @@ only one segment of the keys, and the segments' sums are merged afterwards.
 import extensibility
 from extensibility import InputTensor, OutputTensor
 from extensibility import _MutableInputTensor as MutableInputTensor
+from std.benchmark import keep
 from std.math import align_down, ceildiv
-from std.memory import stack_allocation
 
 from .attention import Attention, JOB_QUERIES, Queries, SEGMENT, SUMS
-from .common import FloatPtr, Scratch, raw
+from .common import FloatPtr, Scratch, on_stack, raw
 from .threads import ThreadPool, Jobs
 from .norm import Norm, norm_named
 from .pages import Heads, Pages
@@ -32,9 +32,10 @@ struct _Whole(Jobs):
         var queries = self.groups[group]
         if self.stores:
             self.attention.heads.store(self.attention.pages, queries.sequence, kv_head)
-        var sums = raw[DType.float32](stack_allocation[JOB_QUERIES * SUMS, DType.float32, alignment=64]())
+        var sums = on_stack[DType.float32, JOB_QUERIES * SUMS]()
         self.attention.gather(sums, queries, kv_head)
         self.attention.write(sums, queries, kv_head)
+        keep(sums)
 
 
 @fieldwise_init

@@ -1,8 +1,8 @@
 """Vector types, raw pointers and small helpers."""
 
 from std.math import fma
-from std.memory import bitcast
-from std.sys import CompilationTarget, simd_width_of
+from std.memory import bitcast, stack_allocation
+from std.sys import CompilationTarget, inlined_assembly, simd_width_of
 from std.sys.intrinsics import PrefetchOptions, prefetch
 
 comptime W = min(simd_width_of[DType.float32](), 16)
@@ -25,6 +25,17 @@ comptime LOWEST = Float32(-3.0e38)
 @always_inline
 def raw[dtype: DType](pointer: Pointer[...]) -> Raw[dtype]:
     return Raw[dtype](unsafe_from_address=Int(pointer))
+
+
+@always_inline
+def on_stack[dtype: DType, size: Int]() -> Raw[dtype]:
+    """Uninitialized memory for the rest of the calling function. If that ends in a call, `keep` the pointer after it.
+
+    Mojo marks some calls as unable to touch the caller's stack although they are given such a pointer, and the
+    stores before them are then dropped. So the pointer passes through an empty instruction, which hides its origin.
+    """
+    var memory = stack_allocation[size, dtype, alignment=128]()
+    return Raw[dtype](unsafe_from_address=inlined_assembly["", Int, constraints="=r,0"](Int(memory)))
 
 
 @always_inline

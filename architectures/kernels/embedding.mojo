@@ -3,10 +3,9 @@
 import extensibility
 from extensibility import InputTensor, OutputTensor
 from std.math import ceildiv
-from std.memory import stack_allocation
 
 from .blocks import Packed
-from .common import BytePtr, FloatPtr, IntPtr, W, copy, raw
+from .common import BytePtr, FloatPtr, IntPtr, W, copy, on_stack, raw
 from .formats import BLOCK, format_of
 from .threads import ThreadPool, Jobs
 from .panels import HALF, PANEL, STRIPS, Strip
@@ -46,7 +45,7 @@ struct _Lookup[weight_type: StaticString](Jobs):
         comptime FORMAT = format_of[Self.weight_type]()
         comptime SPAN = FORMAT.span
         comptime if FORMAT.quantized:
-            var block_weights = raw[DType.float32](stack_allocation[BLOCK, DType.float32, alignment=64]())
+            var block_weights = on_stack[DType.float32, BLOCK]()
             for start in range(0, self.size, BLOCK):
                 var span, block = divmod(start // BLOCK, SPAN)
                 block_weights.unsafe_store(Packed[Self.weight_type](strip).span[0](span).weights[half](block, lane))

@@ -47,24 +47,19 @@ def quantize_span[format: Format](records: BytePtr, stride: Int, values: FloatPt
 
 
 @always_inline
+def _multiplier[B: Blocks, //, half: Int](weights: B, block: Int, group: Int) -> Ints:
+    comptime if B.FORMAT.span > 1:
+        return weights.multiplier[half](block, group)
+    else:
+        return as_multiplier(Ints(1))
+
+
+@always_inline
 def _add_block[B: Blocks, ROWS: Int](mut totals: Array[Ints, ROWS * 2], weights: B, block: Int, records: BytePtr):
     """Adds a block's products, each times its group's factor."""
     comptime FORMAT = B.FORMAT
     comptime RUN = FORMAT.run()
     var words = raw[DType.int32](records)
-    comptime if RUN == 1:
-        var multipliers = Array[Ints, 2](fill=as_multiplier(Ints(1)))
-        comptime if FORMAT.span > 1:
-            multipliers[0] = weights.multiplier[0](block, 0)
-            multipliers[1] = weights.multiplier[1](block, 0)
-        comptime for word in range(WORDS):
-            var low = weights.codes[0](block, word)
-            var high = weights.codes[1](block, word)
-            comptime for r in range(ROWS):
-                var x = Ints(words[unsafe_offset=r * _RECORD + word])
-                totals[2 * r] = in_order(totals[2 * r] + widen(dot[True](Ints(0), low, x), multipliers[0]))
-                totals[2 * r + 1] = in_order(totals[2 * r + 1] + widen(dot[True](Ints(0), high, x), multipliers[1]))
-        return
     comptime for first in range(0, WORDS, RUN):
         comptime group = first * FORMAT.groups // WORDS
         var partials = Array[Ints, ROWS * 2](fill=Ints(0))
@@ -77,14 +72,29 @@ def _add_block[B: Blocks, ROWS: Int](mut totals: Array[Ints, ROWS * 2], weights:
             var high = weights.codes[1](block, word)
             comptime for r in range(ROWS):
                 var x = Ints(words[unsafe_offset=r * _RECORD + word])
-                partials[2 * r] = in_order(dot[FORMAT.signed](partials[2 * r], low, x))
-                partials[2 * r + 1] = in_order(dot[FORMAT.signed](partials[2 * r + 1], high, x))
+                partials[2 * r] = in_order(dot[False](partials[2 * r], low, x))
+                partials[2 * r + 1] = in_order(dot[False](partials[2 * r + 1], high, x))
         comptime for half in range(2):
-            var multiplier = as_multiplier(Ints(1))
-            comptime if FORMAT.span > 1:
-                multiplier = weights.multiplier[half](block, group)
+            var multiplier = _multiplier[half](weights, block, group)
             comptime for r in range(ROWS):
                 totals[2 * r + half] += widen(partials[2 * r + half], multiplier)
+
+
+@always_inline
+def _add_signed_block[
+    B: Blocks, ROWS: Int
+](mut totals: Array[Ints, ROWS * 2], weights: B, block: Int, records: BytePtr):
+    """As `_add_block`, for codes so large that each word's products are widened at once."""
+    var words = raw[DType.int32](records)
+    var low_multiplier = _multiplier[0](weights, block, 0)
+    var high_multiplier = _multiplier[1](weights, block, 0)
+    comptime for word in range(WORDS):
+        var low = weights.codes[0](block, word)
+        var high = weights.codes[1](block, word)
+        comptime for r in range(ROWS):
+            var x = Ints(words[unsafe_offset=r * _RECORD + word])
+            totals[2 * r] = in_order(totals[2 * r] + widen(dot[True](Ints(0), low, x), low_multiplier))
+            totals[2 * r + 1] = in_order(totals[2 * r + 1] + widen(dot[True](Ints(0), high, x), high_multiplier))
 
 
 @always_inline
@@ -120,7 +130,10 @@ def integer_tile[
                     var block = first_block + i
                     ahead.fetch(next, pace)
                     next += pace
-                    _add_block[B, ROWS](totals, weights, block, records.unsafe_offset(block * STRIDE))
+                    comptime if FORMAT.signed:
+                        _add_signed_block[B, ROWS](totals, weights, block, records.unsafe_offset(block * STRIDE))
+                    else:
+                        _add_block[B, ROWS](totals, weights, block, records.unsafe_offset(block * STRIDE))
             comptime for half in range(2):
                 var scale = weights.scale[half]()
                 comptime for r in range(ROWS):

@@ -6,17 +6,15 @@ strip and few rows, and is finished while it is hot.
 """
 
 from std.math import align_up, ceildiv
-from std.memory import stack_allocation
 
-from .activations import activate
 from .blocks import Packed
-from .common import Prefetch, BytePtr, FEW_REGISTERS, FloatPtr, Floats, W, prefetch_l2, prefetch_for_write, raw
-from .common import copy, load_up_to, store_up_to, tile_height
+from .common import Prefetch, BytePtr, FEW_REGISTERS, FloatPtr, W, copy, on_stack, raw, tile_height
+from .epilogue import Epilogue
 from .float_tile import FLOAT_RECORD, FLOAT_ROWS, PAIRS_PANELS, float_tile
 from .formats import BLOCK, format_of
 from .integer_tile import INTEGER_RECORD, INTEGER_ROWS, integer_tile, quantize_span
 from .norm import NO_NORM, Norm
-from .panels import HALF, PANEL, STRIPS, Strip
+from .panels import PANEL, STRIPS, Strip
 from .unpacked import UNPACKED_BLOCKS, UNPACKED_WORDS, Unpacked
 
 comptime PREFETCH_BYTES = 4096
@@ -25,7 +23,9 @@ comptime MOST_ROWS = 384
 
 
 @no_inline
-def unpacked_tile(sums: FloatPtr, inputs: BytePtr, weights: Unpacked, spans: Int, height: Int, adds: Bool, ahead: Prefetch):
+def _unpacked_tile(
+    sums: FloatPtr, inputs: BytePtr, weights: Unpacked, spans: Int, height: Int, adds: Bool, ahead: Prefetch
+):
     comptime for shape in range(4 if INTEGER_ROWS > 4 else 3):
         comptime ROWS = INTEGER_ROWS if shape == 3 else 1 << shape
         if height == ROWS:
@@ -42,18 +42,15 @@ struct Matmul[weight_type: StaticString](ImplicitlyCopyable):
     comptime ROWS = INTEGER_ROWS if Self.QUANTIZED else FLOAT_ROWS
     comptime RECORD = INTEGER_RECORD if Self.QUANTIZED else FLOAT_RECORD
     comptime PAIRS = PAIRS_PANELS and not Self.QUANTIZED
+    # With few registers, a tile of more than two rows has none left to unpack its weights in.
+    comptime UNPACKS_EARLY = Self.QUANTIZED and FEW_REGISTERS
 
-    var result: FloatPtr  # [rows, outputs]
     var x: FloatPtr  # [rows, inputs]
     var weights: BytePtr  # [panels, panel_bytes]
-    var bias: Optional[FloatPtr]  # [outputs], twice that if gated
-    var residual: Optional[FloatPtr]  # [rows, outputs]
     var norm: Norm
-    var activation: Int
-    var gated: Bool  # A panel's activated low half multiplies its high half.
+    var epilogue: Epilogue
     var rows: Int
     var inputs: Int
-    var outputs: Int
     var panels: Int
     var panel_bytes: Int
 
@@ -91,7 +88,7 @@ struct Matmul[weight_type: StaticString](ImplicitlyCopyable):
     @no_inline
     def stream(self, staged: BytePtr, low: Int, high: Int):
         """A single tile is bound by memory, which is read fastest in one line."""
-        comptime if Self.QUANTIZED and FEW_REGISTERS:
+        comptime if Self.UNPACKS_EARLY:
             if self.rows > 2:
                 for panel in range(low, high):
                     self.multiply(staged, 0, self.rows, panel, 1, panel + 1)
@@ -111,7 +108,11 @@ struct Matmul[weight_type: StaticString](ImplicitlyCopyable):
         """Staged rows times one panel, or two where tiles take pairs."""
         comptime if Self.QUANTIZED:
             self._multiply_unpacked(staged, first_row, rows, panel, next_panel)
-            return
+        else:
+            self._multiply_floats(staged, first_row, rows, panel, panels, next_panel)
+
+    @always_inline
+    def _multiply_floats(self, staged: BytePtr, first_row: Int, rows: Int, panel: Int, panels: Int, next_panel: Int):
         var count = panels if Self.PAIRS else 1
         # Tiles that share these panels each fetch their part of the next, so memory never idles.
         var share = count * self.panel_bytes // (ceildiv(rows, Self.ROWS) * STRIPS)
@@ -121,7 +122,7 @@ struct Matmul[weight_type: StaticString](ImplicitlyCopyable):
             var inputs = staged
             for row in range(first_row, first_row + rows, Self.ROWS):
                 var live = min(Self.ROWS, first_row + rows - row)
-                self._prefetch_results(row, live, panel, panels)
+                self.epilogue.prefetch(row, live, panel, panels)
                 self._tile(inputs, row, live, strip, count, ahead)
                 inputs = inputs.unsafe_offset(Self.ROWS * self.row_bytes())
                 ahead.address += share
@@ -129,8 +130,8 @@ struct Matmul[weight_type: StaticString](ImplicitlyCopyable):
     @always_inline
     def _multiply_unpacked(self, staged: BytePtr, first_row: Int, rows: Int, panel: Int, next_panel: Int):
         """Unpacks a part of a strip, runs every tile over that, and goes on to the next part."""
-        var sums = raw[DType.float32](stack_allocation[MOST_ROWS * 2 * W, DType.float32, alignment=64]())
-        var memory = raw[DType.uint32](stack_allocation[UNPACKED_WORDS, DType.uint32, alignment=64]())
+        var sums = on_stack[DType.float32, MOST_ROWS * 2 * W]()
+        var memory = on_stack[DType.uint32, UNPACKED_WORDS]()
         var unpacked = Unpacked[Self.FORMAT](memory)
         var spans = self.spans()
         var step = ceildiv(spans, ceildiv(self.blocks(), UNPACKED_BLOCKS))
@@ -148,21 +149,11 @@ struct Matmul[weight_type: StaticString](ImplicitlyCopyable):
                     var tile_sums = sums.unsafe_offset(row * 2 * W)
                     var inputs = staged.unsafe_offset(row * self.row_bytes() + first * Self.SPAN * height * Self.RECORD)
                     if is_last:
-                        self._prefetch_results(first_row + row, live, panel, 1)
-                    unpacked_tile(tile_sums, inputs, unpacked, count, height, first > 0, ahead)
+                        self.epilogue.prefetch(first_row + row, live, panel, 1)
+                    _unpacked_tile(tile_sums, inputs, unpacked, count, height, first > 0, ahead)
                     ahead.address += pace * count * Self.SPAN
                     if is_last:
-                        self._epilogue(tile_sums, first_row + row, live, strip)
-
-    @always_inline
-    def _prefetch_results(self, first_row: Int, rows: Int, panel: Int, panels: Int):
-        """Rows lie too far apart for the processor to foresee what `_epilogue` will touch."""
-        var width = HALF if self.gated else PANEL
-        for row in range(first_row, first_row + rows):
-            for at in range(row * self.outputs + panel * width, row * self.outputs + (panel + panels) * width, 16):
-                prefetch_for_write(Int(self.result.unsafe_offset(at)))
-                if self.residual:
-                    prefetch_l2(Int(self.residual.value().unsafe_offset(at)))
+                        self.epilogue.finish(tile_sums, first_row + row, live, strip)
 
     @always_inline
     def _stage_tile(self, target: BytePtr, spare: FloatPtr, first_row: Int, rows: Int):
@@ -187,39 +178,18 @@ struct Matmul[weight_type: StaticString](ImplicitlyCopyable):
     @no_inline
     def _tile(self, inputs: BytePtr, first_row: Int, rows: Int, strip: Int, count: Int, ahead: Prefetch):
         """Computes and finishes `count` strips for one tile of rows."""
-        var sums = raw[DType.float32](stack_allocation[2 * W * 16, DType.float32, alignment=64]())
-        var blocks = self.blocks()
+        var sums = on_stack[DType.float32, 2 * W * 16]()
         var height = tile_height[Self.ROWS](rows)
         var first = Strip.at(self.weights, self.panel_bytes, strip)
         comptime for shape in range(8 if Self.PAIRS else (6 if STRIPS > 1 else 4)):
             comptime ROWS = Self.ROWS if shape % 4 == 3 else 1 << shape % 4
             comptime COUNT = 1 if shape < 4 else max(STRIPS, 2)
-            if height == ROWS and count == COUNT:
+            comptime IS_USED = ROWS <= 2 or not Self.UNPACKS_EARLY
+            if IS_USED and height == ROWS and count == COUNT:
                 comptime if Self.QUANTIZED:
-                    integer_tile[ROWS, COUNT](sums, inputs, Packed[Self.weight_type](first), self.spans(), False, ahead)
+                    var packed = Packed[Self.weight_type](first)
+                    integer_tile[ROWS, COUNT](sums, inputs, packed, self.spans(), False, ahead)
                 else:
-                    float_tile[Self.weight_type, ROWS, COUNT](sums, inputs, first, blocks, ahead)
+                    float_tile[Self.weight_type, ROWS, COUNT](sums, inputs, first, self.blocks(), ahead)
         for s in range(count):
-            self._epilogue(sums.unsafe_offset(s * height * 2 * W), first_row, rows, strip + s)
-
-    @no_inline
-    def _epilogue(self, sums: FloatPtr, first_row: Int, rows: Int, strip: Int):
-        var panel = strip // STRIPS
-        var lane = strip % STRIPS * W
-        for half in range(1 if self.gated else 2):
-            var column = panel * HALF + lane if self.gated else panel * PANEL + half * HALF + lane
-            var room = self.outputs - column
-            var bias = Floats(0)
-            var factor_bias = Floats(0)
-            if self.bias:
-                bias = load_up_to(self.bias.value().unsafe_offset(column), room)
-                if self.gated:
-                    factor_bias = load_up_to(self.bias.value().unsafe_offset(self.outputs + column), room)
-            for r in range(rows):
-                var value = activate(sums.unsafe_load[width=W]((2 * r + half) * W) + bias, self.activation)
-                if self.gated:
-                    value *= sums.unsafe_load[width=W]((2 * r + 1) * W) + factor_bias
-                var at = (first_row + r) * self.outputs + column
-                if self.residual:
-                    value += load_up_to(self.residual.value().unsafe_offset(at), room)
-                store_up_to(self.result.unsafe_offset(at), value, room)
+            self.epilogue.finish(sums.unsafe_offset(s * height * 2 * W), first_row, rows, strip + s)

@@ -11,6 +11,7 @@ from std.math import align_up, ceildiv
 
 from .activations import activation_named
 from .common import BytePtr, Scratch, raw
+from .epilogue import Epilogue
 from .lookahead import Region
 from .streams import stream_in_shares
 from .threads import ThreadPool, Jobs
@@ -116,18 +117,23 @@ struct LinearOp:
         residual: InputTensor[dtype=DType.float32, rank=2, ...],
         threads: InputTensor[dtype=DType.int64, rank=1, ...],
     ):
-        var matmul = Matmul[weight_type](
+        var epilogue = Epilogue(
             raw[DType.float32](result.unsafe_ptr()),
-            raw[DType.float32](x.unsafe_ptr()),
-            raw[DType.uint8](weights.unsafe_ptr()),
-            Optional(raw[DType.float32](bias.unsafe_ptr())) if biased else None,
-            Optional(raw[DType.float32](residual.unsafe_ptr())) if adds else None,
-            Norm(norm_named[norm](), raw[DType.float32](norm_weights.unsafe_ptr()), eps),
+            raw[DType.float32](bias.unsafe_ptr()),
+            raw[DType.float32](residual.unsafe_ptr()),
+            biased,
+            adds,
             activation_named[activation](),
             gated,
+            result.dim_size(1),
+        )
+        var matmul = Matmul[weight_type](
+            raw[DType.float32](x.unsafe_ptr()),
+            raw[DType.uint8](weights.unsafe_ptr()),
+            Norm(norm_named[norm](), raw[DType.float32](norm_weights.unsafe_ptr()), eps),
+            epilogue,
             x.dim_size(0),
             x.dim_size(1),
-            result.dim_size(1),
             weights.dim_size(0),
             weights.dim_size(1),
         )

@@ -8,9 +8,8 @@ then run along vectors of outputs, and no sum crosses lanes.
 import extensibility
 from extensibility import InputTensor
 from extensibility import _MutableInputTensor as MutableInputTensor
-from std.memory import stack_allocation
 
-from .common import FloatPtr, IntPtr, copy, prefetch_l2, prefetch_l1, raw
+from .common import FloatPtr, IntPtr, copy, prefetch_l2, prefetch_l1, on_stack, raw
 from .threads import ThreadPool, Jobs
 from .norm import NO_NORM, Norm
 from .rope import rotate
@@ -108,7 +107,7 @@ struct Heads(ImplicitlyCopyable):
     @no_inline
     def store(self, pages: Pages, sequence: Int, head: Int, part: Int = 0, parts: Int = 1):
         """Writes one head's keys and values, for one of `parts` equal parts of a sequence's rows."""
-        var key = raw[DType.float32](stack_allocation[MAX_DIM, DType.float32, alignment=64]())
+        var key = on_stack[DType.float32, MAX_DIM]()
         var count = self.count(sequence)
         var value_column = self.row_size - (pages.kv_heads - head) * self.dim
         var first = count * part // parts

@@ -5,9 +5,9 @@ One that has finished takes the far half of what is left of another's.
 """
 
 from std.atomic import Atomic
-from std.memory import stack_allocation
+from std.benchmark import keep
 
-from .common import BytePtr, Scratch, raw
+from .common import BytePtr, Scratch, on_stack
 from .matmul import Matmul
 from .threads import Jobs, ThreadPool
 
@@ -64,7 +64,9 @@ struct _Streams[weight_type: StaticString](Jobs):
     def job_on(self, index: Int, thread: Int):
         var size = self.matmul.staged_bytes(self.matmul.rows)
         if size <= _STACK_BYTES:
-            self._run(raw[DType.uint8](stack_allocation[_STACK_BYTES, DType.uint8, alignment=64]()), index, thread)
+            var staged = on_stack[DType.uint8, _STACK_BYTES]()
+            self._run(staged, index, thread)
+            keep(staged)
         else:
             var scratch = Scratch(size)
             self._run(scratch.start[DType.uint8](), index, thread)
@@ -91,8 +93,9 @@ struct _Streams[weight_type: StaticString](Jobs):
 @no_inline
 def stream_in_shares[weight_type: StaticString](matmul: Matmul[weight_type], threads: ThreadPool):
     var count = min(min(threads.size, matmul.panels), _MOST_SHARES)
-    var shares = raw[DType.uint8](stack_allocation[_MOST_SHARES * _SHARE_BYTES, DType.uint8, alignment=128]())
+    var shares = on_stack[DType.uint8, _MOST_SHARES * _SHARE_BYTES]()
     var streams = _Streams(matmul, shares, count)
     for index in range(count):
         streams.share(index).reset(matmul.panels * index // count, matmul.panels * (index + 1) // count)
     threads.run(streams, count)
+    keep(shares)

@@ -122,20 +122,24 @@ def weigh(logits: np.ndarray, sampling: Sampling) -> tuple[np.ndarray | None, np
     if sampling.temperature != 1:
         weights *= np.float32(1 / max(sampling.temperature, 1e-12))
     np.exp(weights, out=weights)
-    floor = max(sampling.min_p, _nucleus_floor(weights, sampling.top_p) if sampling.top_p < 1 else 0)
-    if not floor:
-        return ids, weights
+    floor = sampling.min_p
+    if sampling.top_p < 1:
+        total = float(weights.sum())
+        # All weights under this bound cannot add up to the share that is cut, so they need no sorting.
+        ids, weights = _at_least(min((1 - sampling.top_p) * total / len(weights), 1), ids, weights)
+        floor = max(floor, _nucleus_floor(weights, sampling.top_p * total))
+    return _at_least(floor, ids, weights) if floor else (ids, weights)
+
+
+def _at_least(floor: float, ids: np.ndarray | None, weights: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
     kept = np.flatnonzero(weights >= floor)
     return kept if ids is None else ids[kept], weights[kept]
 
 
-def _nucleus_floor(weights: np.ndarray, top_p: float) -> float:
-    """The least weight among the best that together reach top_p. The highest weight is 1."""
-    total = float(weights.sum())
-    # All weights under this bound cannot add up to the share that is cut, so they need no sorting.
-    bound = min((1 - top_p) * total / len(weights), 1)
-    best = np.sort(weights[weights >= bound])[::-1]
-    count = np.searchsorted(np.cumsum(best, dtype=np.float64), top_p * total)
+def _nucleus_floor(weights: np.ndarray, mass: float) -> float:
+    """The least weight among the best that together reach this mass."""
+    best = np.sort(weights)[::-1]
+    count = np.searchsorted(np.cumsum(best, dtype=np.float64), mass)
     return float(best[min(int(count), len(best) - 1)])
 
 

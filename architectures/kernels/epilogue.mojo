@@ -1,0 +1,67 @@
+"""Finishes a tile's sums while they are hot: bias, activation, gate and residual."""
+
+from .activations import IDENTITY, activate
+from .common import FloatPtr, Floats, W, load_up_to, prefetch_for_write, prefetch_l2, store_up_to
+from .panels import HALF, PANEL, STRIPS
+
+
+@fieldwise_init
+struct Epilogue(ImplicitlyCopyable):
+    var result: FloatPtr  # [rows, outputs]
+    var bias: FloatPtr  # [outputs], twice that if gated
+    var residual: FloatPtr  # [rows, outputs]
+    var biased: Bool
+    var adds: Bool
+    var activation: Int
+    var gated: Bool  # A panel's activated low half multiplies its high half.
+    var outputs: Int
+
+    @always_inline
+    def prefetch(self, first_row: Int, rows: Int, panel: Int, panels: Int):
+        """Rows lie too far apart for the processor to foresee what `finish` will touch."""
+        var width = HALF if self.gated else PANEL
+        var start = first_row * self.outputs + panel * width
+        for _ in range(rows):
+            for line in range(panels * width // 16):
+                prefetch_for_write(Int(self.result.unsafe_offset(start + 16 * line)))
+                if self.adds:
+                    prefetch_l2(Int(self.residual.unsafe_offset(start + 16 * line)))
+            start += self.outputs
+
+    @no_inline
+    def finish(self, sums: FloatPtr, first_row: Int, rows: Int, strip: Int):
+        """`sums` are [rows, 2, W]."""
+        var panel, part = divmod(UInt(strip), UInt(STRIPS))
+        var column = Int(panel) * (HALF if self.gated else PANEL) + Int(part) * W
+        for half in range(1 if self.gated else 2):
+            var room = self.outputs - column
+            # The usual cases get loops of their own, without branches.
+            if room < W:
+                self._columns(sums.unsafe_offset(half * W), first_row, rows, column, room, self.activation)
+            elif self.activation == IDENTITY:
+                self._columns(sums.unsafe_offset(half * W), first_row, rows, column, W, IDENTITY)
+            else:
+                self._columns(sums.unsafe_offset(half * W), first_row, rows, column, W, self.activation)
+            column += HALF
+
+    @always_inline
+    def _columns(self, sums: FloatPtr, first_row: Int, rows: Int, column: Int, count: Int, activation: Int):
+        var bias = Floats(0)
+        var factor_bias = Floats(0)
+        var gated = self.gated
+        var adds = self.adds
+        var result = self.result
+        var residual = self.residual
+        var stride = self.outputs
+        if self.biased:
+            bias = load_up_to(self.bias.unsafe_offset(column), count)
+            if gated:
+                factor_bias = load_up_to(self.bias.unsafe_offset(stride + column), count)
+        for r in range(rows):
+            var value = activate(sums.unsafe_load[width=W](2 * r * W) + bias, activation)
+            if gated:
+                value *= sums.unsafe_load[width=W]((2 * r + 1) * W) + factor_bias
+            var at = (first_row + r) * stride + column
+            if adds:
+                value += load_up_to(residual.unsafe_offset(at), count)
+            store_up_to(result.unsafe_offset(at), value, count)
