@@ -6,10 +6,17 @@ from pathlib import Path
 import pipelines
 from benchmarks import SMOL, STORE, llama_cpp
 from benchmarks.workloads import PROSE
+from pipelines.bundle.manifest import WEIGHTS
+from pipelines.bundle.resolve import resolve
+from pipelines.options import ENCODINGS, LoadOptions
 
 _CONTEXT = 512
-# Only the 1.7B model's sizes admit the K types. It is slower, so it reads less.
-_CASES = (("135M", "Q8_0", 16), ("135M", "Q4_0", 16), ("135M", "Q4_K_M", 16), ("1.7B", "Q4_K_M", 6))
+_KINDS = {
+    "135M": ("Q8_0", "Q4_0", "Q4_1", "Q5_0", "Q5_1", "IQ4_NL", "MXFP4", "Q4_K_M"),
+    "1.7B": ("Q2_K", "Q3_K_M", "Q4_K_M", "Q5_K_M", "IQ4_XS"),
+}
+"""Only the 1.7B model's sizes admit the types with blocks of 256."""
+_WINDOWS = {"135M": 16, "1.7B": 6}
 
 
 def _perplexity(model: str | Path, chunks: int, encoding: str | None = None) -> float:
@@ -22,15 +29,22 @@ def _perplexity(model: str | Path, chunks: int, encoding: str | None = None) -> 
     return math.exp(-sum(values) / len(values))
 
 
+def _packed_size(file: Path) -> int:
+    return resolve(str(file), LoadOptions()).weights.manifest.files[WEIGHTS].size
+
+
 def report() -> None:
     text = STORE / "prose.txt"
     text.write_text(PROSE)
-    print("| File | llama.cpp | Ours, same file | Ours, own encoding |\n|---|--:|--:|--:|")
-    for size, kind, chunks in _CASES:
-        file = llama_cpp.model_file(size, kind)
+    print(
+        "| File | Our weights over the file | llama.cpp | Ours, same file | Ours, own encoding |\n|---|--:|--:|--:|--:|"
+    )
+    for size, kind in ((size, kind) for size, kinds in _KINDS.items() for kind in kinds):
+        file, chunks = llama_cpp.model_file(size, kind), _WINDOWS[size]
         theirs = llama_cpp.perplexity(file, text, _CONTEXT, chunks)
         found = [_perplexity(file, chunks)]
-        if "_K" not in kind:
+        if kind.lower() in ENCODINGS:
             found.append(_perplexity(SMOL.format(size), chunks, kind.lower()))
         cells = [f"{each:.3f} ({each / theirs - 1:+.2%})" for each in found]
-        print(f"| {size} {kind} | {theirs:.3f} | {' | '.join([*cells, ''][:2])} |", flush=True)
+        growth = _packed_size(file) / file.stat().st_size
+        print(f"| {size} {kind} | {growth:.2f} | {theirs:.3f} | {' | '.join([*cells, ''][:2])} |", flush=True)

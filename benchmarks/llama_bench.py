@@ -12,10 +12,10 @@ _SWITCHES = ("--flash-attn", "--run-time-repack")
 """Each that a program has is tried on and off."""
 
 
-def _speed(program: Path, arguments: list[object], repetitions: int = 1) -> float:
-    output = llama_cpp.run(program, *arguments, "-r", repetitions, "-o", "json", with_errors=False)
+def _speed(program: Path, arguments: list[object]) -> float:
+    output = llama_cpp.run(program, *arguments, "-r", 1, "-o", "json", with_errors=False)
     (result,) = json.loads(output[output.index("[\n") :])
-    return max(result["samples_ts"])
+    return result["avg_ts"]
 
 
 def at_best_settings(
@@ -33,5 +33,5 @@ def at_best_settings(
         work += ["-n", 0, "-gp", f"{depth},{new}"]
     choices = [[(switch, 0), (switch, 1)] for switch in _SWITCHES if switch in usage]
     settings = [[*work, *itertools.chain(*chosen)] for chosen in itertools.product(*choices)]
-    best = max(settings, key=lambda arguments: _speed(program, arguments, repetitions=2))
+    best = max(settings, key=functools.partial(_speed, program))
     return functools.partial(_speed, program, best)

@@ -55,8 +55,11 @@ def model_file(size: str, kind: str) -> Path:
         folder = snapshot_download(SMOL.format(size), allow_patterns=["*config.json", "tokenizer.json", "model.safe*"])
         with tempfile.TemporaryDirectory(dir=STORE) as scratch:
             plain, made = Path(scratch, "plain.gguf"), Path(scratch, "made.gguf")
-            write_gguf(Path(folder), plain, "BF16")
-            run(quantize, plain, made, kind)
+            if kind == "MXFP4":  # llama.cpp offers it only for experts.
+                write_gguf(Path(folder), made, kind)
+            else:
+                write_gguf(Path(folder), plain, "BF16")
+                run(quantize, plain, made, kind)
             made.rename(path)
     return path
 

@@ -7,7 +7,7 @@ exactly zero: a query's bits depend neither on the queries beside it nor on whic
 
 from std.math import align_down, ceildiv, fma, iota
 
-from .common import FEW_REGISTERS, FloatPtr, Floats, LOWEST, W, exp_nonpositive, prefetch_l2, on_stack
+from .common import FEW_REGISTERS, FloatPtr, Floats, LOWEST, Prefetch, W, exp_nonpositive, on_stack
 from .common import store_up_to, tile_height
 from .pages import Heads, MAX_DIM, PAGE, Pages
 
@@ -41,7 +41,7 @@ struct Queries(ImplicitlyCopyable):
 
 @no_inline
 def _multiply_add(
-    target: FloatPtr, left: FloatPtr, right: FloatPtr, stride: Int, depth: Int, height: Int, adds: Bool, ahead: Int
+    target: FloatPtr, left: FloatPtr, right: FloatPtr, stride: Int, depth: Int, height: Int, adds: Bool, ahead: Prefetch
 ):
     """For `height` records, `target[:2 * W] (+)= left[:depth] @ right[:depth, :2 * W]`."""
     comptime for shape in range(4):
@@ -53,7 +53,7 @@ def _multiply_add(
                     acc[i] = target.unsafe_load[width=W](i // 2 * _RECORD + i % 2 * W)
             for i in range(depth):
                 comptime for line in range(ceildiv(W, 8)):
-                    prefetch_l2(ahead + i * 8 * W + line * 64)
+                    ahead.fetch_line(ahead.address + i * 8 * W + line * 64)
                 var low = right.unsafe_load[width=W](i * stride)
                 var high = right.unsafe_load[width=W](i * stride + W)
                 comptime for r in range(ROWS):
@@ -168,6 +168,8 @@ struct Attention(ImplicitlyCopyable):
         var dim = self.heads.dim
         var width = self.pages.width
         var queries = tile.unsafe_offset(_QUERY)
+        # A single tile reads a long sequence's pages once, and they would not stay cached until the next step.
+        var once = self.query_count(sequence) <= TILE_ROWS and self.heads.length(sequence) > SEGMENT
         # Each page of keys or values fetches the one that is read next.
         for page in range(start, end, PAGE):
             var keys = self.pages.keys(sequence, kv_head, page)
@@ -176,7 +178,7 @@ struct Attention(ImplicitlyCopyable):
                 next = self.pages.keys(sequence, kv_head, page + PAGE)
             for i in range(0, PAGE, 2 * W):
                 var scores = tile.unsafe_offset(_SCORES + page - span + i)
-                var ahead = Int(next.unsafe_offset(i * dim))
+                var ahead = Prefetch(Int(next.unsafe_offset(i * dim)), 0, once)
                 _multiply_add(scores, queries, keys.unsafe_offset(i), PAGE, dim, height, False, ahead)
         for q in range(count):
             var head = kv_head * self.group + (first + q) % self.group
@@ -191,7 +193,7 @@ struct Attention(ImplicitlyCopyable):
             var weights = tile.unsafe_offset(_SCORES + page - span)
             for i in range(0, dim, 2 * W):
                 var mixed = tile.unsafe_offset(i)
-                var ahead = Int(next.unsafe_offset(i * PAGE))
+                var ahead = Prefetch(Int(next.unsafe_offset(i * PAGE)), 0, once)
                 _multiply_add(mixed, weights, values.unsafe_offset(i), width, depth, height, True, ahead)
 
     @no_inline

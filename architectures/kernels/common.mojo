@@ -68,20 +68,24 @@ def prefetch_for_write(address: Int):
 
 @fieldwise_init
 struct Prefetch(TrivialRegisterPassable):
-    """The weights that a tile fetches for later tiles while it works."""
+    """What a tile fetches for later tiles while it works."""
 
     var address: Int
     var pace: Int  # Bytes for each block of inputs
     var once: Bool  # Only one tile will read them, and at once.
 
     @always_inline
+    def fetch_line(self, address: Int):
+        if self.once:
+            prefetch_once(address)
+        else:
+            prefetch_l2(address)
+
+    @always_inline
     def fetch(self, start: Int, size: Int):
         var address = start
         while address < start + size:
-            if self.once:
-                prefetch_once(address)
-            else:
-                prefetch_l2(address)
+            self.fetch_line(address)
             address += 64
 
 

@@ -19,7 +19,7 @@ comptime _Shorts = SIMD[DType.int16, 2 * W]
 
 @always_inline
 def in_order(value: Ints) -> Ints:
-    """Makes the compiler finish this sum here. Left alone, it regroups a tile's sums until they spill from registers."""
+    """Makes the compiler finish this sum here. Left alone, it regroups a tile's sums until registers run out."""
     comptime if CompilationTarget.has_avx2():
         return inlined_assembly["", Ints, constraints="=v,0", has_side_effect=True](value)
     else:
