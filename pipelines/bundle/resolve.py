@@ -3,14 +3,14 @@
 import functools
 import logging
 from collections.abc import Iterable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Literal
 
 from architectures.plan import Device, GraphPlan
 from architectures.strategies.base import Strategy
 from architectures.strategies.table import STRATEGIES, usual_strategy
-from architectures.weights.types import WEIGHT_TYPES
+from architectures.weights.types import FIRST_TYPES, WEIGHT_TYPES
 from pipelines.bundle import cache
 from pipelines.bundle.folder import Folder
 from pipelines.bundle.graphs import check_same_shape, find_graphs
@@ -37,6 +37,8 @@ class Bundle:
     plan: GraphPlan
     offered: Folder
     gpu_target: str | None
+    source: Source | None = None
+    """The checkpoint, unless the weights came as a bundle."""
 
     @property
     def contents(self) -> Contents:
@@ -69,7 +71,7 @@ def resolve(model: str | None, options: LoadOptions, gpu_target: str | None = No
     chosen = STRATEGIES[options.cache_strategy] if options.cache_strategy else None
     if chosen or gpu_target:  # Known already, so a misfit is refused before anything is downloaded.
         _check_strategy(chosen or usual_strategy(device), options, [options.quantization_encoding or "auto"])
-    offered = None
+    offered = source = None
     if options.serialized_model_path is not None:
         offered = Folder.open(Path(options.serialized_model_path).expanduser(), verify=options.verify)
 
@@ -89,10 +91,20 @@ def resolve(model: str | None, options: LoadOptions, gpu_target: str | None = No
 
     plan = weights.plan(chosen or _compiled_for(offered, device), device)
     _check_strategy(plan.strategy, options, [info.dtype for info in plan.tensors.values()])
-    bundle = Bundle(model, weights, plan, offered, gpu_target)
+    bundle = Bundle(model, weights, plan, offered, gpu_target, source)
     for notice in bundle.contents.notices:
         _log.warning("%s %s.", model, notice)
     return bundle
+
+
+def for_new_weights(bundle: Bundle) -> Bundle:
+    """We cannot quantize to most GGUF types, so a file is packed again with float32 for all but the first types."""
+    types = {info.dtype for info in bundle.plan.tensors.values()}
+    if bundle.source is None or types <= FIRST_TYPES:
+        return bundle
+    _log.warning("To take new weights, %s is packed again, with float32 for most quantized types.", bundle.name)
+    weights = _cached_contents(bundle.source, bundle.weights.manifest.encoding, LoadOptions(), widen=True, runs=True)
+    return replace(bundle, weights=weights, plan=weights.plan(bundle.plan.strategy), offered=weights)
 
 
 def _compiled_for(offered: Folder | None, device: Device) -> Strategy | None:

@@ -66,6 +66,11 @@ class PipelineModel:
     def load_model(self) -> None:
         self.graphs = CompiledGraphs(self.bundle, self.options.gpu, self.allowance.threads)
 
+    def change_bundle(self, bundle: Bundle) -> None:
+        """To the same checkpoint in other types. Nothing changes if its graphs cannot be had."""
+        self.graphs = CompiledGraphs(bundle, self.options.gpu, self.allowance.threads)
+        self.bundle = bundle
+
     def execute(self, inputs: ModelInputs, batcher: Batcher, head_rows: Sequence[int] = ()) -> ModelOutputs:
         """A graph may end with the output head for these rows, which saves a second execution for each token."""
         results = self.graphs.run(inputs.graph, inputs.arrays | {"head_rows": np.array(head_rows, np.int32)})

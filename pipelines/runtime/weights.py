@@ -6,7 +6,9 @@ from collections.abc import Iterable, Mapping
 
 import numpy as np
 
+from architectures.weights.recipes import Recipe
 from architectures.weights.types import FIRST_TYPES
+from pipelines.bundle.resolve import for_new_weights
 from pipelines.checks import PathLike, check_kind, checked_path
 from pipelines.models.base import PipelineModel
 
@@ -16,10 +18,16 @@ class LiveWeights:
 
     def __init__(self, model: PipelineModel) -> None:
         self._model = model
-        self._recipes = model.bundle.weights.recipes
-        self._types = {recipe.info.dtype for recipe in self._recipes.values()}
         self._origin = model.bundle.contents.fingerprint
         self.head = "head" if "head" in self._recipes else "embeddings"
+
+    @property
+    def _recipes(self) -> Mapping[str, Recipe]:
+        return self._model.bundle.weights.recipes
+
+    @property
+    def _types(self) -> set[str]:
+        return {recipe.info.dtype for recipe in self._recipes.values()}
 
     @property
     def fingerprint(self) -> str:
@@ -49,18 +57,23 @@ class LiveWeights:
         from pipelines.bundle import repack
         from pipelines.bundle.build import fingerprint
 
-        plan, graphs = self._model.bundle.plan, self._model.graphs
+        model = self._model
+        bundle = for_new_weights(model.bundle)
+        plan, recipes = bundle.plan, bundle.weights.recipes
+        current = model.graphs.weights if bundle is model.bundle else bundle.weights.map_weights()
         if isinstance(given, Mapping):
             for name in given:
                 check_kind("weights", name, str, "keyed by names", optional=False)
-            tensors = repack.named_arrays(plan, self._recipes, given)
-            touched = {name: each for name, each in self._recipes.items() if each.spec.sources.keys() & tensors.keys()}
-            packed = repack.repack(touched, tensors, graphs.weights)
+            tensors = repack.named_arrays(plan, recipes, given)
+            touched = {name: each for name, each in recipes.items() if each.spec.sources.keys() & tensors.keys()}
+            packed = {**current, **repack.repack(touched, tensors, current)}
             origin = hashlib.sha256((self._origin + fingerprint(plan.config, touched, tensors)).encode()).hexdigest()
-            graphs.bind({**graphs.weights, **packed})
         else:
             checked_path("weights", given)
             tensors = repack.matching_checkpoint(plan, os.fspath(given))
-            origin = fingerprint(plan.config, self._recipes, tensors)
-            graphs.bind(repack.repack(self._recipes, tensors, None))
+            origin = fingerprint(plan.config, recipes, tensors)
+            packed = repack.repack(recipes, tensors, None)
+        if bundle is not model.bundle:
+            model.change_bundle(bundle)
+        model.graphs.bind(packed)
         self._origin = origin

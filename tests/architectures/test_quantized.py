@@ -5,6 +5,7 @@ import numpy as np
 import pytest
 import torch
 from huggingface_hub import snapshot_download
+from safetensors.numpy import load_file
 
 import pipelines
 from architectures.weights.types import WEIGHT_TYPES
@@ -143,6 +144,18 @@ def test_what_was_stored_when_a_type_was_widened_still_fits_its_file(tiny_llama,
     assert pipelines.load(path).cache_load(tmp_path / "snapshot") == len(IDS)
     naive = resolve(str(path), LoadOptions(cache_strategy="naive"))
     assert {info.dtype for info in naive.plan.tensors.values()} == {"float32"}
+
+
+def test_new_weights_are_not_rounded_to_a_files_type(tiny_llama, tmp_path):
+    loaded = pipelines.load(as_gguf(tiny_llama, tmp_path / "a.gguf", "Q5_1"))
+    before = echoed(loaded, IDS)
+    with pytest.raises(pipelines.PipelinesError, match="shape"):
+        loaded.set_input_embeddings(np.zeros((3, 3), np.float32))
+    loaded.reset_cache()
+    assert echoed(loaded, IDS) == before
+
+    loaded.set_input_embeddings(load_file(tiny_llama / "model.safetensors")["model.embed_tokens.weight"])
+    assert_close(echoed(loaded, IDS), reference.logprobs(rounded_copy(tiny_llama, tmp_path / "c", "Q5_1", "F32"), IDS))
 
 
 @pytest.mark.parametrize("kept", [0, 3, 100, 3000, -1000])
