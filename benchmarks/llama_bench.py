@@ -6,7 +6,7 @@ import json
 from pathlib import Path
 
 from benchmarks import llama_cpp
-from benchmarks.workloads import THREADS, Measure
+from benchmarks.workloads import THREADS, Measure, fastest
 
 _SWITCHES = ("--flash-attn", "--run-time-repack")
 """Each that a program has is tried on and off."""
@@ -33,5 +33,4 @@ def at_best_settings(
         work += ["-n", 0, "-gp", f"{depth},{new}"]
     choices = [[(switch, 0), (switch, 1)] for switch in _SWITCHES if switch in usage]
     settings = [[*work, *itertools.chain(*chosen)] for chosen in itertools.product(*choices)]
-    best = max(settings, key=functools.partial(_speed, program))
-    return functools.partial(_speed, program, best)
+    return fastest([functools.partial(_speed, program, each) for each in settings])

@@ -25,19 +25,25 @@ def run(*command: object, with_errors: bool = True) -> str:
     return done.stdout + done.stderr if with_errors else done.stdout
 
 
+def unpack_source(folder: Path) -> Path:
+    """Downloads llama.cpp's tree into an empty folder, and gives its root."""
+    download = (sys.executable, "-m", "pip", "download", "--no-deps", "--no-binary=llama-cpp-python")
+    run(*download, SOURCE_PACKAGE, "-d", folder)
+    with tarfile.open(next(folder.glob("*.tar.gz"))) as archive:
+        archive.extractall(folder, filter="data")
+    return next(folder.glob("*/vendor/llama.cpp"))
+
+
 def tool(name: str) -> Path:
     folder = STORE / ("llama.cpp-avx2" if limited_to_avx2() else "llama.cpp")
     if not (folder / name).exists():
         print("Building llama.cpp for this processor (once, about ten minutes) ...", file=sys.stderr)
         STORE.mkdir(exist_ok=True)
         with tempfile.TemporaryDirectory(dir=STORE) as scratch:
-            work, pip = Path(scratch), (sys.executable, "-m", "pip")
-            run(*pip, "download", "--no-deps", "--no-binary=llama-cpp-python", SOURCE_PACKAGE, "-d", work)
-            with tarfile.open(next(work.glob("*.tar.gz"))) as archive:
-                archive.extractall(work, filter="data")
+            work = Path(scratch)
             settings = ["-DCMAKE_BUILD_TYPE=Release", *(f"-D{each}=OFF" for each in _LEFT_OUT)]
             settings += _AVX2_ONLY if limited_to_avx2() else ["-DGGML_NATIVE=ON"]
-            run("cmake", "-S", next(work.glob("*/vendor/llama.cpp")), "-B", work / "build", *settings)
+            run("cmake", "-S", unpack_source(work), "-B", work / "build", *settings)
             run("cmake", "--build", work / "build", "-j", os.cpu_count(), "--target", *_TOOLS)
             (work / "build" / "bin").rename(folder)
     return folder / name

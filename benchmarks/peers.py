@@ -11,7 +11,7 @@ import numpy as np
 
 from benchmarks import SMOL, STORE, llama_cpp
 from benchmarks import workloads as work
-from benchmarks.workloads import THREADS, Measure, rate, token_ids
+from benchmarks.workloads import THREADS, Measure, fastest, rate, token_ids
 
 _SMALL = SMOL.format("135M")
 _BATCH_SIZES = (1, 4, 16, 32)
@@ -68,8 +68,7 @@ def transformers_score() -> Measure:
 def _at_best_batch_size(embed: Callable[[list[str], int], object]) -> Measure:
     texts = work.mixed_texts()
     embed(texts[:32], 4)
-    measures = [rate(len(texts), functools.partial(embed, texts, size)) for size in _BATCH_SIZES]
-    return max(measures, key=lambda measure: measure())
+    return fastest([rate(len(texts), functools.partial(embed, texts, size)) for size in _BATCH_SIZES])
 
 
 def sentence_transformers() -> Measure:

@@ -9,7 +9,6 @@ from pathlib import Path
 from benchmarks import limits, ours, peers
 from benchmarks.llama_bench import at_best_settings
 from benchmarks.workloads import CLIENTS, DECODE, DEPTH, LENGTHS, Measure
-from pipelines.bundle.instructions import cpu_target
 
 Contender = Callable[[], Measure]
 Programs = Mapping[str, Path | None]
@@ -74,6 +73,7 @@ def _flan(work: str, requests: int, beams: int) -> Row:
 
 _BATCHED = {"llama.cpp F16": peers.llama_batched, **_ctranslate2("float32", new=DECODE, sequences=CLIENTS)}
 _SCORERS = {"CTranslate2 float32": peers.ctranslate2_score, "transformers": peers.transformers_score}
+_EMBEDDERS = {"sentence-transformers": peers.sentence_transformers, "ONNX Runtime": peers.onnx_runtime}
 _SAMPLED = partial(ours.decode, temperature=1.0, top_p=0.9, seed=0)
 
 _OTHER_ROWS = {
@@ -93,6 +93,7 @@ _OTHER_ROWS = {
     "failed-guesses": Row(
         "Sampled text, speculation on", partial(_SAMPLED, speculate=True), [Goal(0.97, {"Speculation off": _SAMPLED})]
     ),
+    "embed": Row("MiniLM, texts of mixed length", ours.embed, [Goal(1.2, _EMBEDDERS)], "texts/s"),
     "t5": _flan("one greedy request", 1, 1),
     "t5-beams": _flan("16 requests with 4 beams", 16, 4),
     "start": Row(
@@ -123,13 +124,6 @@ _OTHER_ROWS = {
 }
 
 
-def _embedding_row() -> Row:
-    embedders = {"sentence-transformers": peers.sentence_transformers}
-    if not cpu_target():  # Nothing holds this one to AVX2.
-        embedders["ONNX Runtime"] = peers.onnx_runtime
-    return Row("MiniLM, texts of mixed length", ours.embed, [Goal(1.2, embedders)], "texts/s")
-
-
 def all_rows(forks: Mapping[str, Path]) -> dict[str, Row]:
     """`forks` are further llama-bench programs, by name."""
     programs = {LLAMA_CPP: None, **forks}
@@ -141,5 +135,4 @@ def all_rows(forks: Mapping[str, Path]) -> dict[str, Row]:
     rows["decode-360m"] = Row("Decode, 360M F16", partial(ours.decode, "360M", "F16"), [medium])
     deep = Goal(1.5, _llama_benches(programs, "135M", "F16", new=DECODE, depth=DEPTH))
     rows["depth"] = Row("Decode at depth 2,048", partial(ours.decode, kind="F16", depth=DEPTH), [deep])
-    rows["embed"] = _embedding_row()
     return rows | _OTHER_ROWS

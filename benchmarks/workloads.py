@@ -2,7 +2,7 @@
 
 import random
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from pydoc_data.topics import topics
 
 from pipelines.machine import usable_cores
@@ -38,6 +38,13 @@ def timed(work: Callable[[], object]) -> Measure:
         return time.perf_counter() - began
 
     return measure
+
+
+def fastest(rates: Sequence[Measure]) -> Measure:
+    """Tries each, and the best two again, so that one lucky or unlucky run does not decide."""
+    first = {measure: measure() for measure in rates}
+    finalists = sorted(rates, key=lambda measure: first[measure])[-2:]
+    return max(finalists, key=lambda measure: first[measure] + measure())
 
 
 def rate(amount: float, work: Callable[[], object]) -> Measure:

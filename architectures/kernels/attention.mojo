@@ -7,8 +7,8 @@ exactly zero: a query's bits depend neither on the queries beside it nor on whic
 
 from std.math import align_down, ceildiv, fma, iota
 
-from .common import FEW_REGISTERS, FloatPtr, Floats, LOWEST, Prefetch, W, exp_nonpositive, on_stack
-from .common import store_up_to, tile_height
+from .common import FEW_REGISTERS, FloatPtr, Floats, LOWEST, W, exp_nonpositive, on_stack
+from .common import prefetch_l2, prefetch_once, store_up_to, tile_height
 from .pages import Heads, MAX_DIM, PAGE, Pages
 
 comptime TILE_ROWS = 6 if FEW_REGISTERS else 8
@@ -40,10 +40,13 @@ struct Queries(ImplicitlyCopyable):
 
 
 @no_inline
-def _multiply_add(
-    target: FloatPtr, left: FloatPtr, right: FloatPtr, stride: Int, depth: Int, height: Int, adds: Bool, ahead: Prefetch
-):
-    """For `height` records, `target[:2 * W] (+)= left[:depth] @ right[:depth, :2 * W]`."""
+def _multiply_add[
+    once: Bool
+](target: FloatPtr, left: FloatPtr, right: FloatPtr, stride: Int, depth: Int, height: Int, adds: Bool, ahead: Int):
+    """For `height` records, `target[:2 * W] (+)= left[:depth] @ right[:depth, :2 * W]`.
+
+    Meanwhile it fetches as much from the address `ahead`, which may be read only `once`.
+    """
     comptime for shape in range(4):
         comptime ROWS = TILE_ROWS if shape == 3 else 1 << shape
         if height == ROWS:
@@ -53,7 +56,10 @@ def _multiply_add(
                     acc[i] = target.unsafe_load[width=W](i // 2 * _RECORD + i % 2 * W)
             for i in range(depth):
                 comptime for line in range(ceildiv(W, 8)):
-                    ahead.fetch_line(ahead.address + i * 8 * W + line * 64)
+                    comptime if once:
+                        prefetch_once(ahead + i * 8 * W + line * 64)
+                    else:
+                        prefetch_l2(ahead + i * 8 * W + line * 64)
                 var low = right.unsafe_load[width=W](i * stride)
                 var high = right.unsafe_load[width=W](i * stride + W)
                 comptime for r in range(ROWS):
@@ -113,13 +119,19 @@ struct Attention(ImplicitlyCopyable):
             var column = (kv_head * self.group + query % self.group) * self.heads.dim
             self.heads.read(records.unsafe_offset(q * _RECORD + _QUERY), row, column, False)
 
+        # A single tile reads a long sequence's pages once, and they would not stay cached until the next step.
+        var once = self.query_count(sequence) <= TILE_ROWS and self.heads.length(sequence) > SEGMENT
         self._clear(sums, SUMS, count)
         for segment in range(align_down(queries.first_key, SEGMENT), queries.end_key, SEGMENT):
             self._clear(records, _RECORD, padded)
             for span in range(segment, min(segment + SEGMENT, queries.end_key), SPAN):
                 for q in range(0, count, TILE_ROWS):
                     var tile = records.unsafe_offset(q * _RECORD)
-                    self._span(tile, sequence, kv_head, queries.first + q, min(TILE_ROWS, count - q), span)
+                    var live = min(TILE_ROWS, count - q)
+                    if once:
+                        self._span[True](tile, sequence, kv_head, queries.first + q, live, span)
+                    else:
+                        self._span[False](tile, sequence, kv_head, queries.first + q, live, span)
             self.merge(sums, records, _RECORD, count)
 
     @always_inline
@@ -157,7 +169,7 @@ struct Attention(ImplicitlyCopyable):
                 store_up_to(self.result.unsafe_offset(head * dim + i), value, dim - i)
 
     @always_inline
-    def _span(self, tile: FloatPtr, sequence: Int, kv_head: Int, first: Int, count: Int, span: Int):
+    def _span[once: Bool](self, tile: FloatPtr, sequence: Int, kv_head: Int, first: Int, count: Int, span: Int):
         """Folds the keys and values of one span into a tile of queries."""
         var start = max(span, align_down(self._first_key(self._position(sequence, first)), PAGE))
         var last_key = self._end_key(sequence, self._position(sequence, first + count - 1)) - 1
@@ -168,8 +180,6 @@ struct Attention(ImplicitlyCopyable):
         var dim = self.heads.dim
         var width = self.pages.width
         var queries = tile.unsafe_offset(_QUERY)
-        # A single tile reads a long sequence's pages once, and they would not stay cached until the next step.
-        var once = self.query_count(sequence) <= TILE_ROWS and self.heads.length(sequence) > SEGMENT
         # Each page of keys or values fetches the one that is read next.
         for page in range(start, end, PAGE):
             var keys = self.pages.keys(sequence, kv_head, page)
@@ -178,8 +188,8 @@ struct Attention(ImplicitlyCopyable):
                 next = self.pages.keys(sequence, kv_head, page + PAGE)
             for i in range(0, PAGE, 2 * W):
                 var scores = tile.unsafe_offset(_SCORES + page - span + i)
-                var ahead = Prefetch(Int(next.unsafe_offset(i * dim)), 0, once)
-                _multiply_add(scores, queries, keys.unsafe_offset(i), PAGE, dim, height, False, ahead)
+                var ahead = Int(next.unsafe_offset(i * dim))
+                _multiply_add[once](scores, queries, keys.unsafe_offset(i), PAGE, dim, height, False, ahead)
         for q in range(count):
             var head = kv_head * self.group + (first + q) % self.group
             var position = self._position(sequence, first + q)
@@ -193,8 +203,8 @@ struct Attention(ImplicitlyCopyable):
             var weights = tile.unsafe_offset(_SCORES + page - span)
             for i in range(0, dim, 2 * W):
                 var mixed = tile.unsafe_offset(i)
-                var ahead = Prefetch(Int(next.unsafe_offset(i * PAGE)), 0, once)
-                _multiply_add(mixed, weights, values.unsafe_offset(i), width, depth, height, True, ahead)
+                var ahead = Int(next.unsafe_offset(i * PAGE))
+                _multiply_add[once](mixed, weights, values.unsafe_offset(i), width, depth, height, True, ahead)
 
     @no_inline
     def _softmax(self, record: FloatPtr, sequence: Int, head: Int, position: Int, span: Int, start: Int, end: Int):

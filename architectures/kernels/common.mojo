@@ -75,17 +75,13 @@ struct Prefetch(TrivialRegisterPassable):
     var once: Bool  # Only one tile will read them, and at once.
 
     @always_inline
-    def fetch_line(self, address: Int):
-        if self.once:
-            prefetch_once(address)
-        else:
-            prefetch_l2(address)
-
-    @always_inline
     def fetch(self, start: Int, size: Int):
         var address = start
         while address < start + size:
-            self.fetch_line(address)
+            if self.once:
+                prefetch_once(address)
+            else:
+                prefetch_l2(address)
             address += 64
 
 

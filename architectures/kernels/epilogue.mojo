@@ -7,26 +7,34 @@ from .panels import HALF, PANEL, STRIPS
 
 @fieldwise_init
 struct Epilogue(ImplicitlyCopyable):
-    var result: FloatPtr  # [rows, outputs]
+    var result: FloatPtr  # [rows, stride]
     var bias: FloatPtr  # [outputs], twice that if gated
-    var residual: FloatPtr  # [rows, outputs]
+    var residual: FloatPtr  # [rows, stride]
     var biased: Bool
     var adds: Bool
     var activation: Int
     var gated: Bool  # A panel's activated low half multiplies its high half.
     var outputs: Int
+    var stride: Int  # More than `outputs` where other matmuls fill the rest of each row
+
+    @always_inline
+    def move_on(mut self, outputs: Int, bias: FloatPtr):
+        """To the next columns of the result."""
+        self.result = self.result.unsafe_offset(self.outputs)
+        self.outputs = outputs
+        self.bias = bias
 
     @always_inline
     def prefetch(self, first_row: Int, rows: Int, panel: Int, panels: Int):
         """Rows lie too far apart for the processor to foresee what `finish` will touch."""
         var width = HALF if self.gated else PANEL
-        var start = first_row * self.outputs + panel * width
+        var start = first_row * self.stride + panel * width
         for _ in range(rows):
             for line in range(panels * width // 16):
                 prefetch_for_write(Int(self.result.unsafe_offset(start + 16 * line)))
                 if self.adds:
                     prefetch_l2(Int(self.residual.unsafe_offset(start + 16 * line)))
-            start += self.outputs
+            start += self.stride
 
     @no_inline
     def finish(self, sums: FloatPtr, first_row: Int, rows: Int, strip: Int):
@@ -52,11 +60,11 @@ struct Epilogue(ImplicitlyCopyable):
         var adds = self.adds
         var result = self.result
         var residual = self.residual
-        var stride = self.outputs
+        var stride = self.stride
         if self.biased:
             bias = load_up_to(self.bias.unsafe_offset(column), count)
             if gated:
-                factor_bias = load_up_to(self.bias.unsafe_offset(stride + column), count)
+                factor_bias = load_up_to(self.bias.unsafe_offset(self.outputs + column), count)
         for r in range(rows):
             var value = activate(sums.unsafe_load[width=W](2 * r * W) + bias, activation)
             if gated:

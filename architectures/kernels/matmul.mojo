@@ -8,7 +8,7 @@ strip and few rows, and is finished while it is hot.
 from std.math import align_up, ceildiv
 
 from .blocks import Packed
-from .common import Prefetch, BytePtr, FEW_REGISTERS, FloatPtr, W, copy, on_stack, raw, tile_height
+from .common import Prefetch, BytePtr, FEW_REGISTERS, FloatPtr, W, copy, on_stack, prefetch_once, raw, tile_height
 from .epilogue import Epilogue
 from .float_tile import FLOAT_RECORD, FLOAT_ROWS, PAIRS_PANELS, float_tile
 from .formats import BLOCK, format_of
@@ -83,7 +83,9 @@ struct Matmul[weight_type: StaticString](ImplicitlyCopyable):
     @always_inline
     def prefetch_start(self, panel: Int):
         """What `stream` will read before its own prefetches catch up."""
-        Prefetch(0, 0, True).fetch(Int(self.weights) + panel * self.panel_bytes, Self.LEAD)
+        var start = Int(self.weights) + panel * self.panel_bytes
+        for address in range(start, start + Self.LEAD, 64):
+            prefetch_once(address)
 
     @no_inline
     def stream(self, staged: BytePtr, low: Int, high: Int):

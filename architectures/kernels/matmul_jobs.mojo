@@ -1,21 +1,16 @@
-"""The linear op, and how its work is cut into jobs.
+"""How a matmul is cut into jobs.
 
 A part is a block of rows and a slice of the panels, and each has a job. Threads never keep quite the
 same pace, so one that runs out of parts joins another's from the far end.
 """
 
-import extensibility
-from extensibility import InputTensor, OutputTensor
 from std.atomic import Atomic
 from std.math import align_up, ceildiv
 
-from .activations import activation_named
-from .common import BytePtr, Scratch, raw
-from .epilogue import Epilogue
+from .common import BytePtr, Scratch
 from .lookahead import Region
 from .streams import stream_in_shares
 from .threads import ThreadPool, Jobs
-from .norm import Norm, norm_named
 from .matmul import MOST_ROWS, Matmul
 
 comptime BLOCK_BYTES = 256 * 1024
@@ -75,7 +70,7 @@ struct _Parts[weight_type: StaticString](Jobs):
 
 
 @no_inline
-def _parallelize[weight_type: StaticString](matmul: Matmul[weight_type], threads: ThreadPool):
+def run_matmul[weight_type: StaticString](matmul: Matmul[weight_type], threads: ThreadPool):
     var streams = matmul.rows <= Matmul[weight_type].ROWS
     threads.note_matrix(Region(Int(matmul.weights), matmul.panels * matmul.panel_bytes), looks_ahead=streams)
     if streams:
@@ -94,47 +89,3 @@ def _parallelize[weight_type: StaticString](matmul: Matmul[weight_type], threads
         parts.taken(part).unsafe_write(Atomic[Int64](0))
     threads.run(parts, count + min(count, threads.size))
     _ = counters^
-
-
-@extensibility.register("pipelines_linear")
-struct LinearOp:
-    @staticmethod
-    def execute[
-        weight_type: StaticString,
-        norm: StaticString,
-        eps: Float32,
-        biased: Bool,
-        activation: StaticString,
-        gated: Bool,
-        adds: Bool,
-    ](
-        result: OutputTensor[dtype=DType.float32, rank=2, ...],
-        x: InputTensor[dtype=DType.float32, rank=2, ...],
-        weights: InputTensor[dtype=DType.uint8, rank=2, ...],
-        # An op has no optional inputs: those of these three that are not used hold anything.
-        norm_weights: InputTensor[dtype=DType.float32, rank=2, ...],
-        bias: InputTensor[dtype=DType.float32, rank=2, ...],
-        residual: InputTensor[dtype=DType.float32, rank=2, ...],
-        threads: InputTensor[dtype=DType.int64, rank=1, ...],
-    ):
-        var epilogue = Epilogue(
-            raw[DType.float32](result.unsafe_ptr()),
-            raw[DType.float32](bias.unsafe_ptr()),
-            raw[DType.float32](residual.unsafe_ptr()),
-            biased,
-            adds,
-            activation_named[activation](),
-            gated,
-            result.dim_size(1),
-        )
-        var matmul = Matmul[weight_type](
-            raw[DType.float32](x.unsafe_ptr()),
-            raw[DType.uint8](weights.unsafe_ptr()),
-            Norm(norm_named[norm](), raw[DType.float32](norm_weights.unsafe_ptr()), eps),
-            epilogue,
-            x.dim_size(0),
-            x.dim_size(1),
-            weights.dim_size(0),
-            weights.dim_size(1),
-        )
-        _parallelize(matmul, ThreadPool(threads))

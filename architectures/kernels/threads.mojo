@@ -169,8 +169,10 @@ struct StartThreadsOp:
     def execute(
         handle: OutputTensor[dtype=DType.int64, rank=1, ...],
         memory: MutableInputTensor[dtype=DType.int64, rank=1, ...],
-    ):
-        comptime assert size_of[_Queue]() + 64 <= _QUEUE_BYTES, "the queue has outgrown the memory that Python gives it"
+    ) raises:
+        comptime assert size_of[_Queue]() + 64 <= _QUEUE_BYTES, "the queue has outgrown its part of the memory"
+        if memory.dim_size(0) * 8 < 8 + _QUEUE_BYTES + HISTORY * size_of[Region]():
+            raise Error("the thread pool's memory is too small")
         var threads = min(Int(memory[0]), parallelism_level())
         var address = Int(memory.unsafe_ptr()) + 8
         _queue(address).unsafe_write(_Queue())

@@ -65,11 +65,11 @@ class Net(ABC):
 
         For a gated matrix, the activated first half of the outputs multiplies the second half.
         """
-        # Only parts that a checkpoint stores in different types stay apart; these have no residual.
-        parts = [
-            self._matmul(x, piece, f"{piece}.bias", norm, activation, residual) for piece in pieces(name, self.tensors)
-        ]
-        return parts[0] if len(parts) == 1 else ops.concat(parts, axis=-1)
+        names = pieces(name, self.tensors)
+        if len(names) == 1:
+            return self._matmul(x, name, f"{name}.bias", norm, activation, residual)
+        assert residual is None
+        return self._joined_matmuls(x, names, norm, activation)
 
     def attention(self, rows: Value, name: str) -> Value:
         """Rows hold queries, keys and values; for a layer that sees the source, only queries."""
@@ -96,7 +96,11 @@ class Net(ABC):
     def _matmul(
         self, x: Value, name: str, bias: str, norm: str | None, activation: str | None, residual: Value | None
     ) -> Value:
-        """One piece of `linear`. The bias is used if the model has a tensor of that name."""
+        """`linear` for a matrix of one type. The bias is used if the model has a tensor of that name."""
+
+    @abstractmethod
+    def _joined_matmuls(self, x: Value, names: list[str], norm: str | None, activation: str | None) -> Value:
+        """`linear` for a matrix whose two or three pieces have different types."""
 
     @abstractmethod
     def _attention(self, rows: Value, layer: Attention, place: Place) -> Value: ...

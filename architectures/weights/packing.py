@@ -94,6 +94,11 @@ def make_tensor(recipe: Recipe, checkpoint: Mapping[str, Stored]) -> np.ndarray:
 def _part_rows(name: str, stored: Stored, spec: Matrix, dtype: str) -> np.ndarray:
     if stored.dtype == dtype and not spec.transposed:
         return stored.rows()
+    if not WEIGHT_TYPES[dtype].writable:
+        raise CheckpointError(
+            f"tensor {name} is kept as {dtype.upper()}, which we can read but not write; "
+            "to replace it, load the model with the encoding float32, q8_0 or q4_0"
+        )
     try:
         if spec.transposed:
             return quantize(stored.floats().T, dtype)

@@ -20,6 +20,8 @@ MATMULS = dict.fromkeys(WEIGHT_TYPES, _PLAIN) | {
     "float16": {"norm": "none", "biased": False, "activation": "gelu_tanh", "gated": False, "adds": True},
     "q8_0": {"norm": "none", "biased": True, "activation": "relu", "gated": True, "adds": False},
 }
+JOINED = {"three": {"q5_0": 45, "float16": 7, "q8_0": 70}, "two": {"q5_0": 33, "q8_0": 1, "float16": 0}}
+"""Each piece's type and outputs."""
 ATTENTIONS = {
     "causal": {"dim": 64, "causal": True, "window": 0, "rotates": True, "biased": False},
     "window": {"dim": 22, "causal": True, "window": 37, "rotates": True, "biased": False},
@@ -62,6 +64,13 @@ def compile_all(target, path, *weight_types):
         inputs = [_vector("ids"), _matrix("table", "uint8"), _matrix("base")]
         settings = {"weight_type": name, "shift": 2, "scale": 0.5, "adds": True}
         _add(module, kernels, f"embedding_{name}", "embedding", inputs, settings)
+    for name, pieces in JOINED.items():
+        inputs = [_matrix("x"), *(_matrix(dtype, "uint8") for dtype in pieces)]
+        inputs += map(_matrix, ("bias0", "bias1", "bias2", "norm"))
+        settings = {"norm": "none", "eps": EPS, "biased": True, "activation": "relu"}
+        for number, (dtype, outputs) in enumerate(pieces.items()):
+            settings |= {f"type{number}": dtype, f"outputs{number}": outputs}
+        _add(module, kernels, f"joined_{name}", "joined_linear", inputs, settings)
     for name, settings in ATTENTIONS.items():
         inputs = [Input("float32", ("pages", "layers", "heads", 2, "size"), mutable=True), _matrix("rows")]
         inputs += [_vector("offsets"), _vector("lengths"), _matrix("table", "int32")]

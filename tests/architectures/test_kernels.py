@@ -22,7 +22,7 @@ from kvcache.params import PAGE_SIZE, PageSpec
 from pipelines.atomic import staged_file
 from pipelines.machine import processor
 from tests.architectures import kernel_graphs
-from tests.architectures.kernel_graphs import ATTENTIONS, EPS, MATMULS
+from tests.architectures.kernel_graphs import ATTENTIONS, EPS, JOINED, MATMULS
 from tests.support import CACHE, ROOT
 from tests.support.gguf_files import Type, random_blocks
 from tests.support.reference import rounded_to_int8
@@ -98,6 +98,23 @@ def test_matmul(call, dtype, rows, inputs, outputs):
     np.testing.assert_allclose(found, y + residual * settings["adds"], atol=3e-5, rtol=3e-5)
     last = call(f"linear_{dtype}", (1, outputs), x[-1:], packed, norm, bias, residual[-1:], threads=1)
     assert np.array_equal(last, found[-1:])
+
+
+@pytest.mark.parametrize("name", JOINED)
+@pytest.mark.parametrize("rows", [1, 5, 110])
+def test_joined_matmuls(call, name, rows):
+    rng = np.random.default_rng(rows)
+    x, matrices, biases, expected = normal(rng, rows, 70), [], [], []
+    for dtype, outputs in JOINED[name].items():
+        packed, weights = random_matrix(rng, dtype, max(outputs, 1), 70)
+        bias = normal(rng, 1, len(weights))
+        y = rounded_to_int8(x, 32) if WEIGHT_TYPES[dtype].quantized else x
+        matrices.append(packed)
+        biases.append(bias)
+        expected.append(np.maximum(y @ weights.T + bias, 0)[:, :outputs])
+    expected = np.concatenate(expected, axis=1)
+    found = call(f"joined_{name}", expected.shape, x, *matrices, *biases, normal(rng, 1, 1))
+    np.testing.assert_allclose(found, expected, atol=3e-5, rtol=3e-5)
 
 
 @pytest.mark.parametrize("dtype", [name for name, each in WEIGHT_TYPES.items() if each.quantized and name != "q8_0"])

@@ -8,6 +8,9 @@ from huggingface_hub import snapshot_download
 from safetensors.numpy import load_file
 
 import pipelines
+from architectures.errors import CheckpointError
+from architectures.weights.checkpoint import Stored
+from architectures.weights.packing import make_tensor
 from architectures.weights.types import WEIGHT_TYPES
 from pipelines.bundle.resolve import resolve
 from pipelines.options import LoadOptions
@@ -156,6 +159,14 @@ def test_new_weights_are_not_rounded_to_a_files_type(tiny_llama, tmp_path):
 
     loaded.set_input_embeddings(load_file(tiny_llama / "model.safetensors")["model.embed_tokens.weight"])
     assert_close(echoed(loaded, IDS), reference.logprobs(rounded_copy(tiny_llama, tmp_path / "c", "Q5_1", "F32"), IDS))
+
+
+def test_new_weights_for_a_type_that_we_cannot_write_are_refused(tmp_path):
+    path, widened = mixed_gguf(tmp_path)
+    recipe = resolve(str(path), LoadOptions()).weights.recipes["embeddings"]
+    name = "model.embed_tokens.weight"
+    with pytest.raises(CheckpointError, match=r"is kept as Q6_K.*encoding float32"):
+        make_tensor(recipe, {name: Stored.of(load_file(widened / "model.safetensors")[name])})
 
 
 @pytest.mark.parametrize("kept", [0, 3, 100, 3000, -1000])

@@ -42,6 +42,9 @@ class PaddedNet(Net):
     def outputs(self, results: list[Value]) -> list[Value]:
         return [*results, *(ops.stack(self._kept[group]) for group in sorted(self._kept))]
 
+    def _joined_matmuls(self, x: Value, names: list[str], norm: str | None, activation: str | None) -> Value:
+        return ops.concat([self._matmul(x, name, f"{name}.bias", norm, activation, None) for name in names], axis=-1)
+
     def _attention(self, rows: Value, layer: Attention, place: Place) -> Value:
         if layer.sees == "source":
             source = self.inputs[f"source.{place.group}"].tensor

@@ -70,6 +70,24 @@ class PagedNet(Net):
             adds=residual is not None,
         )
 
+    def _joined_matmuls(self, x: Value, names: list[str], norm: str | None, activation: str | None) -> Value:
+        biased = f"{names[0]}.bias" in self.tensors
+        outputs = [self.tensors[name].shape[0] for name in names]
+        if len(names) == 2:  # The op always takes three.
+            names, outputs = [*names, names[-1]], [*outputs, 0]
+        biases = [self._optional(f"{name}.bias" if biased else None) for name in names]
+        return self._call(
+            "joined_linear",
+            [x, *map(self._packed, names), *biases, self._optional(norm), self._threads],
+            [x.shape[0], sum(outputs)],
+            **{f"type{i}": self.tensors[name].dtype for i, name in enumerate(names)},
+            **{f"outputs{i}": count for i, count in enumerate(outputs)},
+            norm=self.config.norm if norm else "none",
+            eps=self._eps,
+            biased=biased,
+            activation=activation or "none",
+        )
+
     def _attention(self, rows: Value, layer: Attention, place: Place) -> Value:
         if layer.sees == "source":
             batch = ["source_offsets", "source_lengths", f"source_table.{place.group}"]
