@@ -1,6 +1,8 @@
 PYTHON ?= python3
 VENV ?= .venv
 PROMPT ?= Why is the sky blue? Answer briefly.
+# Most of the tests' time is compiling, which keeps one core busy.
+WORKERS ?= --numprocesses 2 --dist loadfile
 BIN := $(VENV)/bin
 INSTALL := $(BIN)/python -m pip install --quiet --constraint constraints.txt
 
@@ -16,7 +18,7 @@ run: $(VENV)/.run
 	$(BIN)/pipelines generate --prompt "$$PIPELINES_PROMPT"
 
 test: $(VENV)/.dev
-	$(BIN)/pytest $(ARGS)
+	$(BIN)/pytest $(WORKERS) $(ARGS)
 
 test-all: $(VENV)/.dev
 	$(BIN)/pytest -m "" $(ARGS)

@@ -1,7 +1,7 @@
 """What every family's config has in common."""
 
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any, ClassVar, Literal, Self
 
 from architectures.errors import CheckpointError
@@ -13,7 +13,7 @@ HubConfig = Mapping[str, Any]
 NOT_IN_GRAPH = {"in_graph": False}
 """Field metadata for values that only shape the weights, so that they share a compiled graph."""
 
-MAX_HEAD_DIM = 256
+MAX_HEAD_DIM = 512
 UNBOUNDED = 1 << 24
 """The `max_positions` of a config that names no limit and needs none."""
 _ACTIVATIONS = {
@@ -25,6 +25,21 @@ _ACTIVATIONS = {
     "gelu_fast": "gelu_tanh",
     "gelu_pytorch_tanh": "gelu_tanh",
 }
+
+
+@dataclass(frozen=True, kw_only=True)
+class ScoreHead:
+    """Turns a text's states into a logit for each label: pooling, perhaps a dense layer and a norm, then a matrix.
+
+    Their tensors are `host.pooler.dense`, `host.pooler.norm` and `host.classifier`.
+    """
+
+    pooling: str = "cls"
+    activation: str | None = None
+    """That of the dense layer, if there is one."""
+    normalizes: bool = False
+    skipped_id: int | None = None
+    """A token that is not pooled at the end of a text."""
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -45,6 +60,12 @@ class ModelConfig:
     norm_eps: float
     activation: str
     max_positions: int = field(metadata=NOT_IN_GRAPH)
+    logit_scale: float = 1.0
+    logit_cap: float = 0.0
+    """A soft bound on the logits; 0 for none."""
+    labels: tuple[str, ...] = field(default=(), metadata=NOT_IN_GRAPH)
+    """Those of a classification head."""
+    label_activation: Literal["softmax", "sigmoid", "identity"] = field(default="sigmoid", metadata=NOT_IN_GRAPH)
 
     def __post_init__(self) -> None:
         sizes = ("hidden_size", "intermediate_size", "layers", "heads", "kv_heads", "head_dim", "max_positions")
@@ -55,8 +76,7 @@ class ModelConfig:
             raise CheckpointError(f"a vocabulary of {self.vocab_size} is under the minimum of {TOP_SCORES}")
         if self.heads % self.kv_heads:
             raise CheckpointError(f"{self.heads} attention heads do not divide among {self.kv_heads} KV heads")
-        if self.head_dim > MAX_HEAD_DIM:
-            raise CheckpointError(f"head_dim {self.head_dim} is not supported; the most is {MAX_HEAD_DIM}")
+        check_head_dim(self.head_dim)
 
     @property
     def bounded(self) -> bool:
@@ -68,16 +88,61 @@ class ModelConfig:
         return 0
 
     @property
-    def score_head(self) -> str | None:
-        """If the weights include a head that gives a text one score, the activation inside it."""
+    def short_positions(self) -> int:
+        """With long RoPE, the longest context for the table `rope`. A longer one takes `host.long_rope`."""
+        return 0
+
+    @property
+    def score_head(self) -> ScoreHead | None:
+        """If the weights include a classification head."""
         return None
 
     def without_score_head(self) -> Self:
-        return self
+        return replace(self, labels=())
 
     def position_ids(self, tokens: Sequence[int]) -> Sequence[int] | None:
         """Those of a whole text, unless they simply count from zero."""
         return None
+
+
+def check_head_dim(size: int) -> None:
+    if size > MAX_HEAD_DIM:
+        raise CheckpointError(f"head_dim {size} is not supported; the most is {MAX_HEAD_DIM}")
+
+
+def parse_sizes(hub: HubConfig) -> dict[str, Any]:
+    """The fields of `ModelConfig` that most families spell alike."""
+    heads = hub["num_attention_heads"]
+    return {
+        "vocab_size": hub["vocab_size"],
+        "hidden_size": hub["hidden_size"],
+        "intermediate_size": hub["intermediate_size"],
+        "layers": hub["num_hidden_layers"],
+        "heads": heads,
+        "kv_heads": hub.get("num_key_value_heads") or heads,
+        "head_dim": hub.get("head_dim") or hub["hidden_size"] // heads,
+        "max_positions": hub["max_position_embeddings"],
+    }
+
+
+def parse_labels(hub: HubConfig) -> dict[str, Any]:
+    """The fields of a sequence classifier, or none. Its activation is that of transformers' pipeline."""
+    if not any(name.endswith("ForSequenceClassification") for name in hub.get("architectures") or ()):
+        return {}
+    names = {int(number): str(name) for number, name in hub["id2label"].items()}
+    labels = tuple(names.get(number, f"LABEL_{number}") for number in range(len(names)))
+    if len(set(labels)) < len(labels):  # Scores are given by name.
+        labels = tuple(f"{label} ({number})" for number, label in enumerate(labels))
+    problem = hub.get("problem_type")
+    if problem == "regression":
+        return {"labels": labels, "label_activation": "identity"}
+    exclusive = len(labels) > 1 and problem != "multi_label_classification"
+    return {"labels": labels, "label_activation": "softmax" if exclusive else "sigmoid"}
+
+
+def full_layers(hub: HubConfig) -> tuple[int, ...]:
+    """The layers to which a window does not apply."""
+    return tuple(i for i, kind in enumerate(hub.get("layer_types") or ()) if kind == "full_attention")
 
 
 def parse_activation(name: str) -> str:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import re
 from collections.abc import Callable, Collection
 from dataclasses import dataclass, replace
 from typing import TYPE_CHECKING, Any, Generic, Literal, TypeVar
@@ -15,14 +16,24 @@ if TYPE_CHECKING:  # It imports MAX's graph builder, which a start from a bundle
 
 Kind = Literal["decoder", "seq2seq", "encoder"]
 Config = TypeVar("Config", bound=ModelConfig)
+_DECODER_PREFIX = re.compile(r"^(language_model\.model\.|(model\.)?language_model\.|(?=embed_tokens|layers\.|norm\.))")
 
 
 def _as_stored(names: Collection[str]) -> dict[str, str]:
     return {name: name for name in names}
 
 
+def decoder_names(names: Collection[str]) -> dict[str, str]:
+    """As a causal language model spells them, although it was saved without its head or within a multimodal model."""
+    return {_DECODER_PREFIX.sub("model.", name.replace("language_model.lm_head", "lm_head")): name for name in names}
+
+
 def with_own_head(config: Any, names: tuple[str, ...]) -> Any:
     return replace(config, tied=False)
+
+
+def without_own_head(config: Any) -> Any:
+    return replace(config, tied=True)
 
 
 def with_own_tensors(config: Any, names: tuple[str, ...]) -> Any:
@@ -45,6 +56,8 @@ class Architecture(Generic[Config]):
     """The embeddings' name, then the tensors that may be tied to them, in the order that they stand in for them."""
     untie: Callable[[Config, tuple[str, ...]], Config] = with_own_head
     """The config of a checkpoint in which these tied tensors have values of their own."""
+    spare: Callable[[Config], Collection[str]] = lambda config: ()
+    """Tensors that a checkpoint may hold to no effect."""
 
     @property
     def kind(self) -> Kind:

@@ -12,7 +12,7 @@ from architectures.weights.checkpoint import Stored
 
 # Older releases of transformers saved constants among the weights. BERT's pooler serves only its heads.
 _WITHOUT_EFFECT = re.compile(
-    r"(position_ids|token_type_ids|inv_freq|\.attn\.bias|\.masked_bias|coder\.version)$"
+    r"(position_ids|token_type_ids|inv_freq|\.(attn|attention)\.bias|\.masked_bias|coder\.version)$"
     r"|(^|\.)pooler\.|EncDecAttention\.relative_attention_bias"
 )
 _ADAPTER = re.compile(r"\.(lora_[AB]|lora_embedding_[AB]|base_layer|ia3_l)\b")
@@ -40,9 +40,15 @@ def match_tensors(architecture: Architecture[Any], config: ModelConfig, stored: 
         copies = [name for name in tied if spellings[name] != shared]
         if differing := tuple(name for name in copies if not stored[spellings[name]].equals(stored[shared])):
             config = architecture.untie(config, differing)
-    used = {spellings.get(name) for name in (*_sources(architecture, config), *tied)}
+    used = {spellings.get(name) for name in (*_sources(architecture, config), *tied, *architecture.spare(config))}
     unused = [name for name in stored if name not in used and not _WITHOUT_EFFECT.search(name)]
     return Match(config, {name: stored[spelling] for name, spelling in spellings.items()}, sorted(unused))
+
+
+def has_tensors(architecture: Architecture[Any], config: ModelConfig, stored: Mapping[str, Stored]) -> bool:
+    """Whether all that the config calls for are there, in their shapes."""
+    found = {name: stored[spelling].shape for name, spelling in architecture.names(stored).items()}
+    return all(spec.sources.items() <= found.items() for spec in architecture.weights(config).values())
 
 
 def _sources(architecture: Architecture[Any], config: ModelConfig) -> set[str]:

@@ -5,3 +5,4 @@ from pathlib import Path
 STORE = Path(__file__).parent.parent / ".bench_cache"
 """Built peers and converted models."""
 SMOL = "HuggingFaceTB/SmolLM2-{}-Instruct"
+GRANITE = "ibm-granite/granite-4.0-350m"

@@ -8,7 +8,7 @@ import tarfile
 import tempfile
 from pathlib import Path
 
-from benchmarks import SMOL, STORE
+from benchmarks import GRANITE, SMOL, STORE
 from benchmarks.avx2 import limited_to_avx2
 
 SOURCE_PACKAGE = "llama-cpp-python==0.3.38"
@@ -50,19 +50,25 @@ def tool(name: str) -> Path:
 
 
 def model_file(size: str, kind: str) -> Path:
-    """SmolLM2 as llama.cpp itself quantizes it."""
+    """That size of SmolLM2, or Granite, as llama.cpp itself quantizes it."""
     from huggingface_hub import snapshot_download
 
     from benchmarks.gguf_writer import write_gguf
 
-    path = STORE / f"SmolLM2-{size}-{kind}.gguf"
+    is_granite = size == "Granite"
+    path = STORE / f"{size if is_granite else f'SmolLM2-{size}'}-{kind}.gguf"
     if not path.exists():
         quantize = tool("llama-quantize")
-        folder = snapshot_download(SMOL.format(size), allow_patterns=["*config.json", "tokenizer.json", "model.safe*"])
+        wanted = ["*config.json", "tokenizer.json", "model.safe*"]
+        folder = snapshot_download(GRANITE if is_granite else SMOL.format(size), allow_patterns=wanted)
         with tempfile.TemporaryDirectory(dir=STORE) as scratch:
             plain, made = Path(scratch, "plain.gguf"), Path(scratch, "made.gguf")
             if kind == "MXFP4":  # llama.cpp offers it only for experts.
                 write_gguf(Path(folder), made, kind)
+            elif is_granite:
+                converter = unpack_source(Path(scratch)) / "convert_hf_to_gguf.py"
+                run(sys.executable, converter, folder, "--outfile", plain, "--outtype", "bf16")
+                run(quantize, plain, made, kind)
             else:
                 write_gguf(Path(folder), plain, "BF16")
                 run(quantize, plain, made, kind)

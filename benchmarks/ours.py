@@ -160,9 +160,9 @@ def compile_one_op() -> Measure:
     return first_output(sys.executable, "-c", _ONE_OP, empty_caches=True)
 
 
-def embed() -> Measure:
-    model, texts = pipelines.load(work.MINILM), work.mixed_texts()
-    return rate(len(texts), lambda: model.embed(texts))
+def embed(name: str = work.MINILM) -> Measure:
+    model, texts = pipelines.load(name), work.mixed_texts(work.TEXT_COUNTS[name])
+    return rate(len(texts), lambda: model.embed(texts, pooling="mean"))
 
 
 def translate(requests: int, beams: int) -> Measure:

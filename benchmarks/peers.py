@@ -65,19 +65,19 @@ def transformers_score() -> Measure:
     return rate(work.PREFILL, lambda: model(ids, use_cache=False).logits.log_softmax(-1).max(-1))
 
 
-def _at_best_batch_size(embed: Callable[[list[str], int], object]) -> Measure:
-    texts = work.mixed_texts()
-    embed(texts[:32], 4)
+def _at_best_batch_size(embed: Callable[[list[str], int], object], name: str = work.MINILM) -> Measure:
+    texts = work.mixed_texts(work.TEXT_COUNTS[name])
+    embed(texts[:16], 4)
     return fastest([rate(len(texts), functools.partial(embed, texts, size)) for size in _BATCH_SIZES])
 
 
-def sentence_transformers() -> Measure:
+def sentence_transformers(name: str = work.MINILM) -> Measure:
     import torch
     from sentence_transformers import SentenceTransformer
 
     torch.set_num_threads(THREADS)
-    model = SentenceTransformer(work.MINILM, device="cpu")
-    return _at_best_batch_size(lambda texts, size: model.encode(texts, batch_size=size))
+    model = SentenceTransformer(name, device="cpu")
+    return _at_best_batch_size(lambda texts, size: model.encode(texts, batch_size=size), name)
 
 
 def onnx_runtime() -> Measure:

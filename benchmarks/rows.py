@@ -8,14 +8,18 @@ from pathlib import Path
 
 from benchmarks import limits, ours, peers
 from benchmarks.llama_bench import at_best_settings
-from benchmarks.workloads import CLIENTS, DECODE, DEPTH, LENGTHS, Measure
+from benchmarks.workloads import CLIENTS, DECODE, DEPTH, LENGTHS, MODERNBERT, Measure
 
 Contender = Callable[[], Measure]
 Programs = Mapping[str, Path | None]
 
 LLAMA_CPP = "llama.cpp"
-_FILES = {"135M": ("F16", "Q8_0", "Q4_0", "Q4_K_M"), "1.7B": ("F16", "Q4_K_M", "Q5_K_M", "IQ4_XS")}
-_DECODE_TARGETS = {"135M": 1.25, "1.7B": 1.05}
+_FILES = {
+    "135M": ("F16", "Q8_0", "Q4_0", "Q4_K_M"),
+    "1.7B": ("F16", "Q4_K_M", "Q5_K_M", "IQ4_XS"),
+    "Granite": ("F16", "Q4_K_M"),
+}
+_DECODE_TARGETS = {"135M": 1.25, "1.7B": 1.05, "Granite": 1.05}
 _OVER_LLAMA_CPP = {"prefill-135m-f16": 1.4, "prefill-135m-q8_0": 1.8, "prefill-135m-q4_0": 1.5, "decode-135m-q8_0": 1.5}
 """Higher targets, beside llama.cpp alone."""
 _CTRANSLATE2_PRECISIONS = {"prefill-135m-f16": "float32", "prefill-135m-q8_0": "int8"}
@@ -94,6 +98,12 @@ _OTHER_ROWS = {
         "Sampled text, speculation on", partial(_SAMPLED, speculate=True), [Goal(0.97, {"Speculation off": _SAMPLED})]
     ),
     "embed": Row("MiniLM, texts of mixed length", ours.embed, [Goal(1.2, _EMBEDDERS)], "texts/s"),
+    "modernbert": Row(
+        "ModernBERT, texts of mixed length",
+        partial(ours.embed, MODERNBERT),
+        [Goal(1.2, {"sentence-transformers": partial(peers.sentence_transformers, MODERNBERT)})],
+        "texts/s",
+    ),
     "t5": _flan("one greedy request", 1, 1),
     "t5-beams": _flan("16 requests with 4 beams", 16, 4),
     "start": Row(

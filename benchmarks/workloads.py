@@ -12,10 +12,12 @@ Measure = Callable[[], float]
 
 THREADS = usable_cores()
 PREFILL, DECODE, DEPTH, CLIENTS = 512, 128, 2048, 16
-LENGTHS = {"135M": (PREFILL, DECODE), "360M": (PREFILL, DECODE), "1.7B": (192, 32)}
-"""For each size of SmolLM2, the tokens of a prefill and of a run of decoding."""
+LENGTHS = {"135M": (PREFILL, DECODE), "360M": (PREFILL, DECODE), "1.7B": (192, 32), "Granite": (256, 64)}
+"""For each size of SmolLM2, and for Granite, the tokens of a prefill and of a run of decoding."""
 FLAN, FLAN_IN, FLAN_OUT = "google/flan-t5-small", 115, 64
 MINILM = "sentence-transformers/all-MiniLM-L6-v2"
+MODERNBERT = "answerdotai/ModernBERT-base"
+TEXT_COUNTS = {MINILM: 256, MODERNBERT: 40}
 PROSE = " ".join(" ".join(topics[name] for name in ("types", "specialnames")).split())
 """From the reference manual that ships with Python."""
 

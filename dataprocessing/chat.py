@@ -62,9 +62,11 @@ class ChatTemplate:
         except jinja2.TemplateSyntaxError as error:
             raise BrokenTemplateError(f"line {error.lineno}: {error.message}") from error
 
-    def render(self, messages: Sequence[Message]) -> str:
+    def render(self, messages: Sequence[Mapping[str, object]], *, opens_reply: bool = True) -> str:
         """The text to which the assistant's next turn is appended. The messages have been checked."""
         try:
-            return self._template.render(messages=messages, add_generation_prompt=True, tools=None, documents=None)
+            return self._template.render(
+                messages=messages, add_generation_prompt=opens_reply, tools=None, documents=None
+            )
         except Exception as error:  # A template is a program, and may raise anything.
             raise InputError(f"the model's chat template refused these messages: {error}") from error

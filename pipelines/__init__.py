@@ -25,10 +25,11 @@ if TYPE_CHECKING:
     from pipelines.library.loading import export, load
     from pipelines.library.sequence import ForwardResult, Sequence
     from pipelines.library.text_encoder import TextEncoder
-    from pipelines.runtime.results import Completion, Logprobs, Ranked, Score, Timing, Usage
+    from pipelines.runtime.results import Classification, Completion, Logprobs, Ranked, Score, Timing, Usage
     from pipelines.serve.replicas import ray_application
 
 __all__ = [
+    "Classification",
     "Completion",
     "EmbeddingModel",
     "ForwardResult",
@@ -51,7 +52,7 @@ _HOMES = {
     "library.embedding_model": ("EmbeddingModel",),
     "library.language_model": ("LanguageModel", "Stream"),
     "library.loading": ("export", "load"),
-    "runtime.results": ("Completion", "Logprobs", "Ranked", "Score", "Timing", "Usage"),
+    "runtime.results": ("Classification", "Completion", "Logprobs", "Ranked", "Score", "Timing", "Usage"),
     "library.sequence": ("ForwardResult", "Sequence"),
     "library.text_encoder": ("TextEncoder",),
     "serve.replicas": ("ray_application",),

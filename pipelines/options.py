@@ -1,4 +1,4 @@
-"""The options of loading, generating, embedding and reranking, each declared once. Light enough for `--help`."""
+"""The options of loading, generating, embedding and so on, each declared once. Light enough for `--help`."""
 
 import os
 from collections.abc import Mapping, Sequence
@@ -25,6 +25,7 @@ from pipelines.errors import OptionError
 
 DEFAULT_MODEL = "HuggingFaceTB/SmolLM2-360M-Instruct"
 DEFAULT_EMBEDDING_MODEL = "sentence-transformers/all-MiniLM-L6-v2"
+DEFAULT_CLASSIFIER = "distilbert/distilbert-base-uncased-finetuned-sst-2-english"
 ENCODINGS = ("auto", *(name for name, weight_type in WEIGHT_TYPES.items() if weight_type.writable))
 MAX_LOGPROBS = 20
 
@@ -32,6 +33,7 @@ COMPLETIONS_ROUTE = "/v1/completions"
 CHAT_ROUTE = "/v1/chat/completions"
 EMBEDDINGS_ROUTE = "/v1/embeddings"
 RERANK_ROUTE = "/v1/rerank"
+CLASSIFY_ROUTE = "/classify"
 _ROUTES = (COMPLETIONS_ROUTE, CHAT_ROUTE)
 _NOT_IN_CHAT_COMMAND = ("generate", *_ROUTES)
 _PLAIN_PROMPTS = ("generate", COMPLETIONS_ROUTE)
@@ -207,3 +209,9 @@ class EmbeddingOptions(Options):
 class RerankOptions(Options):
     top_n: int | None = option(Whole(1), "Give only this many of the best documents.")
     truncate: bool = option(Switch(), "Cut an over-long pair to fit; one that is not cut is refused.", default=True)
+    instruction: str | None = option(Text(), "What makes a document relevant; replaces the model's default prompt.")
+
+
+@dataclass(frozen=True, kw_only=True)
+class ClassifyOptions(Options):
+    truncate: bool = option(Switch(), "Cut an over-long item to fit; one that is not cut is refused.", default=True)

@@ -33,7 +33,8 @@ def python_names():
         yield f"python {name}"
         fields = dataclasses.fields(value) if dataclasses.is_dataclass(value) else ()
         yield from (f"python {name}.{field.name}" for field in fields)
-        for key, member in vars(value).items():
+        owners = [owner for owner in value.__mro__ if owner.__module__.startswith("pipelines")]
+        for key, member in (item for owner in owners for item in vars(owner).items()):
             if not key.startswith("_"):
                 yield from call(f"{name}.{key}", member) if callable(member) else [f"python {name}.{key}"]
     for kind, options in (("load", LoadOptions), ("generate", GenerationOptions)):

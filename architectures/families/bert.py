@@ -9,7 +9,15 @@ from typing import TYPE_CHECKING, Self
 
 import numpy as np
 
-from architectures.config import NOT_IN_GRAPH, HubConfig, ModelConfig, parse_activation, require
+from architectures.config import (
+    NOT_IN_GRAPH,
+    HubConfig,
+    ModelConfig,
+    ScoreHead,
+    parse_activation,
+    parse_labels,
+    require,
+)
 from architectures.family import Architecture
 from architectures.layers.specs import Attention, Layers
 from architectures.weights.positions import relative_bias
@@ -46,18 +54,18 @@ class BertConfig(ModelConfig):
     padding_id: int | None = field(default=None, metadata=NOT_IN_GRAPH)
     """Where set, positions are numbered from the one after it."""
     scorer: str | None = field(default=None, metadata=NOT_IN_GRAPH)
-    """For a cross-encoder, the activation inside its scoring head."""
+    """For a classifier or a cross-encoder, the activation inside its head."""
 
     @property
     def segment_count(self) -> int:
         return self.segment_types
 
     @property
-    def score_head(self) -> str | None:
-        return self.scorer
+    def score_head(self) -> ScoreHead | None:
+        return ScoreHead(activation=self.scorer) if self.scorer else None
 
     def without_score_head(self) -> Self:
-        return replace(self, scorer=None)
+        return replace(self, scorer=None, labels=())
 
     def position_ids(self, tokens: Sequence[int]) -> Sequence[int] | None:
         """In RoBERTa's numbering, a padding token that is typed in the text takes no position."""
@@ -81,10 +89,10 @@ def parse(hub: HubConfig) -> BertConfig:
             "layer_norm_eps": 1e-12,
         }
     padding_id = None if family in ("bert", "distilbert") else hub["pad_token_id"]
-    classifies = any(name.endswith("ForSequenceClassification") for name in hub.get("architectures") or ())
-    scores = classifies and len(hub["id2label"]) == 1
+    labels = parse_labels(hub)
     head_activation = "relu" if family == "distilbert" else "tanh"
     return BertConfig(
+        **labels,
         vocab_size=hub["vocab_size"],
         hidden_size=hub["hidden_size"],
         intermediate_size=hub["intermediate_size"],
@@ -98,7 +106,7 @@ def parse(hub: HubConfig) -> BertConfig:
         segment_types=0 if family in ("distilbert", "mpnet") else hub["type_vocab_size"],
         relative_buckets=hub["relative_attention_num_buckets"] if family == "mpnet" else 0,
         padding_id=padding_id,
-        scorer=head_activation if scores else None,
+        scorer=head_activation if labels else None,
     )
 
 
@@ -137,9 +145,14 @@ def weights(c: BertConfig) -> dict[str, Spec]:
         specs |= linear(f"{i}.up", {f"{layer}.intermediate.dense": inner}, hidden, bias=True)
         specs |= linear(f"{i}.down", {f"{layer}.output.dense": hidden}, inner, bias=True)
         specs[f"{i}.mlp_norm"] = layer_norm(f"{layer}.output.LayerNorm", hidden)
-    if c.scorer:
-        specs |= host_linear("pooler.dense", hidden, hidden) | host_linear("classifier", 1, hidden)
-    return specs
+    return specs | head_weights(c)
+
+
+def head_weights(c: BertConfig) -> dict[str, Spec]:
+    if not c.scorer:
+        return {}
+    outputs = len(c.labels) or 1  # Before bundle format 4, a head had one output and no label.
+    return host_linear("pooler.dense", c.hidden_size, c.hidden_size) | host_linear("classifier", outputs, c.hidden_size)
 
 
 def layers(c: BertConfig) -> Layers:
@@ -151,7 +164,10 @@ def encode(net: Net, c: BertConfig) -> Value:
     x = net.embed("embeddings", net.tokens)
     if c.segment_types:
         x = net.embed("segments", net.segments, onto=x)
-    x = net.norm(net.embed("positions", net.positions, onto=x), "norm")
+    return blocks(net, c, net.norm(net.embed("positions", net.positions, onto=x), "norm"))
+
+
+def blocks(net: Net, c: BertConfig, x: Value) -> Value:
     for i in range(c.layers):
         mixed = net.attention(net.linear(x, f"{i}.qkv"), f"{i}.attention")
         x = net.norm(net.linear(mixed, f"{i}.out", residual=x), f"{i}.attention_norm")

@@ -1,19 +1,31 @@
-"""Llama, and the families that differ from it by a setting: Mistral, Qwen2 and Qwen3."""
+"""Llama, and the families that differ from it by a setting: Mistral, Qwen2, Qwen3 and SmolLM3."""
 
 from __future__ import annotations
 
 from dataclasses import dataclass, field
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
-from architectures.config import NOT_IN_GRAPH, HubConfig, ModelConfig, parse_activation, require
+from architectures.config import (
+    NOT_IN_GRAPH,
+    HubConfig,
+    ModelConfig,
+    ScoreHead,
+    full_layers,
+    parse_activation,
+    parse_labels,
+    parse_sizes,
+    require,
+)
 from architectures.errors import CheckpointError
-from architectures.family import Architecture
+from architectures.family import Architecture, decoder_names
 from architectures.layers.specs import Attention, Layers
 from architectures.weights.positions import Rope, parse_rope, rope_table
-from architectures.weights.specs import Spec, linear, stacked, vocabulary
+from architectures.weights.specs import Spec, host_linear, linear, stacked, vocabulary
 
 if TYPE_CHECKING:
     from architectures.layers.net import Net, Value
+
+_WITH_WINDOWS = ("mistral", "qwen2", "qwen3", "smollm3")
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -30,39 +42,43 @@ class LlamaConfig(ModelConfig):
     """How many keys a query sees, its own included; 0 for all."""
     full_layers: tuple[int, ...] = ()
     """Layers to which the window does not apply."""
+    layers_without_rope: tuple[int, ...] = ()
+    padding_id: int | None = field(default=None, metadata=NOT_IN_GRAPH)
+    """A classifier scores the last token that is not this one."""
+
+    @property
+    def score_head(self) -> ScoreHead | None:
+        return ScoreHead(pooling="last", skipped_id=self.padding_id) if self.labels else None
 
 
 def parse(hub: HubConfig) -> LlamaConfig:
     require(hub, rope_interleaved=False, is_causal=True)
-    family = hub["model_type"]
-    head_dim = hub.get("head_dim") or hub["hidden_size"] // hub["num_attention_heads"]
-    if head_dim % 2:
-        raise CheckpointError(f"head_dim {head_dim} is odd, but RoPE turns pairs")
-    window = 0 if family == "llama" else hub.get("sliding_window") or 0
-    layer_types = hub.get("layer_types") if window and family != "mistral" else None
-    attention_bias = family in ("llama", "qwen3") and bool(hub.get("attention_bias"))
+    family, sizes = hub["model_type"], parse_sizes(hub)
+    if sizes["head_dim"] % 2:
+        raise CheckpointError(f"head_dim {sizes['head_dim']} is odd, but RoPE turns pairs")
+    window = hub.get("sliding_window") or 0 if family in _WITH_WINDOWS else 0
+    attention_bias = family not in ("mistral", "qwen2") and bool(hub.get("attention_bias"))
     rope = parse_rope(hub)
-    # Qwen's makers add YaRN to a config and leave its max_position_embeddings as it was.
-    stretched = int(rope.factor * rope.original_positions) if rope.scaling == "yarn" else 0
+    if rope.scaling == "yarn":  # Qwen's makers add it to a config and leave max_position_embeddings as it was.
+        sizes["max_positions"] = max(sizes["max_positions"], int(rope.factor * rope.original_positions))
+    labels = parse_labels(hub)
+    # SmolLM3's `no_rope_layers` is true for the layers that do have RoPE.
+    rotates = hub["no_rope_layers"] if family == "smollm3" else ()
     return LlamaConfig(
-        vocab_size=hub["vocab_size"],
-        hidden_size=hub["hidden_size"],
-        intermediate_size=hub["intermediate_size"],
-        layers=hub["num_hidden_layers"],
-        heads=hub["num_attention_heads"],
-        kv_heads=hub["num_key_value_heads"],
-        head_dim=head_dim,
+        **sizes,
+        **labels,
         norm_eps=hub["rms_norm_eps"],
         activation=parse_activation(hub["hidden_act"]),
-        max_positions=max(hub["max_position_embeddings"], stretched),
         tied=bool(hub["tie_word_embeddings"]),
         rope=rope,
         qkv_bias=family == "qwen2" or attention_bias,
         out_bias=attention_bias,
-        mlp_bias=family == "llama" and bool(hub.get("mlp_bias")),
+        mlp_bias=family in ("llama", "smollm3", "granite") and bool(hub.get("mlp_bias")),
         head_norms=family == "qwen3",
         window=window,
-        full_layers=tuple(i for i, kind in enumerate(layer_types or ()) if kind == "full_attention"),
+        full_layers=full_layers(hub) if window and family != "mistral" else (),
+        layers_without_rope=tuple(i for i, rotate in enumerate(rotates) if not rotate),
+        padding_id=hub.get("pad_token_id") if labels else None,
     )
 
 
@@ -89,6 +105,8 @@ def weights(c: LlamaConfig) -> dict[str, Spec]:
     specs["norm"] = stacked(hidden, "model.norm.weight")
     if not c.tied:
         specs["head"] = vocabulary("lm_head.weight", c)
+    if c.labels:
+        specs |= host_linear("classifier", len(c.labels), hidden, bias=False, module="score")
     return specs
 
 
@@ -96,7 +114,7 @@ def layers(c: LlamaConfig) -> Layers:
     return {
         f"{i}.attention": Attention.of(
             c,
-            rope="rope",
+            rope=None if i in c.layers_without_rope else "rope",
             head_norms=f"{i}.head_norms" if c.head_norms else None,
             window=0 if i in c.full_layers else c.window,
         )
@@ -104,22 +122,23 @@ def layers(c: LlamaConfig) -> Layers:
     }
 
 
-def decode(net: Net, c: LlamaConfig) -> Value:
-    x = net.embed("embeddings", net.tokens)  # [tokens, hidden]
+def decode(net: Net, c: LlamaConfig, *, embedding_scale: float = 1.0, residual_scale: float = 1.0) -> Value:
+    x = net.embed("embeddings", net.tokens, scale=embedding_scale)  # [tokens, hidden]
     for i in range(c.layers):
         qkv = net.linear(x, f"{i}.qkv", norm=f"{i}.attention_norm")  # [tokens, (heads + 2 kv_heads) head_dim]
         mixed = net.attention(qkv, f"{i}.attention")  # [tokens, heads * head_dim]
-        x = net.linear(mixed, f"{i}.out", residual=x)
+        x = net.linear(mixed, f"{i}.out", scale=residual_scale, residual=x)
         inner = net.linear(x, f"{i}.up", norm=f"{i}.mlp_norm", activation=c.activation)  # silu(gate) * up
-        x = net.linear(inner, f"{i}.down", residual=x)
+        x = net.linear(inner, f"{i}.down", scale=residual_scale, residual=x)
     return net.norm(x, "norm")
 
 
-LLAMA = Architecture(
+LLAMA: Architecture[Any] = Architecture(
     config_type=LlamaConfig,
     parse=parse,
     weights=weights,
     layers=layers,
     decode=decode,
+    names=decoder_names,
     ties=("model.embed_tokens.weight", "lm_head.weight"),
 )

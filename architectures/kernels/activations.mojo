@@ -9,6 +9,8 @@ comptime RELU = 1
 comptime SILU = 2
 comptime GELU = 3
 comptime GELU_TANH = 4
+comptime SOFT_CAP = 5
+"""Takes a bound, so it has a function of its own."""
 
 
 def activation_named[name: StaticString]() -> Int:
@@ -19,6 +21,8 @@ def activation_named[name: StaticString]() -> Int:
         return RELU
     elif name == "silu":
         return SILU
+    elif name == "soft_cap":
+        return SOFT_CAP
     elif name == "gelu":
         return GELU
     else:
@@ -30,6 +34,14 @@ def activation_named[name: StaticString]() -> Int:
 def _sigmoid(x: Floats) -> Floats:
     var small = exp_nonpositive(-abs(x))
     return x.lt(0).select(small, Floats(1)) / (1 + small)
+
+
+@always_inline
+def soft_cap(x: Floats, bound: Float32) -> Floats:
+    """`bound * tanh(x / bound)`."""
+    var small = exp_nonpositive(abs(x) * (-2 / bound))
+    var size = bound * (1 - small) / (1 + small)
+    return x.lt(0).select(-size, size)
 
 
 @always_inline

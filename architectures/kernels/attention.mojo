@@ -7,9 +7,10 @@ exactly zero: a query's bits depend neither on the queries beside it nor on whic
 
 from std.math import align_down, ceildiv, fma, iota
 
+from .activations import soft_cap
 from .common import FEW_REGISTERS, FloatPtr, Floats, LOWEST, W, exp_nonpositive, on_stack
 from .common import prefetch_l2, prefetch_once, store_up_to, tile_height
-from .pages import Heads, MAX_DIM, PAGE, Pages
+from .pages import Heads, MAX_DIM, PAGE, Pages, QUERY
 
 comptime TILE_ROWS = 6 if FEW_REGISTERS else 8
 """Queries in a full tile: two accumulators each, with registers left for the operands."""
@@ -77,8 +78,9 @@ struct Attention(ImplicitlyCopyable):
     var pages: Pages
     var group: Int  # Query heads for each KV head
     var scale: Float32
+    var cap: Float32  # Scores stay within this bound; 0 for none
     var causal: Bool
-    var window: Int  # Keys that a query sees, its own included; 0 for all
+    var window: Int  # A query sees the keys that are nearer than this; 0 for all
     var bias: Optional[FloatPtr]  # [heads, 2 * reach + 1], by key position less query position
     var reach: Int  # The last PAGE entries at each end of a bias row are equal.
 
@@ -103,7 +105,10 @@ struct Attention(ImplicitlyCopyable):
 
     @always_inline
     def _end_key(self, sequence: Int, position: Int) -> Int:
-        return position + 1 if self.causal else self.heads.length(sequence)
+        if self.causal:
+            return position + 1
+        var length = self.heads.length(sequence)
+        return min(length, position + self.window) if self.window else length
 
     @no_inline
     def gather(self, sums: FloatPtr, queries: Queries, kv_head: Int):
@@ -117,7 +122,7 @@ struct Attention(ImplicitlyCopyable):
             var query = queries.first + min(q, count - 1)
             var row = self.heads.first_row(sequence) + query // self.group
             var column = (kv_head * self.group + query % self.group) * self.heads.dim
-            self.heads.read(records.unsafe_offset(q * _RECORD + _QUERY), row, column, False)
+            self.heads.read(records.unsafe_offset(q * _RECORD + _QUERY), row, column, QUERY)
 
         # A single tile reads a long sequence's pages once, and they would not stay cached until the next step.
         var once = self.query_count(sequence) <= TILE_ROWS and self.heads.length(sequence) > SEGMENT
@@ -220,6 +225,8 @@ struct Attention(ImplicitlyCopyable):
                 var distance = min(max(key - position, -self.reach), self.reach - W + 1)
                 bias = self.bias.value().unsafe_load[width=W](head * (2 * self.reach + 1) + self.reach + distance)
             var score = fma(scores.unsafe_load[width=W](key), Floats(self.scale), bias)
+            if self.cap:
+                score = soft_cap(score, self.cap)
             if key < first_key or key + W > end_key:
                 var keys = iota[DType.int32, W](Int32(key))
                 var seen = keys.ge(Int32(first_key)) & keys.lt(Int32(end_key))

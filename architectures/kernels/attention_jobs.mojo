@@ -113,12 +113,14 @@ struct AttentionOp:
     def execute[
         dim: Int,
         scale: Float32,
+        cap: Float32,
         stores: Bool,
         causal: Bool,
         window: Int,
         rotates: Bool,
         norm: StaticString,
         eps: Float32,
+        norms_values: Bool,
         biased: Bool,
     ](
         result: OutputTensor[dtype=DType.float32, rank=2, ...],
@@ -137,12 +139,14 @@ struct AttentionOp:
         var heads = Heads(
             raw[DType.float32](rows.unsafe_ptr()),
             rows.dim_size(1),
+            result.dim_size(1),
             dim,
             raw[DType.int32](offsets.unsafe_ptr()),
             raw[DType.int32](lengths.unsafe_ptr()),
             raw[DType.float32](rotation.unsafe_ptr()),
-            rotates,
+            rotation.dim_size(1) if rotates else 0,
             Norm(norm_named[norm](), raw[DType.float32](norm_weights.unsafe_ptr()), eps),
+            norms_values,
         )
         var attention = Attention(
             raw[DType.float32](result.unsafe_ptr()),
@@ -150,6 +154,7 @@ struct AttentionOp:
             pages,
             result.dim_size(1) // dim // pages.kv_heads,
             scale,
+            cap,
             causal,
             window,
             Optional(raw[DType.float32](bias.unsafe_ptr())) if biased else None,

@@ -1,6 +1,6 @@
-"""Finishes a tile's sums while they are hot: bias, activation, gate and residual."""
+"""Finishes a tile's sums while they are hot: bias, activation, scale, gate and residual."""
 
-from .activations import IDENTITY, activate
+from .activations import IDENTITY, SOFT_CAP, activate, soft_cap
 from .common import FloatPtr, Floats, W, load_up_to, prefetch_for_write, prefetch_l2, store_up_to
 from .panels import HALF, PANEL, STRIPS
 
@@ -13,6 +13,7 @@ struct Epilogue(ImplicitlyCopyable):
     var biased: Bool
     var adds: Bool
     var activation: Int
+    var scale: Float32  # Multiplies the activated value. For a soft cap, it is the bound.
     var gated: Bool  # A panel's activated low half multiplies its high half.
     var outputs: Int
     var stride: Int  # More than `outputs` where other matmuls fill the rest of each row
@@ -58,6 +59,7 @@ struct Epilogue(ImplicitlyCopyable):
         var factor_bias = Floats(0)
         var gated = self.gated
         var adds = self.adds
+        var scale = self.scale
         var result = self.result
         var residual = self.residual
         var stride = self.stride
@@ -66,7 +68,8 @@ struct Epilogue(ImplicitlyCopyable):
             if gated:
                 factor_bias = load_up_to(self.bias.unsafe_offset(self.outputs + column), count)
         for r in range(rows):
-            var value = activate(sums.unsafe_load[width=W](2 * r * W) + bias, activation)
+            var value = sums.unsafe_load[width=W](2 * r * W) + bias
+            value = soft_cap(value, scale) if activation == SOFT_CAP else activate(value, activation) * scale
             if gated:
                 value *= sums.unsafe_load[width=W]((2 * r + 1) * W) + factor_bias
             var at = (first_row + r) * stride + column

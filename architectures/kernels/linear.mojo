@@ -44,6 +44,7 @@ struct LinearOp:
         eps: Float32,
         biased: Bool,
         activation: StaticString,
+        scale: Float32,
         gated: Bool,
         adds: Bool,
     ](
@@ -62,6 +63,7 @@ struct LinearOp:
             biased=biased,
             adds=adds,
             activation=activation_named[activation](),
+            scale=scale,
             gated=gated,
             outputs=result.dim_size(1),
             stride=result.dim_size(1),
@@ -107,6 +109,7 @@ struct JoinedLinearOp:
             biased=biased,
             adds=False,
             activation=activation_named[activation](),
+            scale=1,
             gated=False,
             outputs=outputs0,
             stride=result.dim_size(1),

@@ -1,4 +1,4 @@
-"""`activation(norm(x) @ weights.T + bias) + residual`, for every weight type.
+"""`activation(norm(x) @ weights.T + bias) * scale + residual`, for every weight type.
 
 A panel is 32 outputs' weights, and a tile is the few rows and outputs whose sums fit in registers.
 Rows are first staged: normalized and rearranged into a thread's own memory. Then a tile runs for each

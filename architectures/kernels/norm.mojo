@@ -59,6 +59,9 @@ struct Norm(TrivialRegisterPassable):
 struct _Rows(Jobs):
     var result: FloatPtr
     var x: FloatPtr
+    var residual: FloatPtr
+    var adds: Bool
+    var factor: Float32
     var rows: Int
     var size: Int
     var norm: Norm
@@ -67,24 +70,41 @@ struct _Rows(Jobs):
         for row in range(index * _JOB_ROWS, min(self.rows, (index + 1) * _JOB_ROWS)):
             var at = row * self.size
             self.norm.apply(self.result.unsafe_offset(at), self.x.unsafe_offset(at), self.size)
+            if self.adds:
+                self._add_residual(at)
+
+    @always_inline
+    def _add_residual(self, start: Int):
+        var end = start + self.size
+        for at in range(start, end, W):
+            var value = load_up_to(self.result.unsafe_offset(at), end - at)
+            value += load_up_to(self.residual.unsafe_offset(at), end - at)
+            store_up_to(self.result.unsafe_offset(at), value * self.factor, end - at)
 
 
 @extensibility.register("pipelines_norm")
 struct NormOp:
+    """`norm(x)`; if it `adds`, `(norm(x) + residual) * factor`. Rows wider than the weights are normalized in parts."""
+
     @staticmethod
     def execute[
-        kind: StaticString, eps: Float32
+        kind: StaticString, eps: Float32, adds: Bool
     ](
         result: OutputTensor[dtype=DType.float32, rank=2, ...],
         x: InputTensor[dtype=DType.float32, rank=2, ...],
         weights: InputTensor[dtype=DType.float32, rank=2, ...],
+        residual: InputTensor[dtype=DType.float32, rank=2, ...],
+        factor: InputTensor[dtype=DType.float32, rank=2, ...],
         threads: InputTensor[dtype=DType.int64, rank=1, ...],
     ):
         var jobs = _Rows(
             raw[DType.float32](result.unsafe_ptr()),
             raw[DType.float32](x.unsafe_ptr()),
-            x.dim_size(0),
-            x.dim_size(1),
+            raw[DType.float32](residual.unsafe_ptr()),
+            adds,
+            factor[0, 0],
+            x.dim_size(0) * (x.dim_size(1) // weights.dim_size(1)),
+            weights.dim_size(1),
             Norm(norm_named[kind](), raw[DType.float32](weights.unsafe_ptr()), eps),
         )
         ThreadPool(threads).run(jobs, ceildiv(jobs.rows, _JOB_ROWS))

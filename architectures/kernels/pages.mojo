@@ -14,8 +14,11 @@ from .threads import ThreadPool, Jobs
 from .norm import NO_NORM, Norm
 from .rope import rotate
 
+comptime QUERY = 0
+comptime KEY = 1
+comptime VALUE = 2
 comptime PAGE = 32
-comptime MAX_DIM = 256
+comptime MAX_DIM = 512
 
 
 @fieldwise_init
@@ -61,16 +64,21 @@ struct Pages(ImplicitlyCopyable):
 
 @fieldwise_init
 struct Heads(ImplicitlyCopyable):
-    """The projected rows of a ragged batch. A row ends with its key heads, then its value heads."""
+    """The projected rows of a ragged batch. A row ends with its key heads, then its value heads.
+
+    In a row without value heads, the keys serve as values too, before their norm and rotation.
+    """
 
     var rows: FloatPtr
     var row_size: Int
+    var key_column: Int
     var dim: Int
     var offsets: IntPtr  # [sequences + 1]: where each sequence's rows start
     var lengths: IntPtr  # [sequences]: keys of each sequence, with those of these rows
-    var rotation: FloatPtr  # [rows, dim]
-    var rotates: Bool  # An Optional that is always None here crashes MAX 26.7's compiler.
-    var norm: Norm  # Its weights are [query or key, dim].
+    var rotation: FloatPtr  # [rows, rotated]
+    var rotated: Int  # How many of a head's first values turn
+    var norm: Norm  # Its weights are [query, key or value, dim].
+    var norms_values: Bool
 
     @always_inline
     def first_row(self, sequence: Int) -> Int:
@@ -93,16 +101,16 @@ struct Heads(ImplicitlyCopyable):
         return head
 
     @no_inline
-    def read(self, target: FloatPtr, row: Int, column: Int, is_key: Bool):
-        """Copies a query or key head, normalized and rotated."""
+    def read(self, target: FloatPtr, row: Int, column: Int, role: Int):
+        """Copies a head, normalized and rotated as its role requires."""
         var source = self._head(row, column)
-        if self.norm.kind == NO_NORM:
+        if self.norm.kind == NO_NORM or (role == VALUE and not self.norms_values):
             copy(target, source, self.dim)
         else:
-            var gains = self.norm.weights.unsafe_offset(self.dim if is_key else 0)
+            var gains = self.norm.weights.unsafe_offset(role * self.dim)
             Norm(self.norm.kind, gains, self.norm.eps).apply(target, source, self.dim)
-        if self.rotates:
-            rotate(target, self.rotation.unsafe_offset(row * self.dim), self.dim)
+        if role != VALUE:
+            rotate(target, self.rotation.unsafe_offset(row * self.rotated), self.rotated)
 
     @no_inline
     def store(self, pages: Pages, sequence: Int, head: Int, part: Int = 0, parts: Int = 1):
@@ -117,12 +125,12 @@ struct Heads(ImplicitlyCopyable):
             var slot = position & (PAGE - 1)
             if i == first or slot == 0:
                 pages.prefetch_keys(sequence, head, position)
-            self.read(key, row, value_column - pages.kv_heads * self.dim, True)
+            self.read(key, row, self.key_column + head * self.dim, KEY)
             var keys = pages.keys(sequence, head, position)
             for d in range(self.dim):
                 keys[unsafe_offset=d * PAGE + slot] = key[unsafe_offset=d]
             var value = pages.values(sequence, head, position).unsafe_offset(slot * pages.width)
-            copy(value, self._head(row, value_column), self.dim)
+            self.read(value, row, value_column, VALUE)
 
     def store_all(self, pages: Pages, sequences: Int, threads: ThreadPool):
         var parts = threads.size if sequences < threads.size else 1
@@ -165,10 +173,12 @@ struct StoreOp:
         Heads(
             source,
             rows.dim_size(1),
+            0,
             dim,
             raw[DType.int32](offsets.unsafe_ptr()),
             raw[DType.int32](lengths.unsafe_ptr()),
             source,
-            False,
+            0,
             Norm(NO_NORM, source, 0),
+            False,
         ).store_all(Pages(pool, table, Int(layer[0])), lengths.dim_size(0), ThreadPool(threads))

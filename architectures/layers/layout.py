@@ -35,6 +35,9 @@ def lay_out_cache(layers: Layers, hidden_size: int, *, frees_windows: bool = Tru
     counts: defaultdict[str, int] = defaultdict(int)  # Layers so far, by what they see
     members: defaultdict[tuple[int, str], list[int]] = defaultdict(list)  # Their numbers, by group and what they see
     for name, layer in layers.items():
+        if isinstance(layer, Attention) and layer.shares:
+            places[name] = places[layer.shares]
+            continue
         group = groups.index(kinds[name])
         sees = layer.sees if isinstance(layer, Attention) else "past"
         numbers = members[group, sees]

@@ -49,8 +49,15 @@ class Net(ABC):
         """`table[ids + shift] * scale + onto`."""
 
     @abstractmethod
-    def norm(self, x: Value, name: str) -> Value:
-        """The family's kind of normalization."""
+    def norm(self, x: Value, name: str, *, residual: Value | None = None, factor: str | None = None) -> Value:
+        """The family's kind of normalization; with a residual, `(norm(x) + residual) * factor`.
+
+        Rows that are wider than the weights are normalized in parts of that width.
+        """
+
+    @abstractmethod
+    def multiply(self, x: Value, factors: Value, first_column: int) -> Value:
+        """By as many columns of `factors` as `x` has."""
 
     def linear(
         self,
@@ -59,20 +66,24 @@ class Net(ABC):
         *,
         norm: str | None = None,
         activation: str | None = None,
+        scale: float = 1.0,
         residual: Value | None = None,
     ) -> Value:
-        """`activation(norm(x) @ weights.T + bias) + residual`.
+        """`activation(norm(x) @ weights.T + bias) * scale + residual`.
 
         For a gated matrix, the activated first half of the outputs multiplies the second half.
         """
         names = pieces(name, self.tensors)
         if len(names) == 1:
-            return self._matmul(x, name, f"{name}.bias", norm, activation, residual)
-        assert residual is None
+            return self._matmul(x, name, f"{name}.bias", norm, activation, scale, residual)
+        assert residual is None and scale == 1
         return self._joined_matmuls(x, names, norm, activation)
 
     def attention(self, rows: Value, name: str) -> Value:
-        """Rows hold queries, keys and values; for a layer that sees the source, only queries."""
+        """Rows hold queries, keys and values. Without values, the keys serve for both.
+
+        For a layer that sees the source or shares another's keys, they hold only queries.
+        """
         return self._attention(rows, *self._attention_layer(name))
 
     def store_source(self, keys_and_values: Value, name: str) -> None:
@@ -82,7 +93,9 @@ class Net(ABC):
     def head(self, hidden: Value) -> list[Value]:
         """The logits."""
         matrix = "head" if "head" in self.tensors else "embeddings"
-        return [self._matmul(hidden, matrix, "head.bias", None, None, None)]
+        if self.config.logit_cap:
+            return [self._matmul(hidden, matrix, "head.bias", None, "soft_cap", self.config.logit_cap, None)]
+        return [self._matmul(hidden, matrix, "head.bias", None, None, self.config.logit_scale, None)]
 
     def with_head(self, hidden: Value) -> list[Value]:
         """A forward pass's hidden states and, if the graph is told of rows that need it, the head's results."""
@@ -94,9 +107,19 @@ class Net(ABC):
 
     @abstractmethod
     def _matmul(
-        self, x: Value, name: str, bias: str, norm: str | None, activation: str | None, residual: Value | None
+        self,
+        x: Value,
+        name: str,
+        bias: str,
+        norm: str | None,
+        activation: str | None,
+        scale: float,
+        residual: Value | None,
     ) -> Value:
-        """`linear` for a matrix of one type. The bias is used if the model has a tensor of that name."""
+        """`linear` for a matrix of one type. The bias is used if the model has a tensor of that name.
+
+        The activation `soft_cap` takes the scale as its bound.
+        """
 
     @abstractmethod
     def _joined_matmuls(self, x: Value, names: list[str], norm: str | None, activation: str | None) -> Value:

@@ -18,11 +18,17 @@ class Attention:
     sees: Literal["past", "all", "source"] = "past"
     """The tokens up to its own, which it caches; its whole sequence, of which it keeps nothing; or the encoder's."""
     window: int = 0
-    """How many keys a query sees, its own included; 0 for all."""
+    """A query sees the keys that are nearer than this, on either side if it sees all; 0 for no limit."""
     rope: str | None = None
-    """The table of rotary frequencies."""
+    """The table of rotary frequencies. If it has too few for a head, the head's first values turn."""
+    cap: float = 0.0
+    """A soft bound on the scores; 0 for none."""
     head_norms: str | None = None
     """The gains of a norm on each query head, then of one on each key head."""
+    norms_values: bool = False
+    """`head_norms` has a third row, for each value head."""
+    shares: str | None = None
+    """An earlier layer, whose keys and values this one reads. It keeps none of its own."""
     bias: str | None = None
     """A table of scores by head and distance."""
 

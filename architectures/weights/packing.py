@@ -44,7 +44,7 @@ def choose_recipes(
             recipes[name] = array_recipe(spec)
             continue
         dtypes = [_choose_type(spec, str(checkpoint[part].dtype), encoding, widen) for part in spec.parts]
-        if spec.gated and dtypes[0] != dtypes[1]:  # A gate shares its panels with what it multiplies.
+        if spec.gated and dtypes[0] != dtypes[-1]:  # A gate shares its panels with what it multiplies.
             quantized = all(WEIGHT_TYPES[dtype].quantized for dtype in dtypes)
             dtypes = [_FALLBACK if quantized and not widen else "float32"] * 2
         recipes |= matrix_recipes(name, spec, [(dtype, len(list(run))) for dtype, run in itertools.groupby(dtypes)])
@@ -85,8 +85,9 @@ def make_tensor(recipe: Recipe, checkpoint: Mapping[str, Stored]) -> np.ndarray:
             checkpoint[name].floats() if name in checkpoint else np.zeros(shape, np.float32)
             for name, shape in spec.sources.items()
         ]
-        return quantize(spec.make(*sources), "float32")
-    rows = np.concatenate([_part_rows(name, checkpoint[name], spec, info.dtype) for name in spec.parts])
+        made = spec.make(*sources)
+        return quantize(made + spec.offset if spec.offset else made, "float32")
+    rows = np.concatenate([spec.in_order(_part_rows(name, checkpoint[name], spec, info.dtype)) for name in spec.parts])
     padding = -rows.shape[1] % WEIGHT_TYPES[info.dtype].block_bytes
     return pack(np.pad(rows, ((0, 0), (0, padding))), info)
 

@@ -1,16 +1,18 @@
 """Tables that depend on position: RoPE frequencies and relative attention biases."""
 
 import math
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 
 from architectures.config import HubConfig, require
 from architectures.errors import CheckpointError
-from architectures.weights.specs import Array
+from architectures.weights.specs import HOST_PREFIX, Array
 from kvcache.params import PAGE_SIZE
 
-_ROPE_TYPES = ("default", "linear", "llama3", "yarn")
+LONG_ROPE = f"{HOST_PREFIX}long_rope"
+"""The table that stands in for `rope` in a context beyond a config's `short_positions`."""
+_ROPE_TYPES = ("default", "linear", "llama3", "yarn", "proportional")
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -26,20 +28,44 @@ class Rope:
     whole_ramp: bool = True
     magnitude: float = 1.0
     divisors: tuple[float, ...] = ()
-    """One for each pair, where a GGUF file has worked the scaling out already."""
+    """One for each pair, where a GGUF file has worked the scaling out already, and for long RoPE."""
+    share: float = 1.0
+    """Of a head's values, those that turn. They are its first ones; if `proportional`, its fastest pairs."""
 
 
-def parse_rope(hub: HubConfig) -> Rope:
+def parse_rope(hub: HubConfig, layer_type: str | None = None, *, partial: bool = False) -> Rope:
+    """`layer_type` is for configs that set RoPE by layer. Only some families can turn a `partial` head."""
+    given = hub["rope_parameters"][layer_type] if layer_type else hub["rope_parameters"]
+    if not partial and given.get("rope_type") != "proportional":
+        require(given, partial_rotary_factor=1.0)
+    divisors = given.get("divisors", ())
+    return replace(_scaled(hub, given), divisors=tuple(divisors), share=given.get("partial_rotary_factor") or 1.0)
+
+
+def parse_long_rope(hub: HubConfig) -> tuple[Rope, Rope]:
+    """One for contexts up to the original length, and one for those beyond."""
     given = hub["rope_parameters"]
-    require(given, partial_rotary_factor=1.0)
+    original = given["original_max_position_embeddings"]
+    factor = given.get("factor") or hub["max_position_embeddings"] / original
+    short = Rope(
+        theta=float(given["rope_theta"]),
+        scaling="longrope",
+        original_positions=original,
+        magnitude=given.get("attention_factor") or math.sqrt(1 + math.log(max(factor, 1), original)),
+        divisors=tuple(map(float, given["short_factor"])),
+        share=given.get("partial_rotary_factor") or 1.0,
+    )
+    return short, replace(short, divisors=tuple(map(float, given["long_factor"])))
+
+
+def _scaled(hub: HubConfig, given: HubConfig) -> Rope:
     theta, scaling = float(given["rope_theta"]), given.get("rope_type", "default")
     if scaling not in _ROPE_TYPES:
         raise CheckpointError(f"RoPE type {scaling!r} is not supported; these are: {', '.join(_ROPE_TYPES)}")
-    divisors = tuple(hub.get("rope_divisors", ()))
     if scaling == "default":
-        return Rope(theta=theta, divisors=divisors)
-    if scaling == "linear":
-        return Rope(theta=theta, scaling=scaling, factor=given["factor"], divisors=divisors)
+        return Rope(theta=theta)
+    if scaling in ("linear", "proportional"):
+        return Rope(theta=theta, scaling=scaling, factor=given.get("factor", 1.0))
     original = given["original_max_position_embeddings"]
     factor = given["factor"] or hub["max_position_embeddings"] / original
     yarn = scaling == "yarn"
@@ -52,7 +78,6 @@ def parse_rope(hub: HubConfig) -> Rope:
         fast_turns=(given.get("beta_fast") or 32) if yarn else given["high_freq_factor"],
         whole_ramp=given.get("truncate", True),
         magnitude=_yarn_magnitude(given, factor) if yarn else 1.0,
-        divisors=divisors,
     )
 
 
@@ -65,8 +90,12 @@ def _yarn_magnitude(given: HubConfig, factor: float) -> float:
     return 1 + growth
 
 
-def rope_table(rope: Rope, dim: int) -> Array:
+def rope_table(rope: Rope, head_dim: int) -> Array:
     """Each pair's frequency above its magnitude."""
+    turning = int(head_dim * rope.share)
+    dim = head_dim if rope.scaling == "proportional" else turning
+    if dim % 2 or not 0 < dim <= head_dim:
+        raise CheckpointError(f"RoPE turns pairs, and cannot turn {dim} values of a head_dim of {head_dim}")
     if len(rope.divisors) not in (0, dim // 2):
         raise CheckpointError(f"{len(rope.divisors)} RoPE factors do not fit a head of {dim}")
 
@@ -76,6 +105,7 @@ def rope_table(rope: Rope, dim: int) -> Array:
         frequencies = 1 / (rope.theta ** exponents.astype(np.float64)).astype(np.float32)
         slowed = _slowed_share(rope, frequencies)
         frequencies = (1 - slowed) * frequencies + slowed * frequencies / rope.factor
+        frequencies[turning // 2 :] = 0
         return np.stack([frequencies / np.array(rope.divisors or 1), np.full(dim // 2, rope.magnitude)])
 
     return Array({}, (2, dim // 2), make)

@@ -29,7 +29,8 @@ def matrix_recipes(name: str, spec: Matrix, runs: Sequence[tuple[str, int]]) -> 
         recipes[piece] = Recipe(replace(spec, parts=parts, biases=()), TensorInfo(dtype, layout, (rows, spec.inputs)))
         if spec.biases:
             sources = {bias: spec.sources[bias] for bias in spec.biases[start : start + count]}
-            recipes[f"{piece}.bias"] = array_recipe(Array(sources, (1, rows), lambda *b: np.concatenate(b)[None]))
+            joined = Array(sources, (1, rows), lambda *biases: spec.in_order(np.concatenate(biases))[None])
+            recipes[f"{piece}.bias"] = array_recipe(joined)
         start += count
     return recipes
 

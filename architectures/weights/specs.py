@@ -54,6 +54,14 @@ class Matrix:
     """The checkpoint holds [inputs, outputs]."""
     biases: tuple[str, ...] = ()
     """None, or one name for each part."""
+    interleaved_heads: int = 0
+    """If set, the checkpoint has this many heads one after another, each with its query, key and value."""
+
+    def in_order(self, rows: np.ndarray) -> np.ndarray:
+        """A part's rows or its bias, as the matmul gives its outputs."""
+        if not self.interleaved_heads:
+            return rows
+        return rows.reshape(self.interleaved_heads, 3, -1).swapaxes(0, 1).reshape(rows.shape)
 
     @property
     def sources(self) -> dict[str, tuple[int, ...]]:
@@ -71,6 +79,8 @@ class Array:
     make: Callable[..., np.ndarray]
     optional: bool = False
     """A source that the checkpoint lacks counts as zeros."""
+    offset: float = 0.0
+    """Added to what `make` gives."""
 
 
 Spec = Matrix | Array
@@ -84,10 +94,11 @@ def linear(
     bias: bool = False,
     gated: bool = False,
     transposed: bool = False,
+    interleaved_heads: int = 0,
 ) -> dict[str, Spec]:
     parts = {f"{module}.weight": outputs for module, outputs in modules.items()}
     biases = tuple(f"{module}.bias" for module in modules) if bias else ()
-    return {name: Matrix(parts, inputs, gated=gated, transposed=transposed, biases=biases)}
+    return {name: Matrix(parts, inputs, "layer", gated, transposed, biases, interleaved_heads)}
 
 
 def vocabulary(source: str, config: ModelConfig) -> Matrix:
@@ -103,19 +114,24 @@ def table(source: str, rows: int, width: int) -> Matrix:
     return Matrix({source: rows}, width, role="table")
 
 
-def stacked(size: int, *sources: str, scale: float = 1.0) -> Array:
-    return Array(dict.fromkeys(sources, (size,)), (len(sources), size), lambda *rows: np.stack(rows) * scale)
+def stacked(size: int, *sources: str, scale: float = 1.0, offset: float = 0.0) -> Array:
+    shapes = dict.fromkeys(sources, (size,))
+    return Array(shapes, (len(sources), size), lambda *rows: np.stack(rows) * scale, offset=offset)
 
 
-def layer_norm(module: str, size: int) -> Array:
-    return stacked(size, f"{module}.weight", f"{module}.bias")
-
-
-def host_linear(module: str, outputs: int, inputs: int, *, bias: bool = True) -> dict[str, Spec]:
-    weight = Array({f"{module}.weight": (outputs, inputs)}, (outputs, inputs), lambda matrix: matrix)
-    specs: dict[str, Spec] = {HOST_PREFIX + module: weight}
+def layer_norm(module: str, size: int, *, bias: bool = True) -> Array:
     if bias:
-        specs[f"{HOST_PREFIX}{module}.bias"] = stacked(outputs, f"{module}.bias")
+        return stacked(size, f"{module}.weight", f"{module}.bias")
+    return Array({f"{module}.weight": (size,)}, (2, size), lambda gains: np.stack([gains, np.zeros_like(gains)]))
+
+
+def host_linear(name: str, outputs: int, inputs: int, *, bias: bool = True, module: str = "") -> dict[str, Spec]:
+    """`module` is the checkpoint's name for it, if that differs."""
+    module = module or name
+    weight = Array({f"{module}.weight": (outputs, inputs)}, (outputs, inputs), lambda matrix: matrix)
+    specs: dict[str, Spec] = {HOST_PREFIX + name: weight}
+    if bias:
+        specs[f"{HOST_PREFIX}{name}.bias"] = stacked(outputs, f"{module}.bias")
     return specs
 
 

@@ -27,6 +27,7 @@ class InputFile:
         self, path: Path, name: str, *, kind: str | None = None, column: str | None = None, encoding: str | None = None
     ) -> None:
         self._name, self._column = name, column
+        self._path, self._encoding = path, encoding
         self._lines = TextFile(path, name, encoding).lines
         self._kind = kind or _FORMAT_OF.get(Path(name).suffix.lower()) or self._check_plain()
         if self._kind == "text" and column is not None:
@@ -45,6 +46,13 @@ class InputFile:
             raise InputError(f"{first.place}: {first.problem}" if first else f"{name} holds no rows")
         if gap:
             _log.warning("%s: blank rows, such as the one before this, are skipped and get no index.", gap)
+
+    def other_column(self, column: str) -> "InputFile":
+        """The same rows, with this column's texts."""
+        other = InputFile(self._path, self._name, kind=self._kind, column=column, encoding=self._encoding)
+        if other.count != self.count:
+            raise InputError(f"{self._name} does not name {column!r} in the same header as its first text")
+        return other
 
     def __iter__(self) -> Iterator[Row]:
         if self._table:

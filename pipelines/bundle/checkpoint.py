@@ -5,19 +5,24 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
+import msgspec
+
 from architectures.config import ModelConfig
 from architectures.errors import CheckpointError
-from architectures.matching import match_tensors, name_some
-from architectures.registry import ARCHITECTURES
+from architectures.family import Kind, without_own_head
+from architectures.matching import has_tensors, match_tensors, name_some
+from architectures.registry import ARCHITECTURES, TEXT_HALVES, generates
 from architectures.weights.checkpoint import Stored, read_safetensors
-from architectures.weights.gguf_file import GGUFFile
+from architectures.weights.gguf_config import biases, hub_config
+from architectures.weights.gguf_file import FAMILIES, GGUFFile
 from architectures.weights.gguf_names import all_parts
+from architectures.weights.gguf_tensors import hub_tensors
 from pipelines.bundle import description
 from pipelines.bundle.download import Repository
 from pipelines.bundle.gguf_tags import gguf_models, tags_of
 from pipelines.bundle.gguf_vocabulary import read_gguf_vocabulary
 from pipelines.bundle.manifest import Embedding
-from pipelines.bundle.sentence_files import read_sentence_files
+from pipelines.bundle.sentence_files import SentenceModel, read_sentence_files
 from pipelines.bundle.source import Source
 from pipelines.bundle.vocabulary import Vocabulary, read_vocabulary
 
@@ -93,37 +98,73 @@ class _Files:
 
 
 def _read_gguf(file: GGUFFile, name: str) -> Checkpoint:
-    biases: Any = file.biases()
-    config = replace(description.parse_config(file.family, file.config(), name), **biases)
-    match = match_tensors(ARCHITECTURES[file.family], config, file.tensors())
+    family = FAMILIES[file.architecture]
+    held: Any = biases(file)
+    config = replace(description.parse_config(family, hub_config(file), name), **held)
+    match = match_tensors(ARCHITECTURES[family], config, hub_tensors(file))
     # llama.cpp leaves no tensor unused, so one that we lack is part of the model. A classifier's head is not.
     if needed := [tensor for tensor in match.unused if not tensor.startswith("cls.")]:
-        raise CheckpointError(f"{name} has tensors that are not supported in a {file.family}: {name_some(needed)}")
+        raise CheckpointError(f"{name} has tensors that are not supported in a {family}: {name_some(needed)}")
     vocabulary, generation = read_gguf_vocabulary(file)
-    notices = [*vocabulary.notices, *_unused_notices(match.unused, embeds=False)]
+    notices = [*vocabulary.notices, *_unused_notices(match.unused, embeds=False), *_context_notices(config)]
     notices += [f"sets {key} = {file.decimal(key)!r}, which is not supported and is ignored" for key in file.unread()]
-    return Checkpoint(file.family, match.config, match.tensors, vocabulary, generation, notices)
+    return Checkpoint(family, match.config, match.tensors, vocabulary, generation, notices)
 
 
 def _read_folder(files: _Files, source: Source) -> Checkpoint:
     folder = files.folder
     family, config = description.read_config(folder, source.name)
-    architecture = ARCHITECTURES[family]
-    vocabulary = read_vocabulary(folder, source.name, is_decoder=architecture.kind == "decoder")
-    embedding, dense, notices = None, dict[str, Stored](), list[str]()
-    if architecture.kind == "encoder":
-        saved = read_sentence_files(folder, vocabulary)
-        embedding, dense, vocabulary = saved.embedding, saved.tensors, saved.vocabulary
-        if saved.pools:
-            config = config.without_score_head()
-    elif (folder / "modules.json").is_file():
-        notices.append("has sentence-transformers modules, which are not used: a model of this kind only generates")
+    architecture, raw = ARCHITECTURES[family], description.read_json(folder / "config.json")
+    may_generate = architecture.kind != "encoder" and generates(raw)
+    vocabulary = read_vocabulary(folder, source.name, is_decoder=architecture.kind == "decoder" and may_generate)
+    saved, notices = _sentence_model(folder, vocabulary, architecture.kind, may_generate=may_generate)
+    stored = read_safetensors(files.fetch(list(source.weight_paths) or description.find_weight_files(folder)))
 
-    weights = files.fetch(list(source.weight_paths) or description.find_weight_files(folder))
-    match = match_tensors(architecture, config, read_safetensors(weights))
-    notices += [*vocabulary.notices, *_unused_notices(match.unused, embeds=embedding is not None)]
+    embedding, dense = None, dict[str, Stored]()
+    if saved:
+        embedding, dense, vocabulary = saved.embedding, saved.tensors, saved.vocabulary
+        is_bare = "embed_tokens.weight" in stored and not embedding.score_tokens  # Whatever its config calls it
+        if may_generate and not is_bare:
+            embedding = msgspec.structs.replace(embedding, generates=True)
+        elif architecture.kind == "decoder":
+            config = without_own_head(config)
+        if saved.pools or (len(config.labels) > 1 and not has_tensors(architecture, config, stored)):
+            config = config.without_score_head()
+    match = match_tensors(architecture, config, stored)
+
+    unused = match.unused
+    if raw["model_type"] in TEXT_HALVES:
+        notices.append("is multimodal; only its text half runs, and images and audio are refused")
+        unused = [name for name in unused if "language_model" in name]
+    notices += [*vocabulary.notices, *_unused_notices(unused, embeds=embedding is not None), *_context_notices(config)]
     generation = description.read_generation(folder)
     return Checkpoint(family, match.config, match.tensors | dense, vocabulary, generation, notices, embedding)
+
+
+def _sentence_model(
+    folder: Path, vocabulary: Vocabulary, kind: Kind, *, may_generate: bool
+) -> tuple[SentenceModel | None, list[str]]:
+    """With notices. A model that generates does so even if its modules cannot be followed."""
+    if not may_generate:
+        return read_sentence_files(folder, vocabulary, causal=kind == "decoder"), []
+    if not (folder / "modules.json").is_file():
+        return None, []
+    reason = "a model of this kind only generates"
+    if kind == "decoder":
+        try:
+            return read_sentence_files(folder, vocabulary, causal=True, has_head=True), []
+        except CheckpointError as error:
+            reason = str(error)
+    return None, [f"has sentence-transformers modules, which are not used: {reason}"]
+
+
+def _context_notices(config: ModelConfig) -> list[str]:
+    if not config.short_positions:
+        return []
+    return [
+        f"has long RoPE: it takes {config.short_positions} tokens, or up to {config.max_positions} "
+        "if --max-length asks for more, which changes the scores of short texts too"
+    ]
 
 
 def _unused_notices(unused: list[str], *, embeds: bool) -> list[str]:

@@ -9,7 +9,7 @@ from typing import Any
 from architectures.config import HubConfig, ModelConfig
 from architectures.errors import CheckpointError
 from architectures.matching import ADAPTER_REMEDY
-from architectures.registry import ARCHITECTURES, identify
+from architectures.registry import ARCHITECTURES, TEXT_HALVES, identify
 
 _LEGACY_GENERATION_KEYS = """
     bos_token_id eos_token_id decoder_start_token_id forced_bos_token_id forced_eos_token_id max_length min_length
@@ -49,11 +49,15 @@ def read_config(folder: Path, name: str) -> tuple[str, ModelConfig]:
     if not (folder / "config.json").is_file():
         raise CheckpointError(f"{name} has no config.json; to run a GGUF file in it, name that with --weight-path")
     raw = read_json(folder / "config.json")
-    family = identify(raw)
+    family = identify(raw, pools=(folder / "modules.json").is_file())
     try:
-        settled = import_transformers().CONFIG_MAPPING[raw["model_type"]].from_dict(raw).to_dict()
+        settled = (
+            import_transformers().CONFIG_MAPPING[raw["model_type"]].from_json_file(folder / "config.json").to_dict()
+        )
     except Exception as error:  # Its validators raise types of their own.
         raise CheckpointError(f"the config.json of {name} is not valid: {one_line(error)}") from error
+    if raw["model_type"] in TEXT_HALVES:
+        settled = settled["text_config"] | {"tie_word_embeddings": settled["tie_word_embeddings"]}
     return family, parse_config(family, settled, name)
 
 
@@ -67,6 +71,8 @@ def parse_config(family: str, hub: HubConfig, name: str) -> ModelConfig:
 
 def read_generation(folder: Path) -> dict[str, Any]:
     raw = read_json(folder / "config.json")
+    if raw.get("model_type") in TEXT_HALVES:
+        raw = (raw.get("text_config") or {}) | raw
     settings = {key: raw[key] for key in _LEGACY_GENERATION_KEYS if key in raw}
     if (folder / "generation_config.json").is_file():
         ids = {key: settings[key] for key in ("eos_token_id", "decoder_start_token_id") if key in settings}

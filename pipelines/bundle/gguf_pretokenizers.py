@@ -28,10 +28,16 @@ _ASIAN = "[\u4e00-\u9fa5\u0800-\u4e00\uac00-\ud7ff]+"
 _UPPER = r"[\p{Lu}\p{Lt}\p{Lm}\p{Lo}\p{M}]"
 _LOWER = r"[\p{Ll}\p{Lm}\p{Lo}\p{M}]"
 _LEAD = r"[^\r\n\p{L}\p{N}]?"
-_TEKKEN_WORDS = (
-    rf"{_LEAD}{_UPPER}*{_LOWER}+|{_LEAD}{_UPPER}+{_LOWER}*"
-    r"|\p{N}| ?[^\s\p{L}\p{N}]+[\r\n/]*|\s*[\r\n]+|\s+(?!\S)|\s+"
-)
+
+
+def _words_by_case(digits: str, ending: str = "") -> str:
+    """The pattern of Mistral and GPT-4o, in which a capital letter starts a word."""
+    return (
+        rf"{_LEAD}{_UPPER}*{_LOWER}+{ending}|{_LEAD}{_UPPER}+{_LOWER}*{ending}"
+        rf"|{digits}| ?[^\s\p{{L}}\p{{N}}]+[\r\n/]*|\s*[\r\n]+|\s+(?!\S)|\s+"
+    )
+
+
 # DeepSeek LLM's letters: those that have a case, within these ranges.
 _CASED_RANGES = (
     "A-\u0556\u10a0-\u10c5\u13a0-\u13fd\u1c90-\u2cf3\ua640-\ua78e\uab70-\uff5a"
@@ -58,7 +64,8 @@ _NAMES = {
     _ONE_DIGIT: "stablelm2 hunyuan solar-open grok-2 kormo f2llmv2 domyn-edge megrez",
     replace(_ONE_DIGIT, composes=True): "qwen2 deepseek-r1-qwen",
     PreTokenizer((_words(r"\p{N}", marks=r"\p{M}"),)): "qwen35",
-    PreTokenizer((_TEKKEN_WORDS,), whole_words=True, adds_bos=True): "tekken pixtral",
+    PreTokenizer((_words_by_case(r"\p{N}{1,3}", "(?i:'s|'t|'re|'ve|'m|'ll|'d)?"),)): "gpt-4o",
+    PreTokenizer((_words_by_case(r"\p{N}"),), whole_words=True, adds_bos=True): "tekken pixtral",
     PreTokenizer((r"[\p{P}$+<=>^~|`]+", _GPT2_WORDS, "[0-9]{3}")): "falcon",
     PreTokenizer((r"[\r\n]", r"\s?\p{L}+", r"\s?\p{P}+", _ASIAN, r"\p{N}")): "deepseek-coder",
     PreTokenizer((r"[\r\n]", _CASED_WORDS, _ASCII_AND_WIDE, r"\s+\z", _ASIAN, r"\p{N}+")): "deepseek-llm",

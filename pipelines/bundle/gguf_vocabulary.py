@@ -13,6 +13,9 @@ from pipelines.bundle.vocabulary import Vocabulary, start_with
 _KINDS = ("gpt2", "llama", "gemma4")
 _ROLES = {"bos_token": "bos", "eos_token": "eos", "unk_token": "unknown", "pad_token": "padding"}
 _TURN_ENDS = ("<|im_end|>", "<|eot_id|>", "<|eom_id|>", "<|end_of_text|>", "<|endoftext|>", "<|EOT|>")
+_OWN_TURN_ENDS = {"gemma2": "<end_of_turn>", "gemma3": "<end_of_turn>", "gemma4": "<turn|>", "phi3": "<|end|>"}
+_KEEP_SPACES = ("<unk>", "<s>", "<|endoftext|>")
+"""Phi-3's other special tokens swallow the white space after them, which its file does not record."""
 _SAMPLING = {"temp": "temperature", "top_k": "top_k", "top_p": "top_p", "min_p": "min_p"}
 
 
@@ -36,9 +39,15 @@ def read_gguf_vocabulary(file: GGUFFile) -> tuple[Vocabulary, dict[str, Any]]:
     else:
         build = _sentencepiece if kind == "llama" else _merged_pieces
         tokenizer, usually_bos = build(file, tokens, special.get("unk_token")), True
+    strips = file.architecture == "phi3" and kind == "llama"
     tokenizer.add_tokens(
         [
-            AddedToken(token, special=sort != TokenType.USER_DEFINED, normalized=False)
+            AddedToken(
+                token,
+                special=sort != TokenType.USER_DEFINED,
+                normalized=False,
+                rstrip=strips and token not in _KEEP_SPACES,
+            )
             for token, sort in zip(tokens, _field(file, "token_type", []), strict=False)
             if sort in (TokenType.CONTROL, TokenType.UNKNOWN, TokenType.USER_DEFINED)
         ]
@@ -49,7 +58,8 @@ def read_gguf_vocabulary(file: GGUFFile) -> tuple[Vocabulary, dict[str, Any]]:
     if _field(file, "add_eos_token", False):
         notices = ("sets tokenizer.ggml.add_eos_token, which is ignored: it would end a prompt before its answer",)
     named_ends = [_field(file, f"{key}_token_id", -1) for key in ("eos", "eot", "eom")]
-    ends = {end for end in (*named_ends, *map(tokenizer.token_to_id, _TURN_ENDS)) if end is not None and end >= 0}
+    spelled_ends = (*_TURN_ENDS, _OWN_TURN_ENDS.get(file.architecture, _TURN_ENDS[0]))
+    ends = {end for end in (*named_ends, *map(tokenizer.token_to_id, spelled_ends)) if end is not None and end >= 0}
     vocabulary = Vocabulary(tokenizer, special, file.get("tokenizer.chat_template"), notices=notices)
     return vocabulary, {"eos_token_id": sorted(ends), **_sampling(file)}
 
@@ -67,7 +77,7 @@ def _sampling(file: GGUFFile) -> dict[str, Any]:
 
 
 def _pre_tokenizer(file: GGUFFile) -> PreTokenizer:
-    name = _field(file, "pre", "" if file.family == "llama" else "qwen2")
+    name = _field(file, "pre", "" if file.architecture == "llama" else "qwen2")
     if not name:
         raise CheckpointError(
             f"{file.path} does not say how text is split (tokenizer.ggml.pre); use a newer conversion"

@@ -11,9 +11,9 @@ from architectures.strategies.base import StrategyName
 from architectures.weights.specs import TensorInfo
 from pipelines.errors import PipelinesError
 
-FORMAT_VERSION = 3
-_READABLE_VERSIONS = (1, 2, 3)
-"""Version 2 only adds fields, whose defaults are what version 1 meant, and version 3 only weight types."""
+FORMAT_VERSION = 4
+_READABLE_VERSIONS = (1, 2, 3, 4)
+"""Each only adds families, weight types, or fields whose defaults are what the one before it meant."""
 MANIFEST = "manifest.json"
 WEIGHTS = "weights.bin"
 TOKENIZER = "tokenizer.json"
@@ -64,6 +64,14 @@ class Embedding(msgspec.Struct, frozen=True, kw_only=True):
     scores: bool = False
     """The steps end in a cross-encoder's one logit."""
     score_activation: str = "sigmoid"
+    score_tokens: list[int] = msgspec.field(default_factory=list)
+    """If any, the logit is the output head's for the first of these tokens, less its logit for a second."""
+    messages: Literal["flat", "structured"] | None = None
+    """If set, texts go through the chat template: as a message's content, or as the one part of its content."""
+    opens_reply: bool = False
+    """The template's `add_generation_prompt`."""
+    generates: bool = False
+    """The checkpoint is a whole language model as well."""
 
 
 class Tokenizing(msgspec.Struct, frozen=True, kw_only=True):

@@ -68,9 +68,10 @@ def repack(
 
 def _parts(recipe: Recipe, stored: np.ndarray) -> dict[str, Stored]:
     shapes = recipe.spec.sources
-    cuts = np.cumsum([shape[0] for shape in shapes.values()])[:-1]
+    *cuts, end = np.cumsum([shape[0] for shape in shapes.values()])
     if isinstance(recipe.spec, Array):
-        return dict(zip(shapes, map(Stored.of, np.split(stored.view(np.float32).ravel(), cuts)), strict=True))
+        values = stored.view(np.float32).ravel()[:end] - np.float32(recipe.spec.offset)
+        return dict(zip(shapes, map(Stored.of, np.split(values, cuts)), strict=True))
     parts = zip(shapes.items(), np.split(unpack(stored, recipe.info), cuts), strict=True)
     return {name: Stored(recipe.info.dtype, shape, part.view) for (name, shape), part in parts}
 
@@ -88,7 +89,7 @@ def _loses_precision(recipe: Recipe, sources: Tensors, packed: np.ndarray) -> bo
         return False
     parts = np.split(widen(packed, recipe.info), np.cumsum(list(spec.parts.values()))[:-1])
     return any(
-        not np.array_equal(part.T if spec.transposed else part, sources[name].floats())
+        not np.array_equal(part.T if spec.transposed else part, spec.in_order(sources[name].floats()))
         for name, part in zip(spec.parts, parts, strict=True)
         if sources[name].dtype != recipe.info.dtype
     )

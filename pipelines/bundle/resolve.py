@@ -49,10 +49,20 @@ class Bundle:
     def task(self) -> Task:
         """Which head follows the body. The checkpoint decides that, and not its family."""
         embedding = self.contents.embedding
-        if self.plan.config.score_head or (embedding and embedding.scores):
-            return "rerank"
-        has_output_head = "head" in self.plan.graphs
-        return "generate" if has_output_head and embedding is None else "embed"
+        if "head" in self.plan.graphs and (embedding is None or embedding.generates):
+            return "generate"
+        return "rerank" if self.reranks else "embed"
+
+    @property
+    def pools(self) -> bool:
+        """Whether it reduces a text to a vector or to scores, perhaps besides generating."""
+        return self.task != "generate" or self.contents.embedding is not None
+
+    @property
+    def reranks(self) -> bool:
+        """Whether it gives a pair one score. Some models that generate do that too."""
+        config, embedding = self.plan.config, self.contents.embedding
+        return bool(config.score_head and len(config.labels) <= 1) or bool(embedding and embedding.scores)
 
     @functools.cached_property
     def graphs(self) -> Folder:

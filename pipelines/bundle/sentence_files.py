@@ -1,8 +1,9 @@
 """Reads the files in which sentence-transformers says how token states become one vector."""
 
+import re
 from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import Any
+from typing import Any, cast
 
 from tokenizers import normalizers
 
@@ -33,10 +34,14 @@ _LIMITS = (
     "max_seq_length",
 )
 _USUAL_VALUES = {
-    "transformer_task": ("feature-extraction", "sequence-classification"),
-    "module_output_name": ("token_embeddings", "scores"),
+    "transformer_task": ("feature-extraction", "sequence-classification", "text-generation"),
+    "module_output_name": ("token_embeddings", "scores", "causal_logits"),
     "modality_config.text.method": ("forward",),
     "modality_config.text.method_output_name": ("last_hidden_state", "logits"),
+    "modality_config.message.method": ("forward",),
+    "modality_config.message.method_output_name": ("last_hidden_state", "logits"),
+    "modality_config.message.format": ("flat", "structured"),
+    "processing_kwargs.chat_template.add_generation_prompt": (True, False),
     "processing_kwargs.text.truncation": (True, "longest_first"),
 }
 _WITHOUT_EFFECT = (
@@ -67,15 +72,24 @@ def _settings(folder: Path, pattern: str) -> dict[str, Any]:
     return next(map(read_json, sorted(folder.glob(pattern))), {})
 
 
-def read_sentence_files(folder: Path, vocabulary: Vocabulary) -> SentenceModel:
-    """Every setting that changes a result is followed, or refused by name."""
+def read_sentence_files(folder: Path, vocabulary: Vocabulary, *, causal: bool, has_head: bool = False) -> SentenceModel:
+    """Every setting that changes a result is followed, or refused by name. `has_head` is for an output head."""
+    usual_pooling = ["last" if causal else "cls"]
     if not (folder / "modules.json").is_file():
-        return SentenceModel(Embedding(score_activation=_score_activation(folder, {}, [])), {}, vocabulary)
+        embedding = Embedding(
+            pooling=usual_pooling,
+            score_activation=_score_activation(folder, {}, []),
+            messages="flat" if causal and re.search("[\"']document[\"']", vocabulary.chat_template or "") else None,
+        )
+        return SentenceModel(embedding, {}, vocabulary)
     settings = _settings(folder, "config_sentence_transformers.json")
     kind = settings.get("model_type", "SentenceTransformer")
     if kind not in ("SentenceTransformer", "CrossEncoder"):
         raise CheckpointError(f"a {kind} is not supported; a SentenceTransformer or a CrossEncoder is")
-    pooling, steps, tensors = _read_modules(folder, "scores" if kind == "CrossEncoder" else _VECTOR)
+    modules = read_json(folder / "modules.json", list)
+    score_tokens = _score_tokens(folder, modules.pop()) if has_head and _ends_in_logits(modules) else []
+    pooling, steps, tensors = _read_modules(folder, modules, "scores" if kind == "CrossEncoder" else _VECTOR)
+    transformer = _flattened(_settings(folder, "sentence_*_config.json"))
     scores = kind == "CrossEncoder" and pooling is not None
     widths = [step.outputs for step in steps if step.kind == "dense"]
     if scores and widths[-1:] != [1]:
@@ -84,25 +98,52 @@ def read_sentence_files(folder: Path, vocabulary: Vocabulary) -> SentenceModel:
     if dimensions is not None and (type(dimensions) is not int or dimensions < 1):
         raise CheckpointError(f"truncate_dim is {dimensions!r}; it must be a positive whole number")
     embedding = Embedding(
-        pooling=["cls"] if pooling is None else _modes(pooling),
+        pooling=usual_pooling if pooling is None else _modes(pooling),
         steps=steps,
         pool_prompt=(pooling or {}).get("include_prompt", True),
         prompts={name: text or "" for name, text in (settings.get("prompts") or {}).items()},
         default_prompt=settings.get("default_prompt_name"),
         dimensions=dimensions,
-        scores=scores,
+        scores=scores or bool(score_tokens),
         score_activation=_score_activation(folder, settings, steps),
+        score_tokens=score_tokens,
+        messages=_message_format(transformer, vocabulary),
+        opens_reply=bool(transformer.get("processing_kwargs.chat_template.add_generation_prompt")),
     )
-    return SentenceModel(embedding, tensors, _adjusted(folder, vocabulary), pools=pooling is not None)
+    return SentenceModel(embedding, tensors, _adjusted(transformer, vocabulary), pools=pooling is not None)
 
 
-def _read_modules(folder: Path, result: str) -> tuple[dict[str, Any] | None, list[Step], dict[str, Stored]]:
+def _ends_in_logits(modules: list[dict[str, Any]]) -> bool:
+    return len(modules) == 2 and str(modules[1].get("type")).endswith(".LogitScore")
+
+
+def _score_tokens(folder: Path, module: dict[str, Any]) -> list[int]:
+    config = read_json(folder / module.get("path", "") / "config.json")
+    tokens = [config.get("true_token_id"), config.get("false_token_id")]
+    if tokens[1] is None:
+        tokens.pop()
+    if not all(type(token) is int and token >= 0 for token in tokens):
+        raise CheckpointError(f"the LogitScore module names {tokens}, which are not token ids")
+    return cast(list[int], tokens)
+
+
+def _message_format(transformer: dict[str, Any], vocabulary: Vocabulary) -> Any:
+    if "modality_config.message.method" not in transformer:
+        return None
+    if vocabulary.chat_template is None:
+        raise CheckpointError("sentence-transformers is set to make each text a message, but there is no chat template")
+    return transformer.get("modality_config.message.format", "flat")
+
+
+def _read_modules(
+    folder: Path, modules: list[dict[str, Any]], result: str
+) -> tuple[dict[str, Any] | None, list[Step], dict[str, Stored]]:
     """The pooling's settings, the steps after it, and their tensors. `result` names what the last one must give."""
     pooling = None
     steps: list[Step] = []
     tensors: dict[str, Stored] = {}
     current = _VECTOR
-    for module in read_json(folder / "modules.json", list):
+    for module in modules:
         name, path = str(module.get("type")), folder / module.get("path", "")
         kind = name.rpartition(".")[2] if name.startswith("sentence_transformers.") else name
         if kind == "Dropout" or (kind == "Transformer" and path == folder):
@@ -180,9 +221,9 @@ def _flattened(settings: dict[str, Any], prefix: str = "") -> dict[str, Any]:
     return flat
 
 
-def _adjusted(folder: Path, vocabulary: Vocabulary) -> Vocabulary:
+def _adjusted(transformer: dict[str, Any], vocabulary: Vocabulary) -> Vocabulary:
     """Applies what the Transformer module's settings add to the tokenizer's own."""
-    settings = _flattened(_settings(folder, "sentence_*_config.json"))
+    settings = dict(transformer)
     limits = [settings.pop(key) for key in _LIMITS if key in settings]
     if settings.pop("do_lower_case", False):
         rest = [vocabulary.tokenizer.normalizer] if vocabulary.tokenizer.normalizer else []

@@ -1,4 +1,4 @@
-"""Items in, records out: what `generate`, `score` and `embed` share."""
+"""Items in, records out: what `generate`, `score`, `embed` and `classify` share."""
 
 import contextlib
 import hashlib
@@ -23,8 +23,8 @@ from pipelines.errors import OptionError, PipelinesError
 
 Item = TypeVar("Item")
 Record = dict[str, Any]
-Process = Callable[[Iterator[str | Exception]], Iterable[Record | Exception]]
-"""Gives one result for each text, in order, and passes an exception on in its place."""
+Process = Callable[[Iterator[Any]], Iterable[Record | Exception]]
+"""Gives one result for each text or pair, in order, and passes an exception on in its place."""
 
 
 class Batch(contextlib.ExitStack):
@@ -40,6 +40,7 @@ class Batch(contextlib.ExitStack):
         self._reading = {name: given.pop(name) for name in ("input_format", "column", "encoding")}
         self._table, self._whole = given.pop("input_file"), given.pop("prompt_file", None)
         self._texts = texts
+        self._seconds: Iterable[Row] | None = None
         if sum(map(bool, (texts, self._table, self._whole))) > 1:
             raise click.UsageError(f"give only one of {text_flag}, --input-file and --prompt-file")
         if not (texts or self._table or self._whole):
@@ -75,6 +76,18 @@ class Batch(contextlib.ExitStack):
         else:
             raise PipelinesError(f"{shown} is empty; give some text")
 
+    def pair_up(self, texts: Sequence[str], column: str | None) -> None:
+        """Once it is open, gives each item a second text, if there are any: one of these, or that in this column."""
+        if texts and len(texts) != len(self._texts):
+            raise click.UsageError("give one --pair for each --text; for a file, use --pair-column")
+        if column is not None and not self._table:
+            raise click.UsageError("--pair-column needs --input-file")
+        if texts:
+            self._seconds = [Row(text) for text in texts]
+        elif column is not None:
+            assert isinstance(self.rows, InputFile)
+            self._seconds = self.rows.other_column(column)
+
     def run(self, process: Process, show: Callable[[Record], None], identity: object, width: int | None = None) -> int:
         """Returns how many rows failed. `identity` is all that decides the results, beside the input."""
         journal = None
@@ -84,10 +97,14 @@ class Batch(contextlib.ExitStack):
         done, failures = (journal.rows, journal.failures) if journal else (0, 0)
         started: deque[Row] = deque()
 
-        def texts() -> Iterator[str | Exception]:
-            for row in itertools.islice(self.rows, done, None):
+        def texts() -> Iterator[str | tuple[str, str] | Exception]:
+            pairs = itertools.zip_longest(self.rows, self._seconds or ())
+            for row, second in itertools.islice(pairs, done, None):
                 started.append(row)
-                yield PipelinesError(row.problem) if row.problem else row.text
+                if problem := row.problem or (second and second.problem):
+                    yield PipelinesError(problem)
+                else:
+                    yield (row.text, second.text) if second else row.text
 
         with self._progress(done) as advance:
             for index, result in enumerate(process(texts()), done):

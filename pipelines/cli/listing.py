@@ -4,7 +4,11 @@ import click
 
 from pipelines.options import ENCODINGS
 
-_COMMANDS = {"decoder": "generate, chat, score, serve", "seq2seq": "generate, score, serve", "encoder": "embed, serve"}
+_COMMANDS = {
+    "decoder": "generate, chat, score, serve",
+    "seq2seq": "generate, score, serve",
+    "encoder": "embed, classify, serve",
+}
 
 
 @click.command("list")
@@ -13,8 +17,8 @@ def command() -> None:
     from architectures.registry import ARCHITECTURES
     from architectures.weights.types import WEIGHT_TYPES
 
-    click.echo(f"{'Architecture':<14}{'Kind':<10}Commands")
+    click.echo(f"{'Architecture':<21}{'Kind':<10}Commands")
     for name, architecture in ARCHITECTURES.items():
-        click.echo(f"{name:<14}{architecture.kind:<10}{_COMMANDS[architecture.kind]}")
+        click.echo(f"{name:<21}{architecture.kind:<10}{_COMMANDS[architecture.kind]}")
     click.echo(f"\nEncodings: {', '.join(ENCODINGS)}")
     click.echo(f"GGUF types that stay at their size: {', '.join(WEIGHT_TYPES)}")

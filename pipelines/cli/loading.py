@@ -8,17 +8,18 @@ from pipelines.errors import PipelinesError
 from pipelines.options import LoadOptions
 
 if TYPE_CHECKING:
-    from pipelines.runtime.embedder import HostedEmbedder
     from pipelines.runtime.generator import HostedGenerator
+    from pipelines.runtime.hosted import HostedModel
 
 
-def _load(model: str | None, options: LoadOptions, *, generates: bool) -> object:
+def _load(model: str | None, options: LoadOptions, *, generates: bool) -> "HostedModel":
     from pipelines.runtime.host import HOST, find
 
     bundle = find(model, options)
-    if (bundle.task == "generate") != generates:
-        problem = "is an encoder; use `pipelines embed`" if generates else "generates text; embed needs an encoder"
-        raise PipelinesError(f"{bundle.name} {problem}")
+    if generates and bundle.task != "generate":
+        raise PipelinesError(f"{bundle.name} is an encoder; use `pipelines embed` or `pipelines classify`")
+    if not generates and not bundle.pools:
+        raise PipelinesError(f"{bundle.name} generates text; this command needs an encoder")
     return HOST.load(bundle, options)
 
 
@@ -26,8 +27,8 @@ def load_generator(model: str | None, options: LoadOptions) -> "HostedGenerator"
     return cast("HostedGenerator", _load(model, options, generates=True))
 
 
-def load_embedder(model: str | None, options: LoadOptions) -> "HostedEmbedder":
-    return cast("HostedEmbedder", _load(model, options, generates=False))
+def load_embedder(model: str | None, options: LoadOptions) -> "HostedModel":
+    return _load(model, options, generates=False)
 
 
 def prepare_snapshots(hosted: "HostedGenerator", load: Path | None, save: Path | None) -> None:

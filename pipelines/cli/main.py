@@ -7,7 +7,7 @@ from typing import Any
 
 import click
 
-from pipelines.cli import cache, chat, embed, export, generate, listing, score, serve
+from pipelines.cli import cache, chat, classify, embed, export, generate, listing, score, serve
 from pipelines.cli.terminal import explain, printable
 from pipelines.errors import PipelinesError, user_errors
 from pipelines.version import __version__
@@ -62,5 +62,5 @@ def main() -> None:
     """
 
 
-for _module in (generate, chat, score, embed, serve, export, listing, cache):
+for _module in (generate, chat, score, embed, classify, serve, export, listing, cache):
     main.add_command(_module.command)

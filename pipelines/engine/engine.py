@@ -4,9 +4,10 @@ import time
 from collections.abc import Hashable, Mapping, Sequence
 
 from architectures.strategies.base import ModelInputs
-from pipelines.engine.events import Error, Event, is_last
+from pipelines.engine.events import End, Error, Event, Vector, is_last
 from pipelines.engine.job import Feed, Job
-from pipelines.engine.request import Request
+from pipelines.engine.request import AnyRequest, PoolingRequest, Request
+from pipelines.engine.sampling import Sampling
 from pipelines.engine.scheduler import Batch, Scheduler
 from pipelines.engine.transcript import check_finite
 from pipelines.models.context import TextContext
@@ -24,16 +25,22 @@ class Engine:
     def __init__(self, model: DecoderModel) -> None:
         self.model = model
         self.scheduler = Scheduler(model.max_batch_size, model.options.max_num_steps or DEFAULT_STEPS)
-        self._jobs: dict[Request, Job] = {}
+        self._jobs: dict[AnyRequest, Job] = {}
+        self._pooled: dict[Job, PoolingRequest] = {}
 
-    def add(self, request: Request, owner: Hashable) -> None:
-        """Requests with the same owner share their turns."""
-        job = Job(request, self.model.cache, self.model.tokenizer, speculate=self.model.options.speculate)
+    def add(self, request: AnyRequest, owner: Hashable) -> None:
+        """Requests with the same owner share their turns. A text to pool is a prompt without a reply."""
+        if isinstance(request, PoolingRequest):
+            job = self._new_job(Request(tokens=request.segment.tokens, sampling=Sampling(max_new_tokens=0)))
+            self._pooled[job] = request
+        else:
+            job = self._new_job(request)
         self._jobs[request] = job
         self.scheduler.add(job, owner)
 
-    def cancel(self, request: Request) -> None:
+    def cancel(self, request: AnyRequest) -> None:
         if job := self._jobs.pop(request, None):
+            self._pooled.pop(job, None)
             self.scheduler.remove(job)
 
     def step(self) -> list[Event]:
@@ -49,6 +56,9 @@ class Engine:
             for context in job.decoding.contexts:
                 self.model.cache.slide_windows(context.held)
         return [event for job in jobs + batch.failed for event in self._report(job)]
+
+    def _new_job(self, request: Request) -> Job:
+        return Job(request, self.model.cache, self.model.tokenizer, speculate=self.model.options.speculate)
 
     def _encode_sources(self, jobs: Sequence[Job]) -> None:
         unencoded = {job.source: job.request.source for job in jobs if job.source and job.must_encode}
@@ -148,7 +158,20 @@ class Engine:
                 job.error = error
 
     def _report(self, job: Job) -> Sequence[Event]:
-        events = [Error(job.request, job.error)] if job.error else job.transcript.take(job.cached_tokens or 0)
+        request = self._pooled.get(job, job.request)
+        events: Sequence[Event]
+        if job.error:
+            events = [Error(request, job.error)]
+        elif isinstance(request, PoolingRequest):
+            events = self._pool(job, request) if job.transcript.finish_reason else []
+        else:
+            events = job.transcript.take(job.cached_tokens or 0)
         if events and is_last(events[-1]):
-            self.cancel(job.request)
+            self.cancel(request)
         return events
+
+    def _pool(self, job: Job, request: PoolingRequest) -> list[Event]:
+        """The cache keeps each position's final state."""
+        cache = self.model.cache
+        states = cache.hidden[cache.rows(job.decoding.contexts[0].held, 0, request.prompt_tokens)]
+        return [Vector(request, request.head(states)), End(request, cached_tokens=job.cached_tokens or 0)]

@@ -1,4 +1,4 @@
-"""The engine that embeds and reranks: add, cancel, step."""
+"""The engine that embeds, reranks and classifies: add, cancel, step."""
 
 from collections import OrderedDict
 from collections.abc import Hashable

@@ -1,20 +1,18 @@
-"""A loaded model that gives embeddings, or a cross-encoder's scores."""
+"""A loaded model that gives embeddings, a cross-encoder's scores or a classifier's labels."""
 
-from collections.abc import Iterable, Mapping, Sequence
-
-import numpy as np
+from collections.abc import Sequence
+from typing import Any, overload
 
 from pipelines.checks import check_switch
-from pipelines.engine.request import PoolingRequest
-from pipelines.errors import OptionError, user_errors
+from pipelines.errors import user_errors
+from pipelines.library.pooler import Pooler, check_texts
 from pipelines.library.text_encoder import TextEncoder
-from pipelines.options import EmbeddingOptions, RerankOptions
+from pipelines.options import ClassifyOptions
 from pipelines.runtime.embedder import HostedEmbedder
-from pipelines.runtime.replies import all_finished
-from pipelines.runtime.results import Ranked, ranking
+from pipelines.runtime.results import Classification, classification
 
 
-class EmbeddingModel:
+class EmbeddingModel(Pooler):
     """Made by `pipelines.load`. Safe to call from several threads, whose texts run in one batch."""
 
     def __init__(self, hosted: HostedEmbedder) -> None:
@@ -30,47 +28,22 @@ class EmbeddingModel:
         check_switch("add_special_tokens", add_special_tokens)
         return self._model.tokenizer.encode(text, add_special_tokens=bool(add_special_tokens))
 
-    def embed(
-        self,
-        texts: str | Sequence[str],
-        *,
-        pooling: str | None = None,
-        normalize: bool | None = None,
-        prompt_name: str | None = None,
-        dimensions: int | None = None,
-        truncate: bool = True,
-    ) -> np.ndarray:
-        """A float32 vector for a text, or one row for each of several. Unset options are the model's own."""
-        options = EmbeddingOptions(
-            pooling=pooling, normalize=normalize, prompt_name=prompt_name, dimensions=dimensions, truncate=truncate
-        )
-        make, width = self._hosted.builder.for_embedding(options)
-        if isinstance(texts, str):
-            return self._run([make(texts)], width)[0]
-        _check_texts("texts", texts)
-        return self._run([make(text) for text in texts], width)
+    @overload
+    def classify(self, texts: str, *, truncate: bool = True) -> Classification: ...
 
-    def rerank(
-        self, query: str, documents: Sequence[str], *, top_n: int | None = None, truncate: bool = True
-    ) -> list[Ranked]:
-        """The documents by a cross-encoder's score, best first."""
-        options = RerankOptions(top_n=top_n, truncate=truncate)
-        _check_texts("documents", documents)
-        make = self._hosted.builder.for_reranking(query, options)
-        scores = self._run([make(document) for document in documents], width=1)
-        return ranking(scores[:, 0].tolist(), top_n)
+    @overload
+    def classify(self, texts: Sequence[str | Sequence[str]], *, truncate: bool = True) -> Any: ...
+
+    def classify(self, texts: Any, *, truncate: bool = True) -> Classification | list[Classification]:
+        """A text's label and scores; or a list of those, for a list in which each item is a text or a pair."""
+        make, labels = self._hosted.pooling_builder.for_classifying(ClassifyOptions(truncate=truncate))
+        items = [texts] if isinstance(texts, str) else texts
+        check_texts("texts", items)
+        rows = self._run([make(item) for item in items], len(labels))
+        results = [classification(labels, row) for row in rows.tolist()]
+        return results[0] if isinstance(texts, str) else results
 
     def text_encoder(self, *, granularity: int = 32) -> TextEncoder:
         """For callers that need a state for every token."""
         longest = self._model.length_limit("max_length", self._model.options.max_length)
         return TextEncoder(self._hosted, longest, granularity)
-
-    def _run(self, requests: list[PoolingRequest], width: int) -> np.ndarray:
-        self._hosted.builder.warn_of_cuts(sum(request.truncated for request in requests))
-        vectors = [reply.vector for reply in all_finished(self._hosted, requests)]
-        return np.array(vectors, np.float32).reshape(-1, width)
-
-
-def _check_texts(name: str, texts: object) -> None:
-    if not isinstance(texts, Iterable) or isinstance(texts, str | bytes | Mapping) or getattr(texts, "ndim", 1) == 0:
-        raise OptionError(name, f"must be a list of texts, not {type(texts).__name__}")

@@ -9,6 +9,7 @@ from pipelines.checks import PathLike, check_number, check_switch, checked_path
 from pipelines.engine.prompts import Prompt
 from pipelines.engine.request import Request
 from pipelines.errors import PipelinesError, user_errors
+from pipelines.library.pooler import Pooler
 from pipelines.library.sequence import Sequence
 from pipelines.options import GenerationOptions, LoadOptions
 from pipelines.runtime.generator import HostedGenerator
@@ -46,8 +47,10 @@ class Stream:
         self._steps.close()
 
 
-class LanguageModel:
+class LanguageModel(Pooler):
     """Made by `pipelines.load`. Safe to call from several threads, whose requests run in one batch."""
+
+    _hosted: HostedGenerator
 
     def __init__(self, hosted: HostedGenerator) -> None:
         self._hosted = hosted

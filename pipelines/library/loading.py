@@ -21,7 +21,7 @@ def load(model: PathLike | None = None, **options: Any) -> Any:
 
     A hub id with a tag, such as `owner/name:Q4_K_M`, means that GGUF file of the repository.
 
-    Returns a `LanguageModel` for a decoder or an encoder-decoder, and an `EmbeddingModel` for an encoder.
+    Returns a `LanguageModel` for a model that generates, and an `EmbeddingModel` for any other.
     The options are the command line's model options, such as `quantization_encoding="q8_0"` or `max_length=2048`.
     """
     settings = LoadOptions.from_keywords(options)

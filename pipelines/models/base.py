@@ -53,6 +53,8 @@ class PipelineModel:
         self.strategy = bundle.plan.strategy
         self.kv_params = bundle.plan.body.cache.params
         self.allowance = allowance
+        self.long_context = 0 < self.config.short_positions < (options.max_length or 0)
+        """Long RoPE is chosen once for all sequences, so that no score depends on the tokens after it."""
         self.spare_memory = self._spare_memory(allowance.memory)
         self.cache_bytes = 0
         """What its cache may grow to."""
@@ -64,11 +66,11 @@ class PipelineModel:
         )
 
     def load_model(self) -> None:
-        self.graphs = CompiledGraphs(self.bundle, self.options.gpu, self.allowance.threads)
+        self.change_bundle(self.bundle)
 
     def change_bundle(self, bundle: Bundle) -> None:
         """To the same checkpoint in other types. Nothing changes if its graphs cannot be had."""
-        self.graphs = CompiledGraphs(bundle, self.options.gpu, self.allowance.threads)
+        self.graphs = CompiledGraphs(bundle, self.options.gpu, self.allowance.threads, long_context=self.long_context)
         self.bundle = bundle
 
     def execute(self, inputs: ModelInputs, batcher: Batcher, head_rows: Sequence[int] = ()) -> ModelOutputs:
@@ -87,8 +89,12 @@ class PipelineModel:
     def length_limit(self, option: str, chosen: int | None, usual: int | None = None) -> int:
         """The chosen limit, or the config's; if that has none, the tokenizer's."""
         trained = self.config.max_positions
-        most = UNBOUNDED if self.config.relative_positions else trained
         check_number(option, chosen, 1, whole=True)
+        if self.config.short_positions and not self.long_context:
+            trained = min(trained, self.config.short_positions)
+            if chosen and trained < chosen <= self.config.max_positions:
+                raise OptionError(option, f"can exceed {trained} only if it does when the model is loaded")
+        most = UNBOUNDED if self.config.relative_positions else trained
         if chosen and chosen > most:
             raise OptionError(option, f"is {chosen}, but {self.bundle.name} takes at most {most} tokens")
         if usual is None and not self.config.bounded:

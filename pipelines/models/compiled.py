@@ -9,6 +9,7 @@ from max import driver, engine
 from max.driver import Buffer
 
 from architectures.strategies.paged.strategy import THREAD_POOL_WORDS
+from architectures.weights.positions import LONG_ROPE
 from architectures.weights.specs import HOST_PREFIX
 from pipelines.bundle.manifest import MEF
 from pipelines.bundle.resolve import Bundle
@@ -22,8 +23,9 @@ _POOL_THREAD = "\N{FIRE} Thread"
 class CompiledGraphs:
     """Not for two threads at once: the kernels' threads meet in memory that this object owns."""
 
-    def __init__(self, bundle: Bundle, gpu: int | None, threads: int) -> None:
+    def __init__(self, bundle: Bundle, gpu: int | None, threads: int, *, long_context: bool) -> None:
         note_threads_started()
+        self._long_context = long_context
         self._plan = bundle.plan
         self._on_gpu = gpu is not None
         self._device = driver.CPU() if gpu is None else driver.Accelerator(gpu)
@@ -48,6 +50,8 @@ class CompiledGraphs:
                 registry[name] = weights[name].view(np.float32)
             else:
                 registry[name] = self._plan.strategy.matrix(weights[name], info)
+        if self._long_context:
+            registry["rope"] = weights[LONG_ROPE].view(np.float32)
         self._models = self._session.init_all(self._compiled, weights_registry=registry)
         self._registry = registry
         self.weights = weights

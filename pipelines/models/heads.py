@@ -3,10 +3,12 @@
 Each text is reduced alone, and without BLAS, so that its bits depend neither on the batch nor on threads.
 """
 
+import math
 from collections.abc import Callable, Mapping, Sequence
 
 import numpy as np
 
+from architectures.config import ModelConfig
 from architectures.weights.specs import HOST_PREFIX
 from pipelines.bundle.manifest import Step
 
@@ -17,6 +19,10 @@ _ACTIVATIONS: dict[str, Callable[[np.ndarray], np.ndarray]] = {
     "tanh": np.tanh,
     "relu": lambda x: np.maximum(x, 0),
     "sigmoid": lambda x: np.exp(-np.logaddexp(0, -x)),
+    "softmax": lambda x: np.exp(x - np.logaddexp.reduce(x)),
+    "silu": lambda x: x * _ACTIVATIONS["sigmoid"](x),
+    "gelu": lambda x: x / 2 * (1 + np.array([math.erf(each) for each in (x / 2**0.5).tolist()], np.float32)),
+    "gelu_tanh": lambda x: x / 2 * (1 + np.tanh((2 / math.pi) ** 0.5 * (x + 0.044715 * x**3))),
 }
 
 
@@ -55,10 +61,18 @@ def apply_steps(vector: np.ndarray, steps: Sequence[Step], weights: Weights) -> 
     return vector
 
 
-def head_logit(states: np.ndarray, activation: str, weights: Weights) -> np.ndarray:
-    """The one output of a classification head, which has this activation inside it."""
-    return _dense(_dense(states[0], weights, "pooler.dense", activation), weights, "classifier", "identity")
+def head_logits(states: np.ndarray, config: ModelConfig, weights: Weights) -> np.ndarray:
+    """One for each label of a classification head."""
+    head = config.score_head
+    assert head is not None
+    vector = pool(states, [head.pooling])
+    if head.activation:
+        vector = _dense(vector, weights, "pooler.dense", head.activation)
+    if head.normalizes:
+        gains, shifts = weights[f"{HOST_PREFIX}pooler.norm"].view(np.float32)
+        vector = (vector - vector.mean()) / np.sqrt(vector.var() + config.norm_eps) * gains + shifts
+    return _dense(vector, weights, "classifier", "identity")
 
 
-def relevance(logit: np.ndarray, activation: str) -> np.ndarray:
-    return _ACTIVATIONS[activation](logit)
+def activated(logits: np.ndarray, activation: str) -> np.ndarray:
+    return _ACTIVATIONS[activation](logits)

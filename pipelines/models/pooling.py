@@ -1,4 +1,4 @@
-"""Models whose task needs a state for every token of a whole text: embedding and reranking, on any body."""
+"""Models whose task needs a state for every token of a whole text: embedding, reranking and classifying."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass

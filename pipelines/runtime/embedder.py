@@ -1,10 +1,9 @@
-"""A hosted model that embeds or reranks."""
+"""A hosted model that embeds, reranks or classifies, and does not generate."""
 
 from collections.abc import Callable
 
 from pipelines.bundle.resolve import Bundle
 from pipelines.engine.pooling import PoolingEngine
-from pipelines.engine.texts import PoolingBuilder
 from pipelines.models.base import Allowance
 from pipelines.models.pooling import PoolingModel
 from pipelines.options import LoadOptions
@@ -18,7 +17,6 @@ class HostedEmbedder(HostedModel):
         self, bundle: Bundle, options: LoadOptions, allowance: Allowance, wake_host: Callable[[], None]
     ) -> None:
         self.model = PoolingModel(bundle, options, allowance)
-        self.builder = PoolingBuilder(self.model)
         super().__init__(wake_host)
 
     def _new_engine(self) -> PoolingEngine:

@@ -1,6 +1,7 @@
 """A loaded model behind the one loop that steps it, and the tickets through which callers reach it."""
 
 import contextlib
+import functools
 import threading
 from abc import ABC, abstractmethod
 from collections import deque
@@ -13,7 +14,8 @@ import numpy as np
 from architectures.strategies.base import Batcher
 from pipelines.engine.events import Error, Event, is_last
 from pipelines.engine.request import AnyRequest
-from pipelines.errors import InterruptedRequestError
+from pipelines.engine.texts import PoolingBuilder
+from pipelines.errors import InterruptedRequestError, PipelinesError
 from pipelines.models.base import PipelineModel
 from pipelines.models.forks import check_not_forked
 from pipelines.models.pooling import Segment, encode
@@ -71,6 +73,12 @@ class HostedModel(ABC):
         """Ends every request with an error, and starts over."""
         self._engine = self._new_engine()
         self._deliver([Error(request, InterruptedRequestError(reason)) for request in self._tickets])
+
+    @functools.cached_property
+    def pooling_builder(self) -> PoolingBuilder:
+        if not self.model.bundle.pools:
+            raise PipelinesError(f"{self.name} only generates: it has no sentence-transformers modules that pool")
+        return PoolingBuilder(self.model)
 
     @property
     def has_work(self) -> bool:

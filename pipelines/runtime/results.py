@@ -61,6 +61,14 @@ class Ranked:
     relevance_score: float
 
 
+@dataclass(frozen=True)
+class Classification:
+    label: str
+    """The one with the highest score."""
+    scores: dict[str, float]
+    """Each label's probability, in the model's order."""
+
+
 def token_label(piece: bytes) -> str:
     """A token's text; for part of a character, its bytes as the OpenAI API spells them."""
     try:
@@ -93,6 +101,11 @@ def as_score(scored: Sequence[ScoredToken]) -> Score:
     total = math.fsum(values)
     perplexity = math.exp(min(-total / len(values), 700)) if values else None
     return Score(len(values), total, perplexity, as_logprobs(scored))
+
+
+def classification(labels: Sequence[str], values: Sequence[float]) -> Classification:
+    scores = dict(zip(labels, values, strict=True))
+    return Classification(max(scores, key=scores.__getitem__), scores)
 
 
 def ranking(scores: Sequence[float], top_n: int | None) -> list[Ranked]:

@@ -43,7 +43,8 @@ class LiveWeights:
         return [self._fingerprint_with(kept), self._fingerprint_with(kept - {"q8_0"})]
 
     def _fingerprint_with(self, types: Iterable[str]) -> str:
-        return f"{self._origin}:{'+'.join(sorted(types))}"
+        rope = ":long" if self._model.long_context else ""
+        return f"{self._origin}:{'+'.join(sorted(types))}{rope}"
 
     def source_name(self, name: str) -> str:
         return next(iter(self._recipes[name].spec.sources))

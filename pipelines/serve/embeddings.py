@@ -1,4 +1,4 @@
-"""The embeddings and reranking routes."""
+"""The embeddings, reranking and classifying routes."""
 
 import base64
 import uuid
@@ -13,8 +13,15 @@ from starlette.responses import Response
 from pipelines.engine.events import Vector
 from pipelines.engine.request import PoolingRequest
 from pipelines.engine.texts import PoolingBuilder
-from pipelines.options import EMBEDDINGS_ROUTE, RERANK_ROUTE, EmbeddingOptions, RerankOptions
-from pipelines.runtime.results import ranking
+from pipelines.options import (
+    CLASSIFY_ROUTE,
+    EMBEDDINGS_ROUTE,
+    RERANK_ROUTE,
+    ClassifyOptions,
+    EmbeddingOptions,
+    RerankOptions,
+)
+from pipelines.runtime.results import classification, ranking
 from pipelines.serve import responses, schemas
 from pipelines.serve.option_fields import given_options
 from pipelines.serve.preparation import within_token_limit
@@ -81,6 +88,23 @@ def add_embedding_routes(router: fastapi.APIRouter, service: Service) -> None:
 
     for path in (RERANK_ROUTE, "/v2/rerank", "/rerank"):
         router.post(path, **documented(responses.RerankResponse))(rerank)
+
+    @router.post(CLASSIFY_ROUTE, **documented(responses.ClassifyResponse))
+    async def classify(body: schemas.ClassifyRequest, http: fastapi.Request) -> Response:
+        """For each text or pair, its best label, and every label's probability in the order of `labels`."""
+        service.check_request(body, http)
+        options = ClassifyOptions.from_keywords(given_options(ClassifyOptions, CLASSIFY_ROUTE, body))
+        make, labels = service.pooling_builder.for_classifying(options)
+        items = schemas.as_list(body.input)
+
+        def convert(vector: np.ndarray) -> dict:
+            probs = vector.tolist()
+            return {"label": classification(labels, probs).label, "probs": probs}
+
+        def describe(results: list[dict]) -> dict:
+            return {"labels": labels, "data": [{"index": i, **result} for i, result in enumerate(results)]}
+
+        return await run(http, len(items), map(make, items), convert, describe)
 
 
 def _embedding_requests(builder: PoolingBuilder, body: schemas.EmbeddingRequest) -> Iterator[PoolingRequest]:

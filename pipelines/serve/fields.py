@@ -103,11 +103,16 @@ _UNSUPPORTED: dict[type, dict[str, _Unsupported]] = {
         **_refuse("late_chunking"),
     },
     schemas.RerankRequest: {
-        **_POOLING,
+        **{name: rule for name, rule in _POOLING.items() if name != "instruction"},
         **_refuse("top_k", "use top_n"),
         **_refuse("rank_fields", "only a document's text is ranked", idle=([], ["text"])),
         **_refuse("max_chunks_per_doc", "a document is cut, not split", idle=(1,)),
         **_refuse("raw_scores"),
+    },
+    schemas.ClassifyRequest: {
+        **_POOLING,
+        **_refuse("activation use_activation softmax", "scores have the model's own activation", idle=(True,)),
+        **_refuse("raw_scores messages"),
     },
     schemas.TokenizeRequest: _refuse("messages with_pieces return_token_strs"),
 }

@@ -182,6 +182,19 @@ class RerankResponse(TypedDict):
     usage: Usage
 
 
+class Classified(TypedDict):
+    index: int
+    label: str
+    probs: list[float]
+
+
+class ClassifyResponse(TypedDict):
+    model: str
+    labels: list[str]
+    data: list[Classified]
+    usage: Usage
+
+
 class ModelCard(TypedDict):
     id: str
     object: Literal["model"]

@@ -6,10 +6,12 @@ from pydantic import BaseModel, ConfigDict, Field, field_validator, model_valida
 
 from pipelines.options import (
     CHAT_ROUTE,
+    CLASSIFY_ROUTE,
     COMPLETIONS_ROUTE,
     EMBEDDINGS_ROUTE,
     MAX_LOGPROBS,
     RERANK_ROUTE,
+    ClassifyOptions,
     EmbeddingOptions,
     GenerationOptions,
     RerankOptions,
@@ -19,6 +21,7 @@ from pipelines.serve.settings import MAX_DETOKENIZE_TOKENS, MAX_ITEMS, MAX_MESSA
 
 Ids = Annotated[list[int], Field(min_length=1, fail_fast=True)]
 Texts = Annotated[list[str], Field(min_length=1, max_length=MAX_ITEMS, fail_fast=True)]
+Pair = Annotated[list[str], Field(min_length=2, max_length=2)]
 Inputs = str | Texts | Ids | Annotated[list[Ids], Field(min_length=1, max_length=MAX_ITEMS, fail_fast=True)]
 Stop = Annotated[str, Field(min_length=1, max_length=MAX_STOP_LENGTH)]
 WITHOUT_EFFECT: Any = Field(None, description="Accepted; it has no bearing on the result.")
@@ -75,6 +78,7 @@ _CompletionOptions: Any = with_options(Generation, GenerationOptions, COMPLETION
 _ChatOptions: Any = with_options(Generation, GenerationOptions, CHAT_ROUTE)
 _EmbeddingOptions: Any = with_options(ForModel, EmbeddingOptions, EMBEDDINGS_ROUTE)
 _RerankOptions: Any = with_options(ForModel, RerankOptions, RERANK_ROUTE)
+_ClassifyOptions: Any = with_options(ForModel, ClassifyOptions, CLASSIFY_ROUTE)
 
 
 class CompletionRequest(_CompletionOptions):
@@ -139,6 +143,10 @@ class RerankRequest(_RerankOptions):
     documents: list[str | Document] = Field(min_length=1, max_length=MAX_ITEMS, fail_fast=True)
     return_documents: bool = False
     max_tokens_per_doc: int | None = Field(None, ge=1, description="Cut each document to this many tokens first.")
+
+
+class ClassifyRequest(_ClassifyOptions):
+    input: str | Annotated[list[str | Pair], Field(min_length=1, max_length=MAX_ITEMS, fail_fast=True)]
 
 
 class TokenizeRequest(ForModel):

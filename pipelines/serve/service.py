@@ -7,7 +7,6 @@ import fastapi
 
 from pipelines.engine.prompts import RequestBuilder
 from pipelines.engine.texts import PoolingBuilder
-from pipelines.runtime.embedder import HostedEmbedder
 from pipelines.runtime.generator import HostedGenerator
 from pipelines.runtime.host import Host
 from pipelines.runtime.hosted import HostedModel
@@ -55,14 +54,16 @@ class Service:
     @property
     def builder(self) -> RequestBuilder:
         if not isinstance(self._hosted, HostedGenerator):
-            raise ApiError(400, f"{self.name} is an encoder and does not generate; use /v1/embeddings or /v1/rerank")
+            raise ApiError(
+                400, f"{self.name} is an encoder and does not generate; use /v1/embeddings, /v1/rerank or /classify"
+            )
         return self._hosted.builder
 
     @property
     def pooling_builder(self) -> PoolingBuilder:
-        if not isinstance(self._hosted, HostedEmbedder):
+        if not self.model.bundle.pools:
             raise ApiError(400, f"{self.name} generates text, and neither embeds nor reranks; use /v1/completions")
-        return self._hosted.builder
+        return self._hosted.pooling_builder
 
     def _crash(self) -> None:
         self.crashed = True

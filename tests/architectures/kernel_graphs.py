@@ -13,19 +13,20 @@ from architectures.strategies.paged.strategy import THREAD_POOL
 from architectures.weights.types import WEIGHT_TYPES
 
 EPS = 1e-5
-_PLAIN = {"norm": "none", "biased": False, "activation": "none", "gated": False, "adds": False}
+_PLAIN = {"norm": "none", "biased": False, "activation": "none", "scale": 1.0, "gated": False, "adds": False}
 MATMULS = dict.fromkeys(WEIGHT_TYPES, _PLAIN) | {
-    "float32": {"norm": "layer", "biased": True, "activation": "gelu", "gated": False, "adds": True},
-    "bfloat16": {"norm": "rms", "biased": True, "activation": "silu", "gated": True, "adds": False},
-    "float16": {"norm": "none", "biased": False, "activation": "gelu_tanh", "gated": False, "adds": True},
-    "q8_0": {"norm": "none", "biased": True, "activation": "relu", "gated": True, "adds": False},
+    "float32": _PLAIN | {"norm": "layer", "biased": True, "activation": "gelu", "scale": 0.3, "adds": True},
+    "bfloat16": _PLAIN | {"norm": "rms", "biased": True, "activation": "silu", "gated": True},
+    "float16": _PLAIN | {"activation": "gelu_tanh", "adds": True},
+    "q8_0": _PLAIN | {"biased": True, "activation": "relu", "gated": True},
 }
 JOINED = {"three": {"q5_0": 45, "float16": 7, "q8_0": 70}, "two": {"q5_0": 33, "q8_0": 1, "float16": 0}}
 """Each piece's type and outputs."""
 ATTENTIONS = {
-    "causal": {"dim": 64, "causal": True, "window": 0, "rotates": True, "biased": False},
-    "window": {"dim": 22, "causal": True, "window": 37, "rotates": True, "biased": False},
-    "whole": {"dim": 80, "causal": False, "window": 0, "rotates": False, "biased": True},
+    "causal": {"dim": 64, "causal": True, "window": 0, "rotates": True, "biased": False, "cap": 0.0},
+    "window": {"dim": 22, "causal": True, "window": 37, "rotates": True, "biased": False, "cap": 1.5},
+    "whole": {"dim": 80, "causal": False, "window": 0, "rotates": False, "biased": True, "cap": 0.0},
+    "two_sided": {"dim": 512, "causal": False, "window": 70, "rotates": True, "biased": False, "cap": 0.0},
 }
 CPU = DeviceRef.CPU()
 
@@ -75,7 +76,7 @@ def compile_all(target, path, *weight_types):
         inputs = [Input("float32", ("pages", "layers", "heads", 2, "size"), mutable=True), _matrix("rows")]
         inputs += [_vector("offsets"), _vector("lengths"), _matrix("table", "int32")]
         inputs += [*map(_matrix, ("rotation", "norm", "bias")), _vector("layer")]
-        settings = {"scale": 0.25, "stores": True, "norm": "none", "eps": EPS, **settings}
+        settings = {"scale": 0.25, "stores": True, "norm": "none", "eps": EPS, "norms_values": False, **settings}
         graph = _add(module, kernels, name, "attention", inputs, settings)
     engine.InferenceSession(devices=[driver.CPU()]).compile(graph).export_mef(path)
 

@@ -104,11 +104,9 @@ def test_unused_tensors_are_announced_at_every_start(tiny_llama, tmp_path, caplo
     assert [message.endswith("not used: v_head.weight.") for message in caplog.messages] == [True] * 3
 
 
-@pytest.mark.parametrize("real", [False, pytest.param(True, marks=slow)])
-def test_a_classifiers_head_is_announced(tmp_path, caplog, real):
-    name = "distilbert/distilbert-base-uncased-finetuned-sst-2-english"
-    pipelines.load(name if real else tiny(tmp_path, "distilbert", auto="AutoModelForSequenceClassification"))
-    assert "has a head or other tensors that are not used (classifier.bias, classifier.weight, pre_" in caplog.text
+def test_a_head_that_does_not_run_is_announced(tmp_path, caplog):
+    pipelines.load(tiny(tmp_path, "distilbert", auto="AutoModelForTokenClassification"))
+    assert "has a head or other tensors that are not used (classifier.bias, classifier.weight)" in caplog.text
 
 
 def test_usual_checkpoints_announce_nothing(caplog):

@@ -10,8 +10,8 @@ from sentence_transformers.sentence_transformer import modules
 
 import pipelines
 from benchmarks.workloads import PROSE, mixed_texts
-from tests.support import MINILM, RERANKER, reference
-from tests.support.checkpoints import edit_json, random_ids, tiny
+from tests.support import MINILM, MODERNBERT, RERANKER, reference
+from tests.support.checkpoints import copy_of, edit_json, random_ids, tiny
 from tests.support.reference import assert_close
 
 TEXTS = ["A cat sits on the mat.", "", " ", "  Größe, 東京 and 😀 ", PROSE[:4000]]
@@ -56,6 +56,44 @@ def test_a_masked_language_model_runs_as_its_encoder(tmp_path, family):
         assert_close(states, reference.hidden_states(tmp_path, ids))
     first = reference.hidden_states(tmp_path, loaded.tokenize("Hi"))[0]
     assert_close(loaded.embed("Hi"), first / np.linalg.norm(first), 1e-4)
+
+
+@pytest.mark.parametrize("strategy", ["continuous", *slow("naive")])
+@pytest.mark.parametrize("family", ["modernbert", "nomic_bert"])
+def test_an_encoder_with_rope(tmp_path, family, strategy):
+    loaded = pipelines.load(tiny(tmp_path, family, auto="AutoModelForMaskedLM"), cache_strategy=strategy)
+    segments = [random_ids(1100), random_ids(24), [0]]
+    together = loaded.text_encoder().encode(segments)
+    for ids, states in zip(segments, together, strict=True):
+        assert_close(states, reference.hidden_states(tmp_path, ids))
+    assert strategy == "naive" or np.array_equal(loaded.text_encoder().encode(segments[1:2])[0], together[1])
+
+
+@pytest.mark.parametrize(
+    ("family", "without"),
+    [
+        ("modernbert", {"local_attention": 48}),
+        ("modernbert", {"layer_types": ["sliding_attention"] * 4}),
+        ("modernbert", {"rope_parameters": None, "local_rope_theta": 160000.0}),
+        ("nomic_bert", {"rope_parameters": {"rope_type": "default", "rope_theta": 1e4}}),
+    ],
+)
+def test_each_feature_shows_in_the_states(tmp_path, family, without):
+    folder = tiny(tmp_path / "whole", family, auto="AutoModel")
+    states = [
+        reference.hidden_states(each, random_ids(200))
+        for each in (folder, copy_of(folder, tmp_path / "copy", **without))
+    ]
+    assert np.abs(states[0] - states[1]).max() > 0.02
+
+
+@pytest.mark.slow
+def test_modernbert():
+    loaded = pipelines.load(MODERNBERT)
+    segments = [reference.tokenizer(MODERNBERT).encode(text) for text in TEXTS]
+    assert [loaded.tokenize(text) for text in TEXTS] == segments
+    for ids, states in zip(segments, loaded.text_encoder().encode(segments), strict=True):
+        assert_close(states, reference.hidden_states(MODERNBERT, ids))
 
 
 def test_reranking():

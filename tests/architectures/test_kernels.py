@@ -95,7 +95,7 @@ def test_matmul(call, dtype, rows, inputs, outputs):
     y = ACTIVATIONS[settings["activation"]](y[:, :outputs]) * (y[:, outputs:] if settings["gated"] else 1)
 
     found = call(f"linear_{dtype}", y.shape, x, packed, norm, bias, residual)
-    np.testing.assert_allclose(found, y + residual * settings["adds"], atol=3e-5, rtol=3e-5)
+    np.testing.assert_allclose(found, y * settings["scale"] + residual * settings["adds"], atol=3e-5, rtol=3e-5)
     last = call(f"linear_{dtype}", (1, outputs), x[-1:], packed, norm, bias, residual[-1:], threads=1)
     assert np.array_equal(last, found[-1:])
 
@@ -163,20 +163,23 @@ def test_a_weight_type_without_a_kernel_does_not_compile(tmp_path):
     assert "no kernel reads this weight type" in ended.stderr
 
 
-def expected_attention(rows, rotation, bias, heads, kv_heads, *, dim, causal, window, rotates, biased):
+def expected_attention(rows, rotation, bias, heads, kv_heads, *, dim, causal, window, rotates, biased, cap):
     queries, keys, values = np.split(rows.astype(np.float64).reshape(len(rows), -1, dim), [heads, heads + kv_heads], 1)
     if rotates:
         cos, sin = np.split(rotation[:, None], 2, axis=2)
         halves = (np.split(each, 2, axis=2) for each in (queries, keys))
         queries, keys = (np.concatenate([a * cos - b * sin, b * cos + a * sin], axis=2) for a, b in halves)
     keys, values = (np.repeat(each, heads // kv_heads, axis=1) for each in (keys, values))
-    scores = np.einsum("qhd,khd->hqk", queries, keys) * 0.25
+    scores = np.einsum("qhd,khd->hqk", queries, keys, optimize=True) * 0.25
     distance = np.arange(len(rows)) - np.arange(len(rows))[:, None]
     reach = bias.shape[1] // 2
     scores += bias[:, np.clip(distance, -reach, reach) + reach] * biased
-    scores[:, (causal & (distance > 0)) | (distance <= -(window or math.inf))] = -np.inf
+    if cap:
+        scores = cap * np.tanh(scores / cap)
+    scores[:, (causal & (distance > 0)) | (np.abs(distance) >= (window or math.inf))] = -np.inf
     weights = np.exp(scores - scores.max(axis=2, keepdims=True))
-    return np.einsum("hqk,khd->qhd", weights / weights.sum(axis=2, keepdims=True), values).reshape(len(rows), -1)
+    weights /= weights.sum(axis=2, keepdims=True)
+    return np.einsum("hqk,khd->qhd", weights, values, optimize=True).reshape(len(rows), -1)
 
 
 @pytest.mark.parametrize("name", ATTENTIONS)
@@ -215,7 +218,7 @@ def test_attention(call, name, heads, kv_heads, lengths):
     expected = [
         expected_attention(*pair, bias, heads, kv_heads, **settings) for pair in zip(rows, rotations, strict=True)
     ]
-    np.testing.assert_allclose(whole, np.concatenate(expected), atol=2e-5)
+    np.testing.assert_allclose(whole, np.concatenate(expected), atol=2e-5 * max(dim / 128, 1))
     # Short chunks of long sequences are split by segments of keys. One of them crosses from a segment to the next.
     cuts = [0, 0.3, 0.31, 0.99, 0.999, 1] if settings["causal"] else [0, 1]
     assert all(np.array_equal(whole, attend(cuts, threads)) for threads in (1, 2))

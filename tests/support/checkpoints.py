@@ -1,5 +1,6 @@
 """Tiny checkpoints with random weights, large enough that every feature shows in the output."""
 
+import copy
 import io
 import json
 import random
@@ -19,7 +20,28 @@ TEMPLATE = "{% for m in messages %}<|im_start|>{{ m.role }}\n{{ m.content }}<|im
 _IDS = {"vocab_size": VOCABULARY, "bos_token_id": 0, "pad_token_id": 1, "eos_token_id": 2}
 _BLOCKS = {"hidden_size": 64, "intermediate_size": 96, "num_hidden_layers": 2, "num_attention_heads": 4}
 _LLAMA = {**_BLOCKS, "num_key_value_heads": 2, "max_position_embeddings": 1024, "tie_word_embeddings": True}
+_AWKWARD = {**_LLAMA, "hidden_size": 72, "intermediate_size": 50, "num_attention_heads": 6, "num_hidden_layers": 4}
+_GEMMA = {**_AWKWARD, "head_dim": 22, "sliding_window": 37}
+_GRANITE = {**_AWKWARD, "embedding_multiplier": 3.0, "attention_multiplier": 0.11, "residual_multiplier": 0.6}
+_ENCODER = {"hidden_size": 60, "intermediate_size": 50, "num_attention_heads": 3, "num_hidden_layers": 4}
+_SLIDING, _FULL = "sliding_attention", "full_attention"
 _SIZES = {
+    "smollm3": _AWKWARD,
+    "granite": {**_GRANITE, "logits_scaling": 1.7},
+    "granitemoehybrid": {**_GRANITE, "logits_scaling": 1.7, "intermediate_size": 7, "shared_intermediate_size": 50}
+    | {"num_local_experts": 0, "num_experts_per_tok": 0, "mamba_n_heads": 2, "layer_types": ["attention"] * 4}
+    | {"position_embedding_type": "rope"},
+    "phi3": {**_AWKWARD, "sliding_window": 45, "partial_rotary_factor": 0.5, "original_max_position_embeddings": 128}
+    | {"rope_scaling": {"type": "longrope", "short_factor": [1.0, 1.5, 2.0], "long_factor": [1.25, 4.0, 9.0]}},
+    "gemma2": {**_GEMMA, "query_pre_attn_scalar": 22, "attn_logit_softcapping": 4.0, "final_logit_softcapping": 3.0},
+    "gemma3_text": {**_GEMMA, "query_pre_attn_scalar": 22, "num_hidden_layers": 6, "rope_local_base_freq": 500.0}
+    | {"rope_scaling": {"rope_type": "linear", "factor": 8.0}},
+    "gemma4_text": {**_GEMMA, "num_hidden_layers": 6, "layer_types": [_SLIDING, _FULL] * 3, "num_kv_shared_layers": 2}
+    | {"global_head_dim": 40, "num_global_key_value_heads": 1, "attention_k_eq_v": True, "use_double_wide_mlp": True}
+    | {"hidden_size_per_layer_input": 10, "vocab_size_per_layer_input": VOCABULARY, "final_logit_softcapping": 3.0},
+    "gpt_neox": {**_ENCODER, "rotary_pct": 0.3, "max_position_embeddings": 1024},
+    "modernbert": {**_ENCODER, "local_attention": 46, "cls_token_id": 0, "sep_token_id": 2},
+    "nomic_bert": _ENCODER,
     "llama": _LLAMA,
     "mistral": _LLAMA,
     "qwen2": _LLAMA,
@@ -34,6 +56,7 @@ _SIZES = {
     "mpnet": {**_BLOCKS, "max_position_embeddings": 514},
     "distilbert": {"dim": 64, "hidden_dim": 96, "n_layers": 2, "n_heads": 4},
 }
+_LEARNED_BUFFERS = ("logits_bias", "layer_scalar")
 WINDOWED = {
     "mistral": {"sliding_window": 40},
     "qwen2": {"use_sliding_window": True, "sliding_window": 24, "max_window_layers": 1},
@@ -76,16 +99,26 @@ def save_tokenizer(folder, tokenizer, template=TEMPLATE):
 
 
 def tiny(folder, family="llama", *, auto="AutoModelForCausalLM", seed=0, **settings):
-    config = transformers.AutoConfig.for_model(family, **{**_IDS, **_SIZES[family], **settings})
-    model = getattr(transformers, auto).from_config(config)
+    config = transformers.AutoConfig.for_model(family, **tiny_settings(family, **settings))
+    return with_random_weights(getattr(transformers, auto).from_config(config), folder, seed)
+
+
+def tiny_settings(family, **settings):
+    return copy.deepcopy({**_IDS, **_SIZES[family], **settings})
+
+
+def with_random_weights(model, folder, seed=0):
     generator = torch.Generator().manual_seed(seed)
-    tensors = [*model.named_parameters(), *(each for each in model.named_buffers() if "logits_bias" in each[0])]
+    tensors = [
+        *model.named_parameters(),
+        *(each for each in model.named_buffers() if each[0].endswith(_LEARNED_BUFFERS)),
+    ]
     for name, tensor in tensors:
         noise = torch.randn(tensor.shape, generator=generator)
-        gain = tensor.ndim == 1 and name.endswith("weight")
+        gain = tensor.ndim == 1 and name.endswith(("weight", "layer_scalar"))
         tensor.data = 1 + 0.3 * noise if gain else noise * (1.0 if "relative" in name else 0.2)
     model.save_pretrained(folder)
-    causal = auto == "AutoModelForCausalLM"
+    causal = model.can_generate() and not model.config.is_encoder_decoder
     save_tokenizer(folder, byte_tokenizer(frame=None if causal else "<s> $A <|im_end|>"), TEMPLATE if causal else None)
     return folder
 

@@ -23,14 +23,13 @@ def _kept(name, fill):
     return folder
 
 
+def llama_cpp_tree():
+    return _kept(f"{SOURCE_PACKAGE}-tree", lambda folder: unpack_source(folder.parent).replace(folder))
+
+
 def llama_cpp_vocabularies():
     """A folder of GGUF files without tensors, each with texts (`.inp`) and their ids (`.out`)."""
-
-    def fill(folder):
-        for path in unpack_source(folder.parent).glob("models/ggml-vocab-*.gguf*"):
-            path.rename(folder / path.name)
-
-    return _kept(SOURCE_PACKAGE, fill)
+    return llama_cpp_tree() / "models"
 
 
 def tekken_packages():

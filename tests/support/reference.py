@@ -14,7 +14,10 @@ transformers.logging.disable_progress_bar()
 
 @functools.lru_cache(2)
 def model(name, auto="AutoModelForCausalLM"):
-    return getattr(transformers, auto).from_pretrained(name, dtype=torch.float32).eval()
+    loaded = getattr(transformers, auto).from_pretrained(name, dtype=torch.float32).eval()
+    if getattr(loaded.config, "attn_logit_softcapping", None):  # The usual attention leaves the cap out.
+        loaded.set_attn_implementation("eager")
+    return loaded
 
 
 @functools.cache

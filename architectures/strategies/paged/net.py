@@ -19,16 +19,21 @@ class PagedNet(Net):
         return self._call(
             "embedding",
             [ids, self._packed(name), self._or_unused(onto), self._threads],
-            [ids.shape[0], self.config.hidden_size],
+            [ids.shape[0], self.tensors[name].shape[1]],
             weight_type=self.tensors[name].dtype,
             shift=shift,
             scale=float(scale),
             adds=onto is not None,
         )
 
-    def norm(self, x: Value, name: str) -> Value:
-        kind = self.config.norm
-        return self._call("norm", [x, self._floats(name), self._threads], list(x.shape), kind=kind, eps=self._eps)
+    def norm(self, x: Value, name: str, *, residual: Value | None = None, factor: str | None = None) -> Value:
+        multiplier = self._floats(factor) if factor else self._one
+        operands = [x, self._floats(name), self._or_unused(residual), multiplier, self._threads]
+        adds = residual is not None
+        return self._call("norm", operands, list(x.shape), kind=self.config.norm, eps=self._eps, adds=adds)
+
+    def multiply(self, x: Value, factors: Value, first_column: int) -> Value:
+        return self._call("multiply", [x, factors, self._number(first_column)], list(x.shape))
 
     def head(self, hidden: Value) -> list[Value]:
         """The logits, then each row's log-sum-exp, best ids and best logits."""
@@ -53,7 +58,14 @@ class PagedNet(Net):
         return results
 
     def _matmul(
-        self, x: Value, name: str, bias: str, norm: str | None, activation: str | None, residual: Value | None
+        self,
+        x: Value,
+        name: str,
+        bias: str,
+        norm: str | None,
+        activation: str | None,
+        scale: float,
+        residual: Value | None,
     ) -> Value:
         info, biased = self.tensors[name], bias in self.tensors
         optional = [self._optional(norm), self._optional(bias if biased else None), self._or_unused(residual)]
@@ -66,6 +78,7 @@ class PagedNet(Net):
             eps=self._eps,
             biased=biased,
             activation=activation or "none",
+            scale=float(scale),
             gated=info.gated,
             adds=residual is not None,
         )
@@ -106,12 +119,14 @@ class PagedNet(Net):
         parameters: dict[str, float | str] = {
             "dim": layer.head_dim,
             "scale": float(layer.scale),
-            "stores": layer.sees != "source",
+            "cap": float(layer.cap),
+            "stores": layer.sees != "source" and not layer.shares,
             "causal": layer.sees == "past",
             "window": layer.window,
             "rotates": layer.rope is not None,
             "norm": self.config.norm if layer.head_norms else "none",
             "eps": self._eps,
+            "norms_values": layer.norms_values,
             "biased": layer.bias is not None,
         }
         result = TensorType(DType.float32, [rows.shape[0], layer.heads * layer.head_dim], self.device)
@@ -147,6 +162,10 @@ class PagedNet(Net):
     @cached_property
     def _unused(self) -> Value:
         return ops.constant([[0.0]], DType.float32, self.device)
+
+    @cached_property
+    def _one(self) -> Value:
+        return ops.constant([[1.0]], DType.float32, self.device)
 
     @cached_property
     def _threads(self) -> Value:

@@ -211,3 +211,13 @@ def test_version_3_files_still_open():
     errors = np.abs(np.subtract(found, expected["logprobs"]))
     assert np.quantile(errors, 0.75) < 1e-4
     assert errors.max() < 0.2
+
+
+def test_version_4_files_still_open():
+    """Nor these: a Gemma 4 that reranks, and a ModernBERT that classifies. The values are the references'."""
+    expected = json.loads((FIXTURES / "expected-v4.json").read_text())
+    ranked = pipelines.load(FIXTURES / "bundle-v4", verify=True).rerank("the thing", expected["texts"])
+    scores = [each.relevance_score for each in sorted(ranked, key=lambda each: each.index)]
+    assert_close(scores, expected["relevance"], 1e-4)
+    found = pipelines.load(FIXTURES / "bundle-v4-classifier", verify=True).classify(expected["texts"][0])
+    assert found.scores == pytest.approx(expected["scores"], abs=1e-4)

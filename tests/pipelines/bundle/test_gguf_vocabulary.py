@@ -68,8 +68,8 @@ def cases_of(name):
 @pytest.mark.parametrize("name", VOCABULARIES)
 def test_the_ids_that_llama_cpp_expects(name, monkeypatch):
     others = "command-r", "falcon", "gemma4", "gpt2", "mpt", "phi3", "refact", "starcoder2"
-    monkeypatch.setattr("architectures.weights.gguf_file._FAMILIES", ("llama", "qwen2", *others))
-    monkeypatch.setattr(GGUFFile, "_setting", lambda *_: 0)  # Gemma's model has experts.
+    monkeypatch.setattr("architectures.weights.gguf_file.FAMILIES", ("llama", "qwen2", *others))
+    monkeypatch.setattr(GGUFFile, "setting", lambda *_: 0)  # Gemma's model has experts.
     path, expected = cases_of(name)
     tokenizer = tokenizer_of(path)
     assert len(expected) > 40

@@ -39,7 +39,7 @@ def test_two_threads_that_embed_share_a_batch(minilm, monkeypatch):
 
 def test_a_text_does_not_wait_behind_two_thousand(minilm, monkeypatch):
     hosted = minilm._hosted
-    make, _ = hosted.builder.for_embedding(EmbeddingOptions())
+    make, _ = hosted.pooling_builder.for_embedding(EmbeddingOptions())
     many, batches = [make("cat") for _ in range(2048)], batches_of(hosted, monkeypatch)
     hosted.submit(Ticket(lambda events: None), many)
     hosted.step()
@@ -53,7 +53,7 @@ def test_the_hosts_thread_steps_all_its_models_while_a_caller_does_too(tiny_llam
     host, options = Host(), LoadOptions()
     generator, embedder = (host.load(find(str(name), options), options) for name in (tiny_llama, MINILM))
     generate = generator.builder.with_options(GenerationOptions(max_new_tokens=90, ignore_eos=True))
-    embed, _ = embedder.builder.for_embedding(EmbeddingOptions())
+    embed, _ = embedder.pooling_builder.for_embedding(EmbeddingOptions())
     tokens, vectors, failures = [], [], []
     host.start(lambda: failures.append(1))
     generator.submit(Ticket(lambda events: tokens.extend(getattr(events[0], "token_ids", ()))), [generate([5])])

@@ -52,6 +52,7 @@ def test_routes_that_do_not_fit(server):
     with pytest.raises(openai.BadRequestError, match="/v1/embeddings"):
         server.complete("Hi")
     assert server.http("/v1/rerank", {"query": "a", "documents": ["b"]})[0] == 400
+    assert "cannot classify" in server.http("/classify", {"input": "a"})[1]["error"]["message"]
 
 
 def test_rerank():

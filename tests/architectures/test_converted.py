@@ -1,0 +1,60 @@
+"""The files that llama.cpp's converter writes give their folders' tokens and scores."""
+
+import json
+
+import pytest
+import transformers
+from huggingface_hub import snapshot_download
+
+import pipelines
+from benchmarks.workloads import PROSE
+from tests.support import GRANITE, PYTHIA, our_warnings, reference
+from tests.support.checkpoints import edit_json, random_ids, sentencepiece_model, tiny
+from tests.support.converter import convert
+from tests.support.reference import assert_close, echoed
+
+pytestmark = pytest.mark.slow
+IDS = random_ids(300)
+FAMILIES = ["gemma2", "gemma3_text", "gemma4_text", "phi3", "smollm3", "granite", "granitemoehybrid", "gpt_neox"]
+TEXT = "In 2024, I've  paid 12345 €\n\n\tfor 東京 HelloWorld 😀 " + PROSE[:2000]
+
+
+def with_sentencepiece(folder, family):
+    """The converter takes no other kind of tokenizer for these families."""
+    (folder / "tokenizer.json").unlink()
+    (folder / "tokenizer.model").write_bytes(sentencepiece_model().serialized_model_proto())
+    settings = {"tokenizer_class": "LlamaTokenizer", "add_bos_token": True, "add_prefix_space": family == "phi3"}
+    (folder / "tokenizer_config.json").write_text(json.dumps(settings))
+    if family == "gemma4_text":
+        transformers.AutoTokenizer.from_pretrained(folder).save_pretrained(folder)
+
+
+@pytest.fixture(scope="module")
+def converted(tmp_path_factory):
+    root = tmp_path_factory.mktemp("converted")
+    for family in FAMILIES:
+        tiny(root / family, family)
+        if family.startswith(("gemma", "phi")):
+            with_sentencepiece(root / family, family)
+    edit_json(root / "gpt_neox" / "config.json", rotary_pct=0.3)
+    convert({root / family: root / f"{family}.gguf" for family in FAMILIES})
+    return root
+
+
+@pytest.mark.parametrize("family", FAMILIES)
+def test_tiny(converted, family, caplog):
+    file, folder = (pipelines.load(converted / name, max_length=1024) for name in (f"{family}.gguf", family))
+    assert_close(echoed(file, IDS), echoed(folder, IDS), 1e-4)
+    assert file.tokenize(TEXT) == folder.tokenize(TEXT)
+    assert [message for message in our_warnings(caplog) if "long RoPE" not in message] == []
+
+
+@pytest.mark.parametrize(("name", "kind"), [(GRANITE, "bf16"), (PYTHIA, "f16")])
+def test_real(tmp_path, name, kind):
+    folder = snapshot_download(name, allow_patterns=["*.json", "*.txt", "*.jinja", "model.safetensors"])
+    convert({folder: tmp_path / "model.gguf"}, kind)
+    file, original = pipelines.load(tmp_path / "model.gguf"), pipelines.load(name)
+    ids = file.tokenize(TEXT)
+    assert ids == reference.tokenizer(name).encode(TEXT)
+    assert echoed(file, ids) == echoed(original, ids)
+    assert file.generate("Say hi.", max_new_tokens=20).text == original.generate("Say hi.", max_new_tokens=20).text
