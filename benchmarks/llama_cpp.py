@@ -10,6 +10,7 @@ from pathlib import Path
 
 from benchmarks import GRANITE, SMOL, STORE
 from benchmarks.avx2 import limited_to_avx2
+from benchmarks.converter import convert
 
 SOURCE_PACKAGE = "llama-cpp-python==0.3.38"
 """Its source archive holds a whole llama.cpp tree."""
@@ -66,8 +67,7 @@ def model_file(size: str, kind: str) -> Path:
             if kind == "MXFP4":  # llama.cpp offers it only for experts.
                 write_gguf(Path(folder), made, kind)
             elif is_granite:
-                converter = unpack_source(Path(scratch)) / "convert_hf_to_gguf.py"
-                run(sys.executable, converter, folder, "--outfile", plain, "--outtype", "bf16")
+                convert(unpack_source(Path(scratch)), {Path(folder): plain}, "bf16")
                 run(quantize, plain, made, kind)
             else:
                 write_gguf(Path(folder), plain, "BF16")

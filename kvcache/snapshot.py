@@ -33,7 +33,7 @@ def _page_groups(cache: KVCacheManager) -> list[PageGroup]:
     return groups
 
 
-def _shape(cache: KVCacheManager) -> Shape:
+def shape_of(cache: KVCacheManager) -> Shape:
     specs = [group.spec for group in _page_groups(cache) if group.spec.layers]
     if len({(spec.kv_heads, spec.head_dim, spec.dtype) for spec in specs}) > 1:
         raise SnapshotError("a snapshot holds keys and values of one shape, but this model's layers differ")
@@ -60,7 +60,7 @@ def _pages(cache: KVCacheManager, limit: float) -> Iterator[_Page]:
 
 def dump(cache: KVCacheManager, path: Path, fingerprint: str, max_position: int | None = None) -> int:
     """Returns how many positions it wrote."""
-    shape = _shape(cache)
+    shape = shape_of(cache)
     pages = list(_pages(cache, math.inf if max_position is None else max_position))
     count = sum(len(page.tokens) for page in pages)
     kept = np.zeros((count, shape.layers), np.int32)
@@ -94,7 +94,7 @@ def load(
 
     `former` are other fingerprints under which the same model has saved snapshots.
     """
-    snapshot = Snapshot.read(path, _shape(cache), [fingerprint, *former])
+    snapshot = Snapshot.read(path, shape_of(cache), [fingerprint, *former])
     if not snapshot.has(slice(None), cache.primary.spec.layers):
         raise SnapshotError(f"{path} is damaged: it lacks keys of a layer without a window")
     added = dropped = 0

@@ -19,9 +19,14 @@ _LEGACY_GENERATION_KEYS = """
 """.split()  # noqa: SIM905
 
 
+def _unwrapped(found: dict[str, Any]) -> Any:
+    """transformers writes an infinity as `{"__float__": "Infinity"}`."""
+    return float(str(found["__float__"])) if found.keys() == {"__float__"} else found
+
+
 def read_json(path: Path, kind: type = dict) -> Any:
     try:
-        value = json.loads(path.read_bytes())
+        value = json.loads(path.read_bytes(), object_hook=_unwrapped)
     except ValueError as error:
         raise CheckpointError(f"{path} is not valid JSON: {error}") from error
     if not isinstance(value, kind):
@@ -52,7 +57,7 @@ def read_config(folder: Path, name: str) -> tuple[str, ModelConfig]:
     family = identify(raw, pools=(folder / "modules.json").is_file())
     try:
         settled = (
-            import_transformers().CONFIG_MAPPING[raw["model_type"]].from_json_file(folder / "config.json").to_dict()
+            import_transformers().CONFIG_MAPPING[raw["model_type"]].from_dict(raw).to_dict()
         )
     except Exception as error:  # Its validators raise types of their own.
         raise CheckpointError(f"the config.json of {name} is not valid: {one_line(error)}") from error

@@ -57,9 +57,10 @@ class HostedGenerator(HostedModel):
     @user_errors()
     def check_snapshot_target(self, path: Path) -> None:
         """Lets a command fail before its work, not after."""
+        from kvcache.snapshot import shape_of
         from kvcache.snapshot_file import is_snapshot
 
-        self._prefix_cache()
+        shape_of(self._prefix_cache())
         check_writable(path)
         if path.exists() and path.stat().st_size and not is_snapshot(path):
             raise PipelinesError(f"{path} exists and is not a cache snapshot; choose another file")

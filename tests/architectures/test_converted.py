@@ -7,10 +7,11 @@ import transformers
 from huggingface_hub import snapshot_download
 
 import pipelines
+from benchmarks.converter import convert
 from benchmarks.workloads import PROSE
 from tests.support import GRANITE, PYTHIA, our_warnings, reference
 from tests.support.checkpoints import edit_json, random_ids, sentencepiece_model, tiny
-from tests.support.converter import convert
+from tests.support.packages import llama_cpp_tree
 from tests.support.reference import assert_close, echoed
 
 pytestmark = pytest.mark.slow
@@ -37,7 +38,8 @@ def converted(tmp_path_factory):
         if family.startswith(("gemma", "phi")):
             with_sentencepiece(root / family, family)
     edit_json(root / "gpt_neox" / "config.json", rotary_pct=0.3)
-    convert({root / family: root / f"{family}.gguf" for family in FAMILIES})
+    edit_json(root / "granitemoehybrid" / "config.json", layer_types=["attention"] * 4)
+    convert(llama_cpp_tree(), {root / family: root / f"{family}.gguf" for family in FAMILIES})
     return root
 
 
@@ -52,7 +54,7 @@ def test_tiny(converted, family, caplog):
 @pytest.mark.parametrize(("name", "kind"), [(GRANITE, "bf16"), (PYTHIA, "f16")])
 def test_real(tmp_path, name, kind):
     folder = snapshot_download(name, allow_patterns=["*.json", "*.txt", "*.jinja", "model.safetensors"])
-    convert({folder: tmp_path / "model.gguf"}, kind)
+    convert(llama_cpp_tree(), {folder: tmp_path / "model.gguf"}, kind)
     file, original = pipelines.load(tmp_path / "model.gguf"), pipelines.load(name)
     ids = file.tokenize(TEXT)
     assert ids == reference.tokenizer(name).encode(TEXT)

@@ -41,9 +41,13 @@ def test_same_bits_under_load_and_from_a_bundle(checkpoint, family, tmp_path):
     pipelines.export(checkpoint(family), tmp_path / "bundle")
     busy = load(tmp_path / "bundle")
     assert busy.generate([IDS, IDS[:70], IDS[5:9]], **options)[1].logprobs == alone.logprobs
-    busy.cache_dump(tmp_path / "snapshot")
-    busy.reset_cache()
-    busy.cache_load(tmp_path / "snapshot")
+    if family == "gemma4_text":
+        with pytest.raises(pipelines.PipelinesError, match="of one shape"):
+            busy.cache_dump(tmp_path / "snapshot")
+    else:
+        busy.cache_dump(tmp_path / "snapshot")
+        busy.reset_cache()
+        busy.cache_load(tmp_path / "snapshot")
     assert echoed(busy, IDS[:70] + alone.token_ids)[-50:] == alone.logprobs.token_logprobs
 
 
