@@ -56,9 +56,7 @@ def read_config(folder: Path, name: str) -> tuple[str, ModelConfig]:
     raw = read_json(folder / "config.json")
     family = identify(raw, pools=(folder / "modules.json").is_file())
     try:
-        settled = (
-            import_transformers().CONFIG_MAPPING[raw["model_type"]].from_dict(raw).to_dict()
-        )
+        settled = import_transformers().CONFIG_MAPPING[raw["model_type"]].from_dict(raw).to_dict()
     except Exception as error:  # Its validators raise types of their own.
         raise CheckpointError(f"the config.json of {name} is not valid: {one_line(error)}") from error
     if raw["model_type"] in TEXT_HALVES:

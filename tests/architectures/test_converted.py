@@ -26,6 +26,7 @@ def with_sentencepiece(folder, family):
     (folder / "tokenizer.model").write_bytes(sentencepiece_model().serialized_model_proto())
     settings = {"tokenizer_class": "LlamaTokenizer", "add_bos_token": True, "add_prefix_space": family == "phi3"}
     (folder / "tokenizer_config.json").write_text(json.dumps(settings))
+    edit_json(folder / "config.json", bos_token_id=1)
     if family == "gemma4_text":
         transformers.AutoTokenizer.from_pretrained(folder).save_pretrained(folder)
 

@@ -4,6 +4,7 @@ import functools
 
 import numpy as np
 import pytest
+import torch
 import transformers
 
 import pipelines
@@ -190,8 +191,18 @@ def test_the_naive_strategy(checkpoint, family):
 
 
 @slow
-@pytest.mark.parametrize(("name", "length"), [(GRANITE, 600), (PYTHIA, 600), ("HuggingFaceTB/SmolLM3-3B", 40)])
+@pytest.mark.parametrize(("name", "length"), [(GRANITE, 600), ("HuggingFaceTB/SmolLM3-3B", 40)])
 def test_real_weights(name, length, caplog):
     assert_decoder_matches(pipelines.load(name), name, reference.prose_ids(name, length))
     reference.model.cache_clear()
+    assert our_warnings(caplog) == []
+
+
+@slow
+def test_pythia(caplog):
+    """Its logits are near 800, so transformers in float32 is itself 3e-3 from the exact scores."""
+    loaded, ids = pipelines.load(PYTHIA), reference.prose_ids(PYTHIA, 600)
+    exact = transformers.AutoModelForCausalLM.from_pretrained(PYTHIA, dtype=torch.float64)
+    assert_close(echoed(loaded, ids), reference.picked(exact(torch.tensor([ids])).logits[0, :-1], ids[1:]), 3e-3)
+    assert loaded.generate(ids, max_new_tokens=8).token_ids == reference.generate(PYTHIA, ids, max_new_tokens=8)
     assert our_warnings(caplog) == []

@@ -77,6 +77,6 @@ def echoed(loaded, prompt, **options):
 
 
 def assert_decoder_matches(loaded, name, ids, new=8):
-    completion = loaded.generate(ids, max_new_tokens=new, echo=True, logprobs=0)
+    completion = loaded.generate(ids, max_new_tokens=new, temperature=0, echo=True, logprobs=0)
     assert completion.token_ids == generate(name, ids, max_new_tokens=new)
     assert_close(completion.logprobs.token_logprobs[1:], logprobs(name, ids + completion.token_ids))
