@@ -52,25 +52,23 @@ def tool(name: str) -> Path:
 
 def model_file(size: str, kind: str) -> Path:
     """That size of SmolLM2, or Granite, as llama.cpp itself quantizes it."""
-    from huggingface_hub import snapshot_download
-
     from benchmarks.gguf_writer import write_gguf
+    from benchmarks.hub import checkpoint_folder
 
     is_granite = size == "Granite"
     path = STORE / f"{size if is_granite else f'SmolLM2-{size}'}-{kind}.gguf"
     if not path.exists():
         quantize = tool("llama-quantize")
-        wanted = ["*config.json", "tokenizer.json", "model.safe*"]
-        folder = snapshot_download(GRANITE if is_granite else SMOL.format(size), allow_patterns=wanted)
+        folder = checkpoint_folder(GRANITE if is_granite else SMOL.format(size))
         with tempfile.TemporaryDirectory(dir=STORE) as scratch:
             plain, made = Path(scratch, "plain.gguf"), Path(scratch, "made.gguf")
             if kind == "MXFP4":  # llama.cpp offers it only for experts.
-                write_gguf(Path(folder), made, kind)
+                write_gguf(folder, made, kind)
             elif is_granite:
-                convert(unpack_source(Path(scratch)), {Path(folder): plain}, "bf16")
+                convert(unpack_source(Path(scratch)), {folder: plain}, "bf16")
                 run(quantize, plain, made, kind)
             else:
-                write_gguf(Path(folder), plain, "BF16")
+                write_gguf(folder, plain, "BF16")
                 run(quantize, plain, made, kind)
             made.rename(path)
     return path

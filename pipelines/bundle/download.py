@@ -1,12 +1,14 @@
 """Brings a checkpoint from the hub: the small files first, so that a model is refused before its weights come."""
 
+import contextlib
+import json
 import logging
 from collections.abc import Iterable
 from pathlib import Path
 
-from huggingface_hub import HfApi, constants, errors, get_cached_repo_tree, snapshot_download
+from huggingface_hub import HfApi, constants, errors, get_cached_repo_tree, hf_hub_download
 
-from pipelines.atomic import check_space
+from pipelines.atomic import check_space, staged_file
 from pipelines.bundle.gguf_tags import choose_tagged, gguf_models, with_tag
 from pipelines.bundle.source import DESCRIPTION_FILES, Source
 from pipelines.errors import PipelinesError
@@ -15,10 +17,16 @@ _TIMEOUT = 10
 _log = logging.getLogger("pipelines")
 
 
-def _cached_listing(name: str, commit: str) -> dict[str, int]:
-    """Tells a file that was never downloaded from one that the repository lacks. Not every download leaves one."""
+def _listing_file(source: Source, commit: str) -> Path:
+    return source.hub_folder() / "listings" / f"{commit}.json"
+
+
+def _cached_listing(source: Source, commit: str) -> dict[str, int]:
+    """Tells a file that was never downloaded from one that the repository lacks. Not every program leaves one."""
+    if (ours := _listing_file(source, commit)).is_file():
+        return json.loads(ours.read_bytes())
     try:
-        return {file.path: file.size for file in get_cached_repo_tree(name, revision=commit)}
+        return {file.path: file.size for file in get_cached_repo_tree(source.repository, revision=commit)}
     except errors.CachedRepoTreeNotFoundError:
         return {}
 
@@ -40,7 +48,7 @@ class Repository:
         except Exception as error:  # The client lets its HTTP library's errors through.
             if force or not commit or not (source.hub_folder() / "snapshots" / commit).is_dir():
                 raise self._explain(error) from error
-            self._unreachable, self._sizes = error, _cached_listing(source.repository, commit)
+            self._unreachable, self._sizes = error, _cached_listing(source, commit)
         self.commit = str(commit)
         self.folder = source.hub_folder() / "snapshots" / self.commit
 
@@ -77,20 +85,27 @@ class Repository:
             raise self._explain(self._unreachable) from self._unreachable
         self._source.hub_folder().mkdir(parents=True, exist_ok=True)
         check_space(self._source.hub_folder(), sum(self._sizes[name] for name in missing))
-        _log.info("Downloading %s of %s ...", missing[0] if len(missing) == 1 else "files", self._source.repository)
-        try:
-            folder = snapshot_download(
-                self._source.repository,
-                revision=self._source.revision,
-                allow_patterns=wanted,
-                force_download=self._force,
-            )
-        except Exception as error:
-            raise self._explain(error) from error
-        if Path(folder).name != self.commit:
-            raise PipelinesError(
-                f"{self._source.repository} changed on the hub during the download; run the command again"
-            )
+        if missing:
+            _log.info("Downloading %s of %s ...", missing[0] if len(missing) == 1 else "files", self._source.repository)
+        for name in missing:
+            try:  # By its commit, because a branch may move meanwhile.
+                hf_hub_download(self._source.repository, name, revision=self.commit, force_download=self._force)
+            except errors.RemoteEntryNotFoundError as error:
+                raise PipelinesError(f"{self._source.repository} lists {name}, but the hub lacks it") from error
+            except Exception as error:
+                raise self._explain(error) from error
+        with contextlib.suppress(OSError, PipelinesError):  # A cache that has all the files may be read-only.
+            self._remember()
+
+    def _remember(self) -> None:
+        """What a start without the hub needs: the revision's commit, and the names of its files."""
+        notes = {_listing_file(self._source, self.commit): json.dumps(self._sizes)}
+        if self._source.known_commit() != self.commit:
+            notes[self._source.reference_file()] = self.commit
+        for path, text in notes.items():
+            path.parent.mkdir(parents=True, exist_ok=True)
+            with staged_file(path) as staging:
+                staging.write_text(text)
 
     def _explain(self, error: Exception) -> PipelinesError:
         name = self._source.repository

@@ -96,12 +96,15 @@ class Source:
 
         return Path(constants.HF_HUB_CACHE) / f"models--{self.repository.replace('/', '--')}"
 
+    def reference_file(self) -> Path:
+        """Where the hub's cache keeps the commit of this branch or tag."""
+        return self.hub_folder() / "refs" / (self.revision or "main")
+
     def known_commit(self) -> str | None:
-        """The commit that the hub client last saw for this revision. Asks no server."""
-        revision = self.revision or "main"
-        if _COMMIT.fullmatch(revision):
-            return revision
-        reference = self.hub_folder() / "refs" / revision
+        """The commit that was last seen for this revision. Asks no server."""
+        if self.revision and _COMMIT.fullmatch(self.revision):
+            return self.revision
+        reference = self.reference_file()
         return reference.read_text().strip() if reference.is_file() else None
 
     def origin(self) -> list[str]:

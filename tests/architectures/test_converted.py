@@ -4,10 +4,10 @@ import json
 
 import pytest
 import transformers
-from huggingface_hub import snapshot_download
 
 import pipelines
 from benchmarks.converter import convert
+from benchmarks.hub import checkpoint_folder
 from benchmarks.workloads import PROSE
 from tests.support import GRANITE, PYTHIA, our_warnings, reference
 from tests.support.checkpoints import edit_json, random_ids, sentencepiece_model, tiny
@@ -54,8 +54,7 @@ def test_tiny(converted, family, caplog):
 
 @pytest.mark.parametrize(("name", "kind"), [(GRANITE, "bf16"), (PYTHIA, "f16")])
 def test_real(tmp_path, name, kind):
-    folder = snapshot_download(name, allow_patterns=["*.json", "*.txt", "*.jinja", "model.safetensors"])
-    convert(llama_cpp_tree(), {folder: tmp_path / "model.gguf"}, kind)
+    convert(llama_cpp_tree(), {checkpoint_folder(name): tmp_path / "model.gguf"}, kind)
     file, original = pipelines.load(tmp_path / "model.gguf"), pipelines.load(name)
     ids = file.tokenize(TEXT)
     assert ids == reference.tokenizer(name).encode(TEXT)

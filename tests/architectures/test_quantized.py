@@ -4,7 +4,6 @@ import gguf
 import numpy as np
 import pytest
 import torch
-from huggingface_hub import snapshot_download
 from safetensors.numpy import load_file
 
 import pipelines
@@ -12,6 +11,7 @@ from architectures.errors import CheckpointError
 from architectures.weights.checkpoint import Stored
 from architectures.weights.packing import make_tensor
 from architectures.weights.types import WEIGHT_TYPES
+from benchmarks.hub import checkpoint_folder
 from pipelines.bundle.resolve import resolve
 from pipelines.options import LoadOptions
 from tests.support import SMOL, reference
@@ -66,8 +66,7 @@ def test_gguf_equals_safetensors(tmp_path, family):
 
 
 def test_a_gguf_file_brings_its_tokenizer_and_template(smol, tmp_path):
-    folder = snapshot_download(SMOL, allow_patterns=["*config.json", "tokenizer.json", "model.safetensors"])
-    loaded = pipelines.load(as_gguf(tmp_path / folder, tmp_path / "smol.gguf", "BF16"))
+    loaded = pipelines.load(as_gguf(checkpoint_folder(SMOL), tmp_path / "smol.gguf", "BF16"))
     text = "In 2024, I've  paid 12345 €\n\n\tfor 東京 <|im_end|> 😀"
     assert loaded.tokenize(text) == reference.tokenizer(SMOL).encode(text)
     ours, theirs = (each.generate("Say hi.", max_new_tokens=20, logprobs=1) for each in (loaded, smol))

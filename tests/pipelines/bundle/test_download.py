@@ -32,13 +32,14 @@ class Handler(BaseHTTPRequestHandler):
         folder = hub.folders[commit]
         files = {str(each.relative_to(folder)): each.read_bytes() for each in folder.rglob("*") if each.is_file()}
         if route == "resolve":
+            hub.refs |= hub.later_refs
+            if name in hub.withheld:
+                return self.answer(404, "EntryNotFound")
             return self.answer(200, body=files[name], commit=commit, cut=hub.cuts and name == "model.safetensors")
-        listed = [
-            {"type": "file", "path": key, "rfilename": key, "size": len(data), "oid": hashlib.sha1(data).hexdigest()}
-            for key, data in files.items()
-        ]
-        described = listed if route == "tree" else {"id": NAME, "sha": commit, "siblings": listed}
-        return self.answer(200, body=json.dumps(described).encode())
+        listed = [{"rfilename": key, "size": len(data)} for key, data in files.items()]
+        if route == "tree":  # As on some mirrors.
+            return self.answer(404)
+        return self.answer(200, body=json.dumps({"id": NAME, "sha": commit, "siblings": listed}).encode())
 
     do_HEAD = do_GET
 
@@ -61,6 +62,7 @@ def hub(tiny_llama, tmp_path):
         threading.Thread(target=server.serve_forever, daemon=True).start()
         server.folders, server.refs = {"a" * 40: tiny_llama}, {"main": "a" * 40}
         server.requests, server.error, server.cuts = [], None, False
+        server.later_refs, server.withheld = {}, set()
         server.env = {"HF_ENDPOINT": f"http://127.0.0.1:{server.server_port}", "HF_HOME": str(tmp_path / "hub")}
         server.env["HF_HUB_CACHE"] = str(tmp_path / "hub" / "hub")
         server.fresh = lambda: hashlib.sha1(str(tmp_path).encode() + bytes(len(server.folders))).hexdigest()
@@ -96,6 +98,14 @@ def test_revisions_and_cached_starts(hub, tiny_llama, tmp_path):
     assert generate(hub, "--revision", old) == answer_of(tiny_llama)
     hub.error = 503, ""  # What was downloaded is enough for a new build.
     assert generate(hub, "--quantization-encoding", "float32") == answer_of(newer)
+
+
+def test_a_branch_that_moves_during_the_download(hub, tiny_llama, tmp_path):
+    hub.later_refs = {"main": publish(hub, tiny(tmp_path / "newer", seed=1))}
+    publish(hub, tiny_llama)
+    assert generate(hub) == answer_of(tiny_llama)
+    flags = "--model", NAME, "--prompt", "Hi", "--max-new-tokens", 1, "--quantization-encoding", "float32"
+    assert "cannot be reached" not in run("generate", *flags, env=hub.env | {"HF_HUB_OFFLINE": "1"}).stderr
 
 
 @pytest.mark.slow  # The hub client waits between its retries.
@@ -187,5 +197,7 @@ def test_each_refusal_has_its_remedy(hub, tiny_llama, tmp_path):
     assert "these are: llama" in generate(hub, status=1)
     assert not any(path.endswith(".safetensors") for path in hub.requests)
     publish(hub, tiny_llama)
+    hub.withheld = {"tokenizer.json"}
+    assert "lists tokenizer.json" in generate(hub, status=1)
     hub.error = 403, "GatedRepo"
     assert "is gated" in generate(hub, "--force-download", status=1)
