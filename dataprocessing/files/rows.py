@@ -44,8 +44,9 @@ def text_column(names: Sequence[str], column: str | None) -> int:
         raise InputError(
             f"more than one column could hold the text ({listed}); choose one with --column, or rename one"
         )
-    wanted = repr(column) if column else " or ".join(USUAL_COLUMNS)
-    raise InputError(f"no column is named {wanted}; choose one of {listed} with --column")
+    if column:
+        raise InputError(f"no column is named {column!r}; choose one of {listed}")
+    raise InputError(f"no column is named {' or '.join(USUAL_COLUMNS)}; choose one of {listed} with --column")
 
 
 def id_column(names: Sequence[str]) -> int | None:
