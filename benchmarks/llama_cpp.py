@@ -35,6 +35,12 @@ def unpack_source(folder: Path) -> Path:
     return next(folder.glob("*/vendor/llama.cpp"))
 
 
+def _mend_amx(tree: Path) -> None:
+    """GCC 12 takes this call to read 8 of its 64 bytes and drops the rest, so llama.cpp would crash with AMX."""
+    file, call = tree / "ggml/src/ggml-cpu/amx/mmq.cpp", "_tile_loadconfig(&tc);"
+    file.write_text(file.read_text("utf-8").replace(call, f'asm volatile("" : : "m"(tc)); {call}'), "utf-8")
+
+
 def tool(name: str) -> Path:
     folder = STORE / ("llama.cpp-avx2" if limited_to_avx2() else "llama.cpp")
     if not (folder / name).exists():
@@ -44,7 +50,9 @@ def tool(name: str) -> Path:
             work = Path(scratch)
             settings = ["-DCMAKE_BUILD_TYPE=Release", *(f"-D{each}=OFF" for each in _LEFT_OUT)]
             settings += _AVX2_ONLY if limited_to_avx2() else ["-DGGML_NATIVE=ON"]
-            run("cmake", "-S", unpack_source(work), "-B", work / "build", *settings)
+            tree = unpack_source(work)
+            _mend_amx(tree)
+            run("cmake", "-S", tree, "-B", work / "build", *settings)
             run("cmake", "--build", work / "build", "-j", os.cpu_count(), "--target", *_TOOLS)
             (work / "build" / "bin").rename(folder)
     return folder / name
