@@ -7,28 +7,21 @@ from typing import Any, NoReturn
 
 import jinja2
 from jinja2.ext import Extension, loopcontrols
-from jinja2.nodes import Node
+from jinja2.nodes import Name, Node
 from jinja2.parser import Parser
 from jinja2.sandbox import ImmutableSandboxedEnvironment
 
 from dataprocessing.errors import InputError
-from dataprocessing.tokenizer import check_text
 
-Message = Mapping[str, str]
+_RESERVED = frozenset(("messages", "tools", "add_generation_prompt"))
+_CONTINUATION = "CONTINUE_HERE_7f3a9c "
+"""Marks the end of a final message. Its space shows whether the template trims the message."""
 
 
 class BrokenTemplateError(InputError):
     def __init__(self, fault: str) -> None:
         super().__init__(f"the model's chat template is broken ({fault}); send a raw prompt instead")
         self.fault = fault
-
-
-def check_messages(messages: Sequence[Message]) -> None:
-    for message in messages:
-        if not isinstance(message, Mapping) or not {"role", "content"} <= message.keys():
-            raise InputError("each message needs a 'role' and a 'content'")
-        check_text(message["role"])
-        check_text(message["content"])
 
 
 class _GenerationTag(Extension):
@@ -58,15 +51,37 @@ class ChatTemplate:
         sandbox.filters["tojson"] = _to_json
         names = {"raise_exception": _refuse, "strftime_now": lambda form: datetime.now().strftime(form)}
         try:
-            self._template = sandbox.from_string(source, {**special_tokens, **names})
+            tree = sandbox.parse(source)
+            self.names = frozenset(node.name for node in tree.find_all(Name) if node.ctx == "load")
+            """The variables that it reads."""
+            self._template = sandbox.from_string(tree, {**special_tokens, **names})
         except jinja2.TemplateSyntaxError as error:
             raise BrokenTemplateError(f"line {error.lineno}: {error.message}") from error
 
-    def render(self, messages: Sequence[Mapping[str, object]], *, opens_reply: bool = True) -> str:
+    def render(
+        self,
+        messages: Sequence[Mapping[str, Any]],
+        *,
+        opens_reply: bool = True,
+        tools: Sequence[Mapping[str, Any]] = (),
+        variables: Mapping[str, Any] | None = None,
+    ) -> str:
         """The text to which the assistant's next turn is appended. The messages have been checked."""
+        variables = variables or {}
+        if reserved := _RESERVED & variables.keys():
+            raise InputError(f"{min(reserved)} cannot be given as a template variable")
+        given = {"messages": messages, "add_generation_prompt": opens_reply, "tools": list(tools) or None}
         try:
-            return self._template.render(
-                messages=messages, add_generation_prompt=opens_reply, tools=None, documents=None
-            )
+            return self._template.render({"documents": None, **variables, **given})
         except Exception as error:  # A template is a program, and may raise anything.
             raise InputError(f"the model's chat template refused these messages: {error}") from error
+
+    def render_unfinished(self, messages: Sequence[Mapping[str, Any]], **settings: Any) -> str:
+        """The text up to the end of the final message's content, for the model to go on from."""
+        *earlier, final = messages
+        marked = {**final, "content": final["content"] + _CONTINUATION}
+        text = self.render([*earlier, marked], opens_reply=False, **settings)
+        before, found, after = text.rpartition(_CONTINUATION.strip())
+        if not found:
+            raise InputError("the model's chat template drops the final message, so it cannot be continued")
+        return before if after.startswith(" ") else before.rstrip()

@@ -24,7 +24,12 @@ class Detokenizer:
         """Characters decoded so far, a stop string's included."""
         self.piece_start = 0
         """The character in which the last piece began."""
-        self.stopped = False
+        self.stop: str | None = None
+        """The stop string that ended the text."""
+
+    @property
+    def stopped(self) -> bool:
+        return self.stop is not None
 
     @property
     def is_mid_character(self) -> bool:
@@ -60,8 +65,12 @@ class Detokenizer:
         end = len(text)
         if may_stop and self._stops:
             views = [(text, self._stops), *([(marked, self._marked_stops)] if self._marks else [])]
-            tails = [view[at:] for view, stops in views for stop in stops if (at := view.find(stop)) >= 0]
-            self.stopped = bool(tails)
+            found = {
+                view[view.find(stop) :]: i for view, stops in views for i, stop in enumerate(stops) if stop in view
+            }
+            tails = list(found)
+            if found:
+                self.stop = self._stops[found[max(tails, key=_visible_length)]]
             if not tails and not final:
                 tails = [view[_open_match(view, stop) :] for view, stops in views for stop in stops]
             end -= max(map(_visible_length, tails), default=0)

@@ -72,7 +72,7 @@ class Tokenizer:
         self.special_tokens = special_tokens
         """By role, such as `bos_token`."""
         self._added = self.backend.get_added_tokens_decoder()
-        self._special_ids = {token_id for token_id, token in self._added.items() if token.special}
+        self.special_ids = frozenset(token_id for token_id, token in self._added.items() if token.special)
         self._decoder = self.backend.decoder
         steps = self._decoder.__getstate__().decode() if self._decoder else ""
         self._byte_level = '"ByteLevel"' in steps
@@ -144,7 +144,7 @@ class Tokenizer:
         return self.backend.token_to_id(token)
 
     def is_special(self, token_id: int) -> bool:
-        return token_id in self._special_ids
+        return token_id in self.special_ids
 
     def _piece(self, token_id: int, first: bool = False) -> bytes:
         """What a token adds to a text. As the `first` of one, it loses the space that SentencePiece puts there."""

@@ -25,12 +25,23 @@ if TYPE_CHECKING:
     from pipelines.library.loading import export, load
     from pipelines.library.sequence import ForwardResult, Sequence
     from pipelines.library.text_encoder import TextEncoder
-    from pipelines.runtime.results import Classification, Completion, Logprobs, Ranked, Score, Timing, Usage
+    from pipelines.runtime.results import (
+        Classification,
+        Completion,
+        Delta,
+        Logprobs,
+        Ranked,
+        Score,
+        Timing,
+        ToolCall,
+        Usage,
+    )
     from pipelines.serve.replicas import ray_application
 
 __all__ = [
     "Classification",
     "Completion",
+    "Delta",
     "EmbeddingModel",
     "ForwardResult",
     "LanguageModel",
@@ -42,6 +53,7 @@ __all__ = [
     "Stream",
     "TextEncoder",
     "Timing",
+    "ToolCall",
     "Usage",
     "export",
     "load",
@@ -52,7 +64,17 @@ _HOMES = {
     "library.embedding_model": ("EmbeddingModel",),
     "library.language_model": ("LanguageModel", "Stream"),
     "library.loading": ("export", "load"),
-    "runtime.results": ("Classification", "Completion", "Logprobs", "Ranked", "Score", "Timing", "Usage"),
+    "runtime.results": (
+        "Classification",
+        "Completion",
+        "Delta",
+        "Logprobs",
+        "Ranked",
+        "Score",
+        "Timing",
+        "ToolCall",
+        "Usage",
+    ),
     "library.sequence": ("ForwardResult", "Sequence"),
     "library.text_encoder": ("TextEncoder",),
     "serve.replicas": ("ray_application",),

@@ -74,6 +74,10 @@ class Folder(Kind):
         checked_path(name, value)
 
 
+class File(Folder):
+    pass
+
+
 class Files(Kind):
     """One file or several, which may lie in a hub repository."""
 
@@ -87,6 +91,25 @@ class JsonObject(Kind):
 
     def check(self, name: str, value: Any) -> None:
         check_kind(name, value, Mapping, "a JSON object")
+
+
+class Variables(Kind):
+    """A flag gives one of them, as KEY=VALUE."""
+
+    def check(self, name: str, value: Any) -> None:
+        if not isinstance(value, Mapping) or not all(isinstance(key, str) for key in value):
+            raise OptionError(name, "must be a dict whose keys are text")
+
+
+@dataclass(frozen=True)
+class Json(Kind):
+    """A structure that its reader checks."""
+
+    types: Any
+    description: str
+
+    def check(self, name: str, value: Any) -> None:
+        check_kind(name, value, self.types, self.description)
 
 
 @dataclass(frozen=True)

@@ -10,14 +10,17 @@ from pipelines.checks import PathLike
 from pipelines.declarations import (
     ByToken,
     Choice,
+    File,
     Files,
     Folder,
+    Json,
     JsonObject,
     Number,
     Options,
     Switch,
     Text,
     Texts,
+    Variables,
     Whole,
     option,
 )
@@ -28,9 +31,12 @@ DEFAULT_EMBEDDING_MODEL = "sentence-transformers/all-MiniLM-L6-v2"
 DEFAULT_CLASSIFIER = "distilbert/distilbert-base-uncased-finetuned-sst-2-english"
 ENCODINGS = ("auto", *(name for name, weight_type in WEIGHT_TYPES.items() if weight_type.writable))
 MAX_LOGPROBS = 20
+EFFORTS = ("none", "minimal", "low", "medium", "high", "xhigh", "max")
 
 COMPLETIONS_ROUTE = "/v1/completions"
 CHAT_ROUTE = "/v1/chat/completions"
+RESPONSES_ROUTE = "/v1/responses"
+MESSAGES_ROUTE = "/v1/messages"
 EMBEDDINGS_ROUTE = "/v1/embeddings"
 RERANK_ROUTE = "/v1/rerank"
 CLASSIFY_ROUTE = "/classify"
@@ -58,6 +64,10 @@ class LoadOptions(Options):
         Switch(), "Ask the hub again, and rebuild the cached weights.", default=False, in_bundle=True
     )
     verify: bool = option(Switch(), "Check the weights against their checksum.", default=False, in_bundle=True)
+    chat_template: PathLike | None = option(File(), "A Jinja file to use in place of the model's chat template.")
+    chat_template_kwargs: Mapping[str, Any] | None = option(
+        Variables(), "A variable for the chat template, such as enable_thinking=false.", flags="--template-arg"
+    )
     max_length: int | None = option(Whole(1), "Context limit, at most the model's.")
     max_source_length: int | None = option(Whole(1), "An encoder-decoder's input limit.")
     max_batch_size: int = option(
@@ -175,6 +185,30 @@ class GenerationOptions(Options):
     )
     raw: bool = option(Switch(), "Skip the chat template.", default=False, only=["generate"])
     system: str | None = option(Text(), "A system message for the chat template.", only=["generate", "chat"])
+    tools: Sequence[Mapping[str, Any]] | None = option(
+        Json(list | tuple, "a list"), "The functions that the model may call.", only=[CHAT_ROUTE]
+    )
+    tool_choice: str | Mapping[str, Any] | None = option(
+        Json(str | Mapping, "text or a dict"),
+        "none, auto, required, one function, or allowed_tools.",
+        only=[CHAT_ROUTE],
+    )
+    parallel_tool_calls: bool = option(Switch(), "Allow several calls in a reply.", default=True, only=[CHAT_ROUTE])
+    reasoning_effort: str | None = option(
+        Choice(EFFORTS), "none turns a model's thinking off, and any other on.", only=["generate", "chat", CHAT_ROUTE]
+    )
+    chat_template_kwargs: Mapping[str, Any] | None = option(
+        Variables(), "Variables for the chat template.", only=[CHAT_ROUTE]
+    )
+    continue_final_message: bool = option(
+        Switch(), "Go on with the last message, rather than answer it.", default=False, only=[CHAT_ROUTE]
+    )
+    add_generation_prompt: bool | None = option(
+        Switch(), "Open the assistant's turn. [default: unless a message is continued]", only=[CHAT_ROUTE]
+    )
+    skip_special_tokens: bool = option(
+        Switch(), "Leave special tokens out of the text.", default=True, only=_NOT_IN_CHAT_COMMAND
+    )
     suffix: str | None = option(Text(), "Fill in the middle, between the prompt and this text.", only=_PLAIN_PROMPTS)
     truncate: bool = option(
         Switch(), "Cut an encoder-decoder's over-long input, rather than refuse it.", default=False, only=_PLAIN_PROMPTS
@@ -184,6 +218,15 @@ class GenerationOptions(Options):
         super().__post_init__()
         if self.max_new_tokens is not None and (self.min_new_tokens or 0) > self.max_new_tokens:
             raise OptionError("min_new_tokens", f"is above the maximum of {self.max_new_tokens}")
+        if self.continue_final_message and self.add_generation_prompt:
+            raise OptionError("continue_final_message", "does not go with add_generation_prompt")
+
+    @property
+    def constraint(self) -> str | None:
+        """What may hold the text to a grammar."""
+        if self.json_schema is not None:
+            return "a JSON schema"
+        return "tools" if self.tools and self.tool_choice != "none" else None
 
     @property
     def stops(self) -> tuple[str, ...]:

@@ -57,6 +57,8 @@ def write_contents(checkpoint: Checkpoint, name: str, encoding: str, target: Pat
                 fingerprint=fingerprint(checkpoint.config, recipes, checkpoint.tensors),
                 special_tokens=vocabulary.special_tokens,
                 chat_template=vocabulary.chat_template,
+                tool_template=vocabulary.tool_template,
+                response_template=vocabulary.response_template,
                 token_limit=vocabulary.token_limit,
                 generation=checkpoint.generation,
                 embedding=checkpoint.embedding,

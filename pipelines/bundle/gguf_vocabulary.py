@@ -60,7 +60,8 @@ def read_gguf_vocabulary(file: GGUFFile) -> tuple[Vocabulary, dict[str, Any]]:
     named_ends = [_field(file, f"{key}_token_id", -1) for key in ("eos", "eot", "eom")]
     spelled_ends = (*_TURN_ENDS, _OWN_TURN_ENDS.get(file.architecture, _TURN_ENDS[0]))
     ends = {end for end in (*named_ends, *map(tokenizer.token_to_id, spelled_ends)) if end is not None and end >= 0}
-    vocabulary = Vocabulary(tokenizer, special, file.get("tokenizer.chat_template"), notices=notices)
+    template, tool_template = file.get("tokenizer.chat_template"), file.get("tokenizer.chat_template.tool_use")
+    vocabulary = Vocabulary(tokenizer, special, template, notices=notices, tool_template=tool_template)
     return vocabulary, {"eos_token_id": sorted(ends), **_sampling(file)}
 
 

@@ -94,6 +94,10 @@ class Contents(msgspec.Struct, frozen=True, kw_only=True):
     generation: dict[str, Any]
     embedding: Embedding | None
     tokenizing: Tokenizing = Tokenizing()
+    tool_template: str | None = None
+    """Takes the chat template's place when there are tools."""
+    response_template: dict[str, Any] | None = None
+    """How transformers would take a reply apart."""
     notices: list[str] = msgspec.field(default_factory=list)
     """What the checkpoint has and the bundle does not follow. Each continues a sentence after the model's name."""
 

@@ -22,6 +22,8 @@ class Vocabulary:
     token_limit: int | None = None
     tokenizing: Tokenizing = field(default_factory=Tokenizing)
     notices: tuple[str, ...] = ()
+    tool_template: str | None = None
+    response_template: dict[str, Any] | None = None
 
 
 def read_vocabulary(folder: Path, name: str, *, is_decoder: bool) -> Vocabulary:
@@ -38,11 +40,12 @@ def read_vocabulary(folder: Path, name: str, *, is_decoder: bool) -> Vocabulary:
     if is_decoder and loaded.bos_token and _asks_for_bos(folder):
         start_with(tokenizer, loaded.bos_token)
 
-    template = loaded.chat_template
+    template, tool_template = loaded.chat_template, None
     notices: tuple[str, ...] = ()
     if isinstance(template, dict):
         if "default" not in template:
             notices = (f"has the chat templates {', '.join(template)} but none named default, so none is applied",)
+        tool_template = template.get("tool_use")
         template = template.get("default")
     return Vocabulary(
         tokenizer,
@@ -55,6 +58,8 @@ def read_vocabulary(folder: Path, name: str, *, is_decoder: bool) -> Vocabulary:
             segment_ids="token_type_ids" in loaded.model_input_names,
         ),
         notices,
+        tool_template,
+        loaded.response_template if isinstance(loaded.response_template, dict) else None,
     )
 
 

@@ -12,7 +12,7 @@ import click
 from pipelines.cli import flags as shared
 from pipelines.cli.flags import flags, option_flags, take
 from pipelines.cli.loading import load_generator
-from pipelines.cli.terminal import explain, note, write
+from pipelines.cli.terminal import ReplyWriter, explain, note, write
 from pipelines.errors import ContextLengthError, OptionError, PipelinesError
 from pipelines.options import GenerationOptions, LoadOptions
 
@@ -108,13 +108,13 @@ def _answer(hosted: "HostedGenerator", request: "Request") -> str:
     # An exception in the middle of a step would cost the cache, so Ctrl-C only sets a flag.
     stopped = threading.Event()
     usual = signal.signal(signal.SIGINT, lambda *_: stopped.set())
-    steps, text = progress(hosted, [request]), ""
+    steps, writer = progress(hosted, [request]), ReplyWriter()
     try:
-        for reply, _ in steps:
+        for reply, ended in steps:
             assert isinstance(reply, Reply)
             if reply.error:
                 raise reply.error
-            write(reply.text[len(text) :])
+            writer.update(reply.reasoning, reply.text, ended=ended)
             text, reason = reply.text, reply.finish_reason
             if stopped.is_set():
                 break

@@ -11,6 +11,7 @@ from dataprocessing.files.decoding import read_text
 from pipelines.cli.terminal import explain
 from pipelines.declarations import (
     Choice,
+    File,
     Files,
     Folder,
     JsonObject,
@@ -20,6 +21,7 @@ from pipelines.declarations import (
     Switch,
     Text,
     Texts,
+    Variables,
     Whole,
 )
 from pipelines.errors import OptionError, PipelinesError
@@ -76,6 +78,10 @@ def option_flag(name: str, option: Option) -> Flag:
             return flag(names, str, f"{text} Repeatable.", multiple=True)
         case Files():
             return flag(names, str, f"{text} Repeatable.", multiple=True, metavar="FILE")
+        case File():
+            return flag(names, FILE, text)
+        case Variables():
+            return flag(names, str, f"{text} Repeatable.", multiple=True, metavar="KEY=VALUE", callback=_variables)
         case Folder():
             return flag(names, FOLDER, text)
         case JsonObject():
@@ -97,6 +103,20 @@ def _switch(name: str, word: str, option: Option) -> Flag:
 
 def _converting(convert: Callable[[Any], Any]) -> Callable[[click.Context, click.Parameter, Any], Any]:
     return lambda context, parameter, value: None if value is None else convert(value)
+
+
+def _variables(context: click.Context, parameter: click.Parameter, given: tuple[str, ...]) -> dict[str, Any] | None:
+    """A value is JSON if it can be read so, and otherwise text. Python's False is not to be the true text "False"."""
+    variables = {}
+    for each in given:
+        key, equals, value = each.partition("=")
+        if not key or not equals:
+            raise click.BadParameter(f"{each!r} is not KEY=VALUE")
+        try:
+            variables[key] = json.loads(value.lower() if value in ("True", "False") else value)
+        except ValueError:
+            variables[key] = value
+    return variables or None
 
 
 def _read_json(path: Path) -> Any:

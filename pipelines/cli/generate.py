@@ -11,7 +11,7 @@ from pipelines.cli import flags as shared
 from pipelines.cli.batch import Batch, Record, requests_for
 from pipelines.cli.flags import flag, flags, option_flags, take
 from pipelines.cli.loading import load_generator, prepare_snapshots, save_snapshot
-from pipelines.cli.terminal import note, write
+from pipelines.cli.terminal import ReplyWriter, note, write
 from pipelines.options import GenerationOptions, LoadOptions
 
 if TYPE_CHECKING:
@@ -47,7 +47,8 @@ def command(
         prepare_snapshots(hosted, load_cache, save_cache)
         run = _Run(hosted, options, streams=not batch.as_json)
         ending = "\n" if batch.count == 1 else "\n\n"
-        identity = ("generate", hosted.weights.fingerprint, hosted.model.max_length, options)
+        template = hosted.model.chat_template, loading.chat_template_kwargs
+        identity = ("generate", hosted.weights.fingerprint, hosted.model.max_length, options, template)
         failures = batch.run(run.process, lambda _: write(ending), identity)
         run.report()
         save_snapshot(hosted, save_cache)
@@ -65,15 +66,15 @@ class _Run:
     def process(self, texts: Iterator[str | Exception]) -> Iterator[Record | Exception]:
         from pipelines.runtime.replies import progress
 
-        shown = 0
+        writer = ReplyWriter()
         for reply, ended in progress(self._hosted, requests_for(texts, self._build)):
             if isinstance(reply, Exception):
                 yield reply
                 continue
             if self._streams:
-                write(reply.text[shown:])
-                shown = 0 if ended else len(reply.text)
+                writer.update(reply.reasoning, reply.text, ended=ended)
             if ended:
+                writer = ReplyWriter()
                 yield reply.error or self._record(reply)
 
     def _record(self, reply: "Reply") -> Record:
@@ -83,7 +84,8 @@ class _Run:
         self._prompt_tokens += completion.usage.prompt_tokens
         self._cached += completion.usage.cached_tokens
         self._generated += completion.usage.completion_tokens
-        return {name: value for name, value in vars(completion).items() if name != "index"}
+        left_out = {"index", "tool_calls"} | (set() if completion.reasoning_content else {"reasoning_content"})
+        return {name: value for name, value in vars(completion).items() if name not in left_out}
 
     def report(self) -> None:
         ended = time.perf_counter()

@@ -38,7 +38,7 @@ def command(
     save_cache: Path | None,
     **given: Any,
 ) -> None:
-    """Serves an OpenAI-compatible API, and a page at /.
+    """Serves OpenAI's and Anthropic's APIs, and a page at /.
 
     \b
     Examples:

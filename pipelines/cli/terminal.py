@@ -3,10 +3,12 @@
 import re
 import sys
 
+import click
+
 from pipelines.errors import OptionError
 
 _CONTROLS = re.compile("[\x00-\x08\x0b-\x1f\x7f-\x9f]")
-_FLAGS = {"prefix_cache": "--no-prefix-cache"}
+_FLAGS = {"prefix_cache": "--no-prefix-cache", "chat_template_kwargs": "--template-arg"}
 
 
 def printable(text: str) -> str:
@@ -25,6 +27,21 @@ def write(text: str) -> None:
 
 def note(text: str) -> None:
     print(printable(text), file=sys.stderr, flush=True)
+
+
+class ReplyWriter:
+    """Shows one reply as it grows. Reasoning goes to standard error, dimmed, so that a pipe gets only the answer."""
+
+    def __init__(self) -> None:
+        self._reasoning = self._text = 0
+
+    def update(self, reasoning: str, text: str, *, ended: bool) -> None:
+        if new := reasoning[self._reasoning :]:
+            click.secho(printable(new), nl=False, err=True, dim=True)
+        if reasoning and not self._text and (text or ended):
+            note("\n")
+        write(text[self._text :])
+        self._reasoning, self._text = len(reasoning), len(text)
 
 
 def explain(error: Exception) -> str:

@@ -7,7 +7,7 @@ import numpy as np
 
 from pipelines.engine.request import AnyRequest
 
-FinishReason = Literal["stop", "length"]
+FinishReason = Literal["stop", "length", "tool_calls"]
 
 
 class Candidate(NamedTuple):
@@ -32,10 +32,28 @@ class Event:
 
 @dataclass(slots=True)
 class Text(Event):
-    """Text lags behind its tokens while a character or a possible stop string is unfinished."""
+    """Of the answer. It lags behind its tokens while a character, a stop string or markup may be unfinished."""
 
     text: str
     token_ids: list[int]
+    """Of the reasoning and the calls too."""
+
+
+@dataclass(slots=True)
+class Reasoning(Event):
+    text: str
+
+
+@dataclass(slots=True)
+class CallPart(Event):
+    """More of a tool call. Its parts' arguments join to a JSON object, unless the reply is cut before one `ends` it."""
+
+    index: int
+    id: str
+    name: str
+    arguments: str = ""
+    begins: bool = False
+    ends: bool = False
 
 
 @dataclass(slots=True)
@@ -55,6 +73,8 @@ class End(Event):
     reason: FinishReason = "stop"
     generated_tokens: int = 0
     cached_tokens: int = 0
+    reasoning_tokens: int = 0
+    stop_string: str | None = None
 
 
 @dataclass(slots=True)

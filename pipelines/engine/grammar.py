@@ -1,5 +1,6 @@
-"""Keeps generated text within a JSON schema, through llguidance."""
+"""Keeps generated text within a JSON schema, and tool calls within theirs, through llguidance."""
 
+import dataclasses
 import functools
 import json
 import re
@@ -11,11 +12,15 @@ from typing import Any
 import numpy as np
 from llguidance import LLMatcher, LLTokenizer
 
+from dataprocessing.replies.sections import Markup, Splitter
 from dataprocessing.tokenizer import Tokenizer
-from pipelines.engine.schema_trial import Verdict, try_schema
+from pipelines.engine.reply_grammar import ReplyShape
+from pipelines.engine.schema_trial import Verdict, try_shape
 from pipelines.errors import OptionError, PipelinesError
 
 MAX_SCHEMA_BYTES = 2**18
+_FRAME_BYTES = 1024
+"""At most what a shape has beside its schemas."""
 _SECONDS_A_MASK = 0.05
 """What a mask may take on average."""
 _SECONDS_AHEAD = 1.0
@@ -39,7 +44,8 @@ class Grammar:
     def copy(self) -> "Grammar":
         return Grammar(self._matcher.deep_copy(), self.verdict, self._allowance)
 
-    def forbidden(self) -> np.ndarray:
+    def allowed(self) -> np.ndarray | None:
+        """Not zero for each token that may come next. None if all may."""
         if self._allowance.seconds < 0:
             raise PipelinesError(_TOO_COMPLEX)
         began = time.thread_time()
@@ -47,11 +53,17 @@ class Grammar:
         left = self._allowance.seconds + _SECONDS_A_MASK - (time.thread_time() - began)
         self._allowance.seconds = min(left, _SECONDS_AHEAD)
         self._check()
-        return np.logical_not(allowed)
+        return allowed
 
-    def advance(self, token: int) -> None:
+    def advance(self, token: int) -> bool:
+        """False if the token is refused after all, and another must be chosen."""
         self._matcher.consume_token(token)
         self._check()
+        return True
+
+    def catch_up(self, tokens: list[int]) -> bool:
+        """Takes tokens that were chosen without it, if they all fit."""
+        return self._matcher.validate_tokens(tokens) == len(tokens) and self._matcher.consume_tokens(tokens)
 
     def _check(self) -> None:
         if not self._matcher.is_error():
@@ -62,29 +74,88 @@ class Grammar:
         raise PipelinesError(f"the JSON schema could not be followed: {cause}")
 
 
+class WaitingGrammar(Grammar):
+    """Leaves the text free until a call begins in it. It reads the text as the reply's parser will."""
+
+    def __init__(self, calls: Grammar, markup: Markup, pieces: "_Pieces") -> None:
+        self.verdict = calls.verdict
+        self._calls, self._markup, self._pieces = calls, markup, pieces
+        self._splitter = Splitter(markup)
+
+    def copy(self) -> "Grammar":
+        return WaitingGrammar(self._calls.copy(), self._markup, self._pieces)
+
+    def allowed(self) -> np.ndarray | None:
+        return self._calls.allowed() if self._splitter.section == "calls" else None
+
+    def advance(self, token: int) -> bool:
+        if self._splitter.section == "calls":
+            return self._calls.advance(token)
+        piece = self._pieces.text(token)
+        pieces = self._splitter.push(piece)
+        if self._splitter.section != "calls":
+            return True
+        # The token that begins a call may reach into it, and go wrong there.
+        begun = pieces[-1][1]
+        if self._calls.catch_up(self._pieces.tokens(begun)):
+            return True
+        earlier = begun.removesuffix(piece) if len(begun) > len(piece) else ""
+        self._calls.catch_up(self._pieces.tokens(earlier))
+        return False
+
+
+@dataclass(frozen=True)
+class _Pieces:
+    """Between tokens and their bytes, each of which stands as one character. All markup is ASCII."""
+
+    tokenizer: Tokenizer
+    matched: LLTokenizer
+    spelled: Collection[int]
+
+    def text(self, token: int) -> str:
+        is_silent = self.tokenizer.is_special(token) and token not in self.spelled
+        return "" if is_silent else self.tokenizer.piece(token).decode("latin-1")
+
+    def tokens(self, text: str) -> list[int]:
+        return self.matched.tokenize_bytes(text.encode("latin-1"))
+
+
 class GrammarCompiler:
-    def __init__(self, tokenizer: Tokenizer, vocab_size: int, eos_ids: Collection[int]) -> None:
+    def __init__(self, tokenizer: Tokenizer, vocab_size: int, eos_ids: Collection[int], option: str) -> None:
         if not eos_ids:
-            raise OptionError("json_schema", "needs a model with an end-of-sequence token")
+            raise OptionError(option, "needs a model with an end-of-sequence token")
+        self._tokenizer = tokenizer
         try:
-            self._tokenizer = LLTokenizer(tokenizer.backend.to_str(), n_vocab=vocab_size, eos_token=sorted(eos_ids))
+            self._matched = LLTokenizer(tokenizer.backend.to_str(), n_vocab=vocab_size, eos_token=sorted(eos_ids))
         except ValueError as error:
-            raise OptionError("json_schema", f"does not work with this model's tokenizer: {error}") from error
+            raise OptionError(option, f"does not work with this model's tokenizer: {error}") from error
         self._compiled = functools.lru_cache(2)(self._compile)  # Sequences advance only their copies.
 
-    def compile(self, schema: Mapping[str, Any]) -> Grammar:
+    def compile(
+        self, schema: Mapping[str, Any] | None, markup: Markup, spelled: Collection[int], *, parallel: bool
+    ) -> Grammar:
+        """`spelled` has the special tokens that show in the text."""
+        option = "tools" if schema is None else "json_schema"
+        ids = {marker: self._tokenizer.token_id(marker) for marker in markup.markers}
+        tokens = {marker: i for marker, i in ids.items() if i is not None and self._matched.is_special_token(i)}
+        shape = ReplyShape(
+            schema=None if schema is None else dict(schema), markup=markup, parallel=parallel, tokens=tokens
+        )
         try:
-            text = json.dumps(dict(schema), separators=(",", ":"), ensure_ascii=False, allow_nan=False)
-            size = len(text.encode())
+            text = json.dumps(dataclasses.asdict(shape), separators=(",", ":"), ensure_ascii=False, allow_nan=False)
+            size = len(text.encode()) - _FRAME_BYTES
         except (TypeError, ValueError, RecursionError) as error:
-            raise OptionError("json_schema", f"is not valid JSON: {error}") from error
+            raise OptionError(option, f"is not valid JSON: {error}") from error
         if size > MAX_SCHEMA_BYTES:
-            raise OptionError("json_schema", f"has {size} bytes, but the limit is {MAX_SCHEMA_BYTES}")
-        return Grammar(*self._compiled(text), _Allowance())
+            raise OptionError(option, f"has about {size} bytes, but the limit is {MAX_SCHEMA_BYTES}")
+        grammar = Grammar(*self._compiled(text, option), _Allowance())
+        if markup.calls and not markup.bound:
+            return WaitingGrammar(grammar, markup, _Pieces(self._tokenizer, self._matched, spelled))
+        return grammar
 
-    def _compile(self, text: str) -> tuple[LLMatcher, Verdict]:
-        verdict = try_schema(text)
-        matcher = LLMatcher(self._tokenizer, verdict.grammar, log_level=0)
+    def _compile(self, shape: str, option: str) -> tuple[LLMatcher, Verdict]:
+        verdict = try_shape(shape, option)
+        matcher = LLMatcher(self._matched, verdict.grammar, log_level=0)
         if matcher.is_error():
-            raise OptionError("json_schema", f"is not valid or not supported: {matcher.get_error().splitlines()[0]}")
+            raise OptionError(option, f"is not valid or not supported: {matcher.get_error().splitlines()[0]}")
         return matcher, verdict

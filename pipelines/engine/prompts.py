@@ -9,6 +9,7 @@ import numpy as np
 
 from dataprocessing.infill import infill_frame
 from dataprocessing.tokenizer import readable_bytes
+from dataprocessing.tools import Offer, read_offer
 from pipelines.checks import is_list
 from pipelines.engine.request import Request
 from pipelines.engine.sampling import LogitBias, Sampling
@@ -18,11 +19,16 @@ from pipelines.models.decoder import DecoderModel, Seq2SeqModel
 from pipelines.options import GenerationOptions
 
 if TYPE_CHECKING:
-    from dataprocessing.chat import ChatTemplate
+    from dataprocessing.replies.sections import Markup
+    from pipelines.engine.chat import ChatFormat, ChatPrompt
     from pipelines.engine.grammar import Grammar, GrammarCompiler
 
-Prompt = str | Sequence[int] | Sequence[Mapping[str, str]]
+Prompt = str | Sequence[int] | Sequence[Mapping[str, Any]]
 """Text, token ids or a conversation."""
+_NEEDING_A_TEMPLATE = (
+    *("system", "tools", "reasoning_effort"),
+    *("chat_template_kwargs", "continue_final_message", "add_generation_prompt"),
+)
 
 
 @dataclass(frozen=True)
@@ -32,8 +38,9 @@ class _Shared:
     options: GenerationOptions
     logit_bias: LogitBias | None
     infill: tuple[list[int], list[int], list[int]] | None
-    grammars: dict[frozenset[int], "Grammar"] = field(default_factory=dict)
-    """By the tokens that may end the text."""
+    offer: Offer
+    grammars: dict[object, "Grammar"] = field(default_factory=dict)
+    """By the tokens that may end the text, and by how it may start."""
 
 
 class RequestBuilder:
@@ -41,9 +48,10 @@ class RequestBuilder:
         self.model = model
         self.tokenizer = model.tokenizer
         self.defaults = GenerationDefaults(model.bundle.contents.generation, model.bundle.name)
-        self.has_template = model.bundle.contents.chat_template is not None
+        self.has_template = model.chat_template is not None
         self.has_encoder = isinstance(model, Seq2SeqModel)
         self._compilers: dict[frozenset[int], GrammarCompiler] = {}
+        self._chat_format = functools.cache(self._new_chat_format)
 
     @user_errors()
     def with_options(self, options: GenerationOptions) -> Callable[[Prompt], Request]:
@@ -54,17 +62,18 @@ class RequestBuilder:
             bias = LogitBias(ids, np.array(list(options.logit_bias.values()), np.float32))
         if options.suffix is not None:
             infill = infill_frame(self.tokenizer, self._encode(options.suffix, "suffix", add_special_tokens=False))
-        return functools.partial(self._build, _Shared(options, bias, infill))
+        return functools.partial(self._build, _Shared(options, bias, infill, _offer(options)))
 
     @user_errors()
     def _build(self, shared: _Shared, prompt: Prompt) -> Request:
         options = shared.options
         conversation = self._conversation(prompt, options)
         text = prompt if isinstance(prompt, str) else None
+        chat, endings = None, []
         if conversation:
-            text = self._render(conversation)
+            chat = self._render(conversation, options, shared.offer)
+            text, endings = chat.text, self._turn_ends(chat)
         ids: list[Any]
-        endings = self._turn_ends if conversation else []
         if shared.infill:
             if text is None or options.echo:
                 raise OptionError("suffix", "needs a prompt that is text, and no echo")
@@ -90,10 +99,16 @@ class RequestBuilder:
             tokens = ids or self._beginning()
         sampling = self._sampling(shared, len(tokens), len(source), endings)
         tokens = self.model.checked_ids(tokens)
+        parsed = chat if chat and not options.echo else None  # An echo is the text as it stands.
+        spelled = self._spelled(parsed, options)
+        grammar = self._grammar(shared, chat.markup if chat else None, sampling.eos_ids, spelled)
         return Request(
             tokens=tokens,
             source=source,
-            sampling=sampling,
+            sampling=replace(sampling, grammar=grammar),
+            new_parser=parsed.new_parser if parsed else None,
+            spelled=spelled,
+            ignored=chat.ignored if chat else (),
             logprobs=options.logprobs,
             echo=self._pieces(tokens, text, add_special_tokens=not conversation) if options.echo else None,
             starts_text=self.has_encoder or (bool(conversation) and not options.echo),
@@ -117,6 +132,14 @@ class RequestBuilder:
         return build
 
     @user_errors()
+    def count_tokens(self, conversation: Sequence[Any], options: GenerationOptions) -> int:
+        """Of its prompt, even if that is past the context."""
+        text = self._render(conversation, options, _offer(options)).text
+        if len(text.encode(errors="replace")) > readable_bytes(self._input_limit):
+            raise _far_too_long("conversation", len(text), self._input_limit)
+        return len(self.tokenizer.encode(text, add_special_tokens=False))
+
+    @user_errors()
     def echoed(self, text: str) -> tuple[list[int], list[bytes]]:
         """A text's tokens, of any number, and each one's part of it."""
         tokens = self.model.checked_ids(self.tokenizer.encode(text) or self._beginning())
@@ -138,42 +161,55 @@ class RequestBuilder:
             return self.tokenizer.encode_within(text, self._input_limit)[0].ids
         return self.tokenizer.excerpt(text, self._input_limit).encoding.ids
 
-    def _render(self, conversation: Sequence[Mapping[str, str]]) -> str:
-        from dataprocessing.chat import check_messages
-
-        template = self._template
-        check_messages(conversation)
-        size = sum(len(message["content"]) for message in conversation)
-        if size > readable_bytes(self._input_limit) and not self.has_encoder:
-            raise _far_too_long("conversation", size, self._input_limit)
-        return template.render(conversation)
-
-    @functools.cached_property
-    def _turn_ends(self) -> list[int]:
-        """A fine-tune's configs often keep the base model's EOS, while its template ends turns with the tokenizer's."""
-        token = self.tokenizer.special_tokens.get("eos_token")
-        found = self.tokenizer.token_id(token) if token else None
-        return [] if found is None else [found]
-
-    @functools.cached_property
-    def _template(self) -> "ChatTemplate":
-        from dataprocessing.chat import ChatTemplate
-
-        source = self.model.bundle.contents.chat_template
+    def _render(self, conversation: Sequence[Any], options: GenerationOptions, offer: Offer) -> "ChatPrompt":
+        source = (offer.shown and self.model.tool_template) or self.model.chat_template
         if source is None:
             raise PipelinesError(f"{self.model.bundle.name} has no chat template, so it takes plain prompts only")
-        return ChatTemplate(source, self.tokenizer.special_tokens)
+        chat_format = self._chat_format(source)
+        messages = chat_format.read(conversation)
+        size = sum(len(message["content"]) for message in messages)
+        if size > readable_bytes(self._input_limit) and not self.has_encoder:
+            raise _far_too_long("conversation", size, self._input_limit)
+        return chat_format.prompt(messages, options, offer)
 
-    def _grammar(self, shared: _Shared, eos_ids: frozenset[int]) -> "Grammar | None":
-        if shared.options.json_schema is None:
+    def _new_chat_format(self, source: str) -> "ChatFormat":
+        from pipelines.engine.chat import ChatFormat
+
+        return ChatFormat(self.model, source)
+
+    def _turn_ends(self, chat: "ChatPrompt") -> list[int]:
+        """A fine-tune's configs often keep the base model's EOS, while its template ends turns with the tokenizer's."""
+        after_calls = chat.markup.calls.endings if chat.markup.calls else ()
+        return self._token_ids([self.tokenizer.special_tokens.get("eos_token", ""), *after_calls])
+
+    def _token_ids(self, tokens: Sequence[str]) -> list[int]:
+        """Of those that the tokenizer has."""
+        return [found for found in map(self.tokenizer.token_id, filter(None, tokens)) if found is not None]
+
+    def _spelled(self, chat: "ChatPrompt | None", options: GenerationOptions) -> frozenset[int]:
+        markers = chat.markers if chat else ()
+        if markers is None or not options.skip_special_tokens:
+            return self.tokenizer.special_ids
+        return frozenset(self._token_ids(markers))
+
+    def _grammar(
+        self, shared: _Shared, markup: "Markup | None", eos_ids: frozenset[int], spelled: frozenset[int]
+    ) -> "Grammar | None":
+        schema = None if shared.offer.required else shared.options.json_schema
+        if schema is None and not (markup and markup.calls):
             return None
+        from dataprocessing.replies.sections import Markup
         from pipelines.engine.grammar import GrammarCompiler
 
+        markup = markup or Markup()
         if eos_ids not in self._compilers:
-            self._compilers[eos_ids] = GrammarCompiler(self.tokenizer, self.model.config.vocab_size, eos_ids)
-        if eos_ids not in shared.grammars:
-            shared.grammars[eos_ids] = self._compilers[eos_ids].compile(shared.options.json_schema)
-        return shared.grammars[eos_ids]
+            option = "tools" if schema is None else "json_schema"
+            self._compilers[eos_ids] = GrammarCompiler(self.tokenizer, self.model.config.vocab_size, eos_ids, option)
+        key = eos_ids, markup.thinking, markup.starts_in_reasoning
+        if key not in shared.grammars:
+            compiler = self._compilers[eos_ids]
+            shared.grammars[key] = compiler.compile(schema, markup, spelled, parallel=shared.offer.parallel)
+        return shared.grammars[key]
 
     def _conversation(self, prompt: Any, options: GenerationOptions) -> list[Mapping[str, str]]:
         """Empty if the prompt takes no template."""
@@ -187,11 +223,12 @@ class RequestBuilder:
             turns = list(prompt) if len(prompt) and isinstance(prompt[0], Mapping) else []
             if turns and plain:
                 raise OptionError("raw" if options.raw else "suffix", "does not go with a list of messages")
-        if options.system is None:
-            return turns
-        if not turns:
-            raise OptionError("system", "needs the chat template, which this model lacks or this prompt skips")
-        return [{"role": "system", "content": options.system}, *turns]
+        for name in () if turns else _NEEDING_A_TEMPLATE:
+            if getattr(options, name) != getattr(GenerationOptions, name):
+                raise OptionError(name, "needs the chat template, which this model lacks or this prompt skips")
+        if options.echo and options.tools:
+            raise OptionError("echo", "does not go with tools")
+        return turns if options.system is None else [{"role": "system", "content": options.system}, *turns]
 
     def _beginning(self) -> list[int]:
         token = self.tokenizer.special_tokens.get("bos_token")
@@ -228,8 +265,7 @@ class RequestBuilder:
         forced = [token for token in (sampling.forced_bos, sampling.forced_eos) if token is not None]
         model.checked_ids(forced)
         eos_ids = frozenset(token for token in (*sampling.eos_ids, *endings) if 0 <= token < model.config.vocab_size)
-        grammar = self._grammar(shared, eos_ids)
-        return replace(sampling, max_new_tokens=count, eos_ids=eos_ids, logit_bias=shared.logit_bias, grammar=grammar)
+        return replace(sampling, max_new_tokens=count, eos_ids=eos_ids, logit_bias=shared.logit_bias)
 
     def _room(self, prompt: int, source: int, beams: int, wanted: int | None) -> int:
         """How many tokens may be generated: those wanted, or all that fit."""
@@ -261,6 +297,10 @@ class RequestBuilder:
                 end = len(text) if i == typed[-1] else max(start, offsets[i][1])
                 own[i], start = text[start:end].encode(), end
         return [own.get(i, b"") for i in range(len(tokens))]
+
+
+def _offer(options: GenerationOptions) -> Offer:
+    return read_offer(options.tools or (), options.tool_choice, parallel=options.parallel_tool_calls)
 
 
 def _far_too_long(what: str, characters: int, limit: int) -> ContextLengthError:

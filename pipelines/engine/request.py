@@ -2,11 +2,15 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass, field
+from typing import TYPE_CHECKING
 
 import numpy as np
 
 from pipelines.engine.sampling import Sampling
 from pipelines.models.pooling import Segment
+
+if TYPE_CHECKING:
+    from dataprocessing.replies.parser import ReplyParser
 
 
 @dataclass(frozen=True, kw_only=True, eq=False)
@@ -22,6 +26,12 @@ class Request:
     """With echo, what each prompt token adds to the text."""
     starts_text: bool = False
     """The reply is a text of its own, as in a chat, and does not continue the prompt."""
+    new_parser: "Callable[[], ReplyParser] | None" = None
+    """For a reply that may have reasoning or tool calls."""
+    spelled: frozenset[int] = frozenset()
+    """The special tokens that show in the text."""
+    ignored: tuple[str, ...] = ()
+    """The options that the chat template had no use for."""
 
     @property
     def prompt_tokens(self) -> int:

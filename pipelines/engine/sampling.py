@@ -174,23 +174,28 @@ class Sampler:
         return self._sampling.grammar.copy() if self._sampling.grammar else None
 
     def choose(self, head: HeadOutputs, row: int, context: TextContext) -> int:
+        token = self._pick(head, row, context)
+        while self._grammar and not self._grammar.advance(token):
+            token = self._pick(head, row, context)
+        return token
+
+    def _pick(self, head: HeadOutputs, row: int, context: TextContext) -> int:
         sampling, logits = self._sampling, head.logits[row]
-        banned = None if self._grammar else only_bans(sampling, context)
-        if banned is not None and not sampling.temperature and (best := int(head.top_ids[row, 0])) not in banned:
-            return best
-        if banned != []:
+        allowed = self._grammar.allowed() if self._grammar else None
+        banned = only_bans(sampling, context)
+        if banned is not None and not sampling.temperature:
+            best = int(head.top_ids[row, 0])
+            if best not in banned and (allowed is None or allowed[best]):
+                return best
+        if banned != [] or allowed is not None:
             logits = logits.copy()
             adjust(logits, sampling, context)
-            if self._grammar:
-                logits[self._grammar.forbidden()] = -np.inf
+            if allowed is not None:
+                np.copyto(logits, -np.inf, where=allowed == 0)
             if logits.max() == -np.inf:
                 raise PipelinesError(ALL_BANNED)
-        if sampling.temperature:
-            ids, weights = weigh(logits, sampling)
-            index = draw(weights, self._random.random())
-            token = index if ids is None else int(ids[index])
-        else:
-            token = int(logits.argmax())
-        if self._grammar:
-            self._grammar.advance(token)
-        return token
+        if not sampling.temperature:
+            return int(logits.argmax())
+        ids, weights = weigh(logits, sampling)
+        index = draw(weights, self._random.random())
+        return index if ids is None else int(ids[index])

@@ -7,9 +7,9 @@ import copy
 from collections import Counter
 from collections.abc import Iterator
 from typing import Any
-from urllib.parse import unquote
 
-Schema = dict[str, Any]
+from dataprocessing.schema_branches import Schema, pointer, target
+
 _DEFINITIONS = ("$defs", "definitions")
 _MAPS = ("properties", "patternProperties", *_DEFINITIONS)
 _SINGLES = ("items", "additionalProperties", "additionalItems")
@@ -28,7 +28,7 @@ _PATTERNS["base64"] = "^([A-Za-z0-9+/]{4})*([A-Za-z0-9+/]{2}==|[A-Za-z0-9+/]{3}=
 
 def rewrite(schema: Schema) -> Schema:
     """Takes over a tree that `json.loads` made."""
-    for node in _all_nodes(schema):
+    for node in all_nodes(schema):
         _replace_format(node)
         _list_keys(node, schema)
         _require_tag(node, schema)
@@ -36,8 +36,8 @@ def rewrite(schema: Schema) -> Schema:
     joins = [_close(tree, as_written) for tree in _trees(schema)]
     if not any(joins):
         return schema
-    nodes = _all_nodes(as_written)
-    by_name = any("$ref" in node and _pointer(node) is None for node in nodes)
+    nodes = all_nodes(as_written)
+    by_name = any("$ref" in node and pointer(node) is None for node in nodes)
     if by_name or not isinstance(schema.setdefault("$defs", {}), dict):
         return as_written  # A reference by name cannot be turned to the open copy.
     for node in nodes:
@@ -74,38 +74,21 @@ def _trees(schema: Schema) -> list[Schema]:
     trees, seen = [schema], set(map(id, _nodes(schema)))
     for tree in trees:
         for node in _nodes(tree):
-            if (target := _target(node, schema)) is not None and id(target) not in seen:
-                trees.append(target)
-                seen.update(map(id, _nodes(target)))
+            if (referred := target(node, schema)) is not None and id(referred) not in seen:
+                trees.append(referred)
+                seen.update(map(id, _nodes(referred)))
     return trees
 
 
-def _all_nodes(schema: Schema) -> list[Schema]:
+def all_nodes(schema: Schema) -> list[Schema]:
     return [node for tree in _trees(schema) for node in _nodes(tree)]
-
-
-def _pointer(node: Schema) -> str | None:
-    """What follows the # of a reference within the schema."""
-    reference = node.get("$ref")
-    return reference[1:] if isinstance(reference, str) and reference[:2] in ("#", "#/") else None
-
-
-def _target(node: Schema, root: Schema) -> Schema | None:
-    if (pointer := _pointer(node)) is None:
-        return None
-    found: Any = root
-    for step in unquote(pointer).split("/")[1:]:
-        if isinstance(found, list):
-            found = {str(index): item for index, item in enumerate(found)}
-        found = found.get(step.replace("~1", "/").replace("~0", "~")) if isinstance(found, dict) else None
-    return found if isinstance(found, dict) else None
 
 
 def _parts(node: Schema, root: Schema) -> list[Schema]:
     """The node, and every schema that describes the same value through a branch or a reference."""
     parts, seen = [node], {id(node)}
     for part in parts:
-        for other in (_target(part, root), *(branch for key in _BRANCHES for branch in _listed(part, key))):
+        for other in (target(part, root), *(branch for key in _BRANCHES for branch in _listed(part, key))):
             if isinstance(other, dict) and id(other) not in seen:
                 seen.add(id(other))
                 parts.append(other)
@@ -126,7 +109,7 @@ def _list_keys(node: Schema, root: Schema) -> None:
     names = node.get("propertyNames")
     if not isinstance(names, dict) or node.keys() & {"properties", "patternProperties"}:
         return
-    names = _target(names, root) or names
+    names = target(names, root) or names
     keys = [names["const"]] if "const" in names else _listed(names, "enum")
     only_lists = names.keys() <= {"enum", "const", "type", "title", "description"}
     if keys and only_lists and all(type(key) in (str, int) for key in keys):
@@ -148,7 +131,7 @@ def _require_tag(node: Schema, root: Schema) -> None:
             variant["required"] = [*_listed(variant, "required"), tag]
     # Variants with tags of their own cannot overlap, so nothing is lost, and llguidance has nothing to warn of.
     tags = [
-        _properties(_target(each, root) or each).get(tag) for each in _listed(node, "oneOf") if isinstance(each, dict)
+        _properties(target(each, root) or each).get(tag) for each in _listed(node, "oneOf") if isinstance(each, dict)
     ]
     values = {repr(each["const"]) for each in tags if isinstance(each, dict) and "const" in each}
     if "anyOf" not in node and len(values) == len(_listed(node, "oneOf")) > 0:
@@ -204,6 +187,6 @@ def _close_below_join(part: Schema, as_written: Schema, sole: set[str]) -> None:
 
 
 def _refer_to_open_copy(node: Schema) -> None:
-    pointer = _pointer(node)
-    if pointer is not None and not pointer.startswith(f"/$defs/{_OPEN_COPY}"):
-        node["$ref"] = f"#/$defs/{_OPEN_COPY}{pointer}"
+    path = pointer(node)
+    if path is not None and not path.startswith(f"/$defs/{_OPEN_COPY}"):
+        node["$ref"] = f"#/$defs/{_OPEN_COPY}{path}"

@@ -56,12 +56,12 @@ class GenerationDefaults:
         # A filter means nothing to greedy decoding, so naming one asks for sampling.
         filtered = any(getattr(options, name) is not None for name in _SAMPLING[1:])
         temperature = self.pick(options, "temperature", float(self.samples or filtered))
-        constrained = options.json_schema is not None
+        constrained = options.constraint
         if (options.num_beams or 1) > 1:
             if options.temperature or (filtered and options.temperature is None):
                 raise OptionError("num_beams", "does not go with sampling: beam search is deterministic")
             if constrained:
-                raise OptionError("num_beams", "does not go with a JSON schema")
+                raise OptionError("num_beams", f"does not go with {constrained}")
         usual_beams = None if temperature or constrained else self.options.num_beams
         beams = options.num_beams or usual_beams or 1
         for name in ("length_penalty", "early_stopping"):
@@ -91,5 +91,5 @@ def _for_grammar(sampling: Sampling, options: GenerationOptions) -> Sampling:
     """A grammar decides where the text ends, and may need what these settings would ban."""
     for name in ("ignore_eos", "min_new_tokens", "no_repeat_ngram_size", "forced_bos_token_id", "forced_eos_token_id"):
         if getattr(options, name) is not getattr(GenerationOptions, name):
-            raise OptionError(name, "does not go with a JSON schema")
+            raise OptionError(name, f"does not go with {options.constraint}")
     return dataclasses.replace(sampling, min_new_tokens=0, no_repeat_ngram_size=0, forced_bos=None, forced_eos=None)

@@ -1,12 +1,14 @@
 """A request's output: its text, where it ends, and its log-probabilities in step with the text."""
 
 import math
+import uuid
 from collections import deque
 from collections.abc import Sequence
 
 from dataprocessing.detokenizer import Detokenizer
+from dataprocessing.replies.cursor import Part
 from dataprocessing.tokenizer import Tokenizer
-from pipelines.engine.events import Candidate, End, Event, FinishReason, ScoredToken, Scores, Text
+from pipelines.engine.events import CallPart, Candidate, End, Event, FinishReason, Reasoning, ScoredToken, Scores, Text
 from pipelines.engine.request import Request
 from pipelines.errors import PipelinesError
 from pipelines.models.logprobs import TokenScore
@@ -22,8 +24,11 @@ class Transcript:
         self._request = request
         self._tokenizer = tokenizer
         self._text = Detokenizer(request.sampling.stops)
-        self._new_text = ""
+        self._parser = request.new_parser() if request.new_parser else None
+        self._events: list[Event] = []
         self._new_ids: list[int] = []
+        self._call: CallPart | None = None  # The latest part
+        self._reasoning_tokens = 0
         self._scores: deque[TokenScore] = deque()
         self._held: deque[tuple[ScoredToken, int]] = deque()  # With the end of its text, until that is released
         self._next = 0 if request.echo is not None else len(request.tokens)
@@ -40,18 +45,22 @@ class Transcript:
             if scored and not self._scores:
                 break
             token, generated = tokens[self._next], self._next >= len(request.tokens)
+            hidden = generated and self._tokenizer.is_special(token) and token not in request.spelled
             if generated:
-                silent = self._tokenizer.is_special(token) or sampling.ends(token)
+                silent = hidden or sampling.ends(token)
                 piece = b"" if silent else self._tokenizer.piece(token, self._at_start)
                 self._at_start &= silent
                 self._new_ids.append(token)
             else:
                 assert request.echo is not None
                 piece = request.echo[self._next]
-            if generated and self._tokenizer.is_special(token):
-                self._new_text += self._text.push_special(self._tokenizer.piece(token).decode())
+            if hidden:
+                self._write(self._text.push_special(self._tokenizer.piece(token).decode()))
             else:
-                self._new_text += self._text.push(piece, may_stop=generated)
+                is_calling = self._parser is not None and self._parser.is_calling
+                self._write(self._text.push(piece, may_stop=generated and not is_calling))
+            if self._parser and self._parser.is_reasoning:
+                self._reasoning_tokens += 1
             if request.logprobs is not None:
                 self._hold(token, piece, self._scores.popleft() if scored else None)
             self._next += 1
@@ -62,16 +71,42 @@ class Transcript:
 
     def take(self, cached_tokens: int) -> list[Event]:
         """What has become final since the last call."""
-        events: list[Event] = []
-        if self._new_text or self._new_ids:
-            events.append(Text(self._request, self._new_text, self._new_ids))
-            self._new_text, self._new_ids = "", []
+        events, self._events = self._events, []
+        if self._new_ids:
+            if not events or not isinstance(last := events[-1], Text):
+                events.append(last := Text(self._request, "", []))
+            last.token_ids, self._new_ids = self._new_ids, []
         if scored := self._released_scores():
             events.append(Scores(self._request, scored))
         if self.finish_reason:
             generated = self._next - len(self._request.tokens)
-            events.append(End(self._request, self.finish_reason, generated, cached_tokens))
+            counts = generated, cached_tokens, self._reasoning_tokens
+            events.append(End(self._request, self.finish_reason, *counts, self._text.stop))
         return events
+
+    def _write(self, text: str) -> None:
+        if text:
+            for part in self._parser.push(text) if self._parser else [Part("text", text)]:
+                self._add(part)
+
+    def _add(self, part: Part) -> None:
+        request, call = self._request, self._call
+        last = self._events[-1] if self._events else None
+        if part.kind == "call":
+            index = call.index + 1 if call else 0
+            self._call = CallPart(request, index, f"call_{uuid.uuid4().hex[:24]}", part.text, begins=True)
+            self._events.append(self._call)
+        elif part.kind in ("arguments", "call_end"):
+            assert call
+            if call is not last:
+                call = self._call = CallPart(request, call.index, call.id, call.name)
+                self._events.append(call)
+            call.arguments += part.text
+            call.ends = part.kind == "call_end"
+        elif isinstance(last, Text | Reasoning) and isinstance(last, Text) == (part.kind == "text"):
+            last.text += part.text
+        else:
+            self._events.append(Text(request, part.text, []) if part.kind == "text" else Reasoning(request, part.text))
 
     def _released_scores(self) -> list[ScoredToken]:
         scored, released = [], self._text.released
@@ -92,5 +127,9 @@ class Transcript:
         self._held.append((entry, self._text.decoded + self._text.is_mid_character))
 
     def _finish(self, reason: FinishReason) -> None:
-        self._new_text += self._text.flush()
+        self._write(self._text.flush())
+        for part in self._parser.flush(is_cut=reason == "length") if self._parser else ():
+            self._add(part)
         self.finish_reason = "stop" if self._text.stopped else reason
+        if self.finish_reason == "stop" and self._call and self._call.ends:
+            self.finish_reason = "tool_calls"

@@ -1,6 +1,6 @@
 """A loaded decoder or encoder-decoder."""
 
-from collections import abc
+from collections import abc, deque
 from typing import TYPE_CHECKING, Any, overload
 
 import numpy as np
@@ -13,8 +13,8 @@ from pipelines.library.pooler import Pooler
 from pipelines.library.sequence import Sequence
 from pipelines.options import GenerationOptions, LoadOptions
 from pipelines.runtime.generator import HostedGenerator
-from pipelines.runtime.replies import Reply, all_finished, progress
-from pipelines.runtime.results import Completion, Score
+from pipelines.runtime.replies import Follower, Reply, all_finished, progress
+from pipelines.runtime.results import Completion, Delta, Score
 from pipelines.runtime.scoring import score_texts
 
 if TYPE_CHECKING:
@@ -22,25 +22,31 @@ if TYPE_CHECKING:
 
 
 class Stream:
-    """Iterates over pieces of text as they are generated. `completion` is set once they have ended."""
+    """Iterates over pieces of the answer as they are generated. `completion` is set once they have ended."""
 
     def __init__(self, hosted: HostedGenerator, request: Request) -> None:
         self.completion: Completion | None = None
         self._steps = progress(hosted, [request])
-        self._sent = 0
+        self._follower = Follower()
+        self._unsent: deque[Delta] = deque()
 
     def __iter__(self) -> "Stream":
         return self
 
     def __next__(self) -> str:
-        for reply, ended in self._steps:
-            assert isinstance(reply, Reply)
+        return next(delta.text for delta in self.deltas() if delta.kind == "text")
+
+    def deltas(self) -> abc.Iterator[Delta]:
+        """The reasoning and the tool calls too."""
+        while True:
+            while self._unsent:
+                yield self._unsent.popleft()
+            reply, ended = next(self._steps, (None, True))
+            if not isinstance(reply, Reply):
+                return
             if ended:
                 self.completion = reply.completion(0)
-            if piece := reply.text[self._sent :]:
-                self._sent += len(piece)
-                return piece
-        raise StopIteration
+            self._unsent += self._follower.news(reply)
 
     def close(self) -> None:
         """Stops generating. Dropping the stream does too."""

@@ -2,6 +2,7 @@
 
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
+from pathlib import Path
 
 import numpy as np
 
@@ -12,7 +13,7 @@ from kvcache.params import Capacity
 from pipelines.bundle.manifest import TOKENIZER
 from pipelines.bundle.resolve import Bundle
 from pipelines.checks import check_number
-from pipelines.errors import OptionError, PipelinesError
+from pipelines.errors import OptionError, PipelinesError, user_errors
 from pipelines.machine import check_weights_fit
 from pipelines.models.compiled import CompiledGraphs
 from pipelines.models.logprobs import HeadOutputs
@@ -64,6 +65,11 @@ class PipelineModel:
             truncation_side=bundle.contents.tokenizing.truncation_side,
             split_special_tokens=bundle.contents.tokenizing.split_special_tokens,
         )
+        self.chat_template, self.tool_template = bundle.contents.chat_template, bundle.contents.tool_template
+        if options.chat_template:
+            self.chat_template, self.tool_template = _read_template(Path(options.chat_template).expanduser()), None
+        if self.chat_template is None:
+            self.refuse_options("which has no chat template", "chat_template_kwargs")
 
     def load_model(self) -> None:
         self.change_bundle(self.bundle)
@@ -122,3 +128,18 @@ class PipelineModel:
         for name in names:
             if getattr(self.options, name) != getattr(LoadOptions, name):
                 raise OptionError(name, f"does not apply to {self.bundle.name}, {reason}")
+
+
+@user_errors()
+def _read_template(path: Path) -> str:
+    from dataprocessing.chat import BrokenTemplateError, ChatTemplate
+    from dataprocessing.files.decoding import read_text
+
+    source = read_text(path, str(path))
+    try:
+        names = ChatTemplate(source, {}).names
+    except BrokenTemplateError as error:
+        raise OptionError("chat_template", f"{path} is broken ({error.fault})") from error
+    if "messages" not in names:
+        raise OptionError("chat_template", f"{path} is not a Jinja chat template: it never reads the messages")
+    return source

@@ -2,17 +2,29 @@
 
 import contextlib
 import itertools
+import json
 import time
 from collections import deque
-from collections.abc import Generator, Iterable
-from dataclasses import dataclass, field
+from collections.abc import Generator, Iterable, Iterator
+from dataclasses import dataclass, field, replace
 
 import numpy as np
 
-from pipelines.engine.events import End, Error, Event, FinishReason, ScoredToken, Scores, Text, Vector
+from pipelines.engine.events import (
+    CallPart,
+    End,
+    Error,
+    Event,
+    FinishReason,
+    Reasoning,
+    ScoredToken,
+    Scores,
+    Text,
+    Vector,
+)
 from pipelines.engine.request import AnyRequest, Request
 from pipelines.runtime.hosted import HostedModel, Ticket
-from pipelines.runtime.results import Completion, Timing, Usage, as_logprobs
+from pipelines.runtime.results import Completion, Delta, DeltaKind, Timing, ToolCall, Usage, as_logprobs
 
 _BATCHES_AHEAD = 4
 
@@ -23,6 +35,9 @@ class Reply:
 
     request: AnyRequest
     text: str = ""
+    reasoning: str = ""
+    calls: list[CallPart] = field(default_factory=list)
+    """Each call's parts as one."""
     token_ids: list[int] = field(default_factory=list)
     scored: list[ScoredToken] = field(default_factory=list)
     vector: np.ndarray | None = None
@@ -47,6 +62,13 @@ class Reply:
                 self.token_ids += event.token_ids
                 if event.token_ids and self.first_token is None:
                     self.first_token = time.perf_counter()
+            case Reasoning():
+                self.reasoning += event.text
+            case CallPart() if event.begins or not self.calls:
+                self.calls.append(event)
+            case CallPart():
+                earlier = self.calls[-1]
+                self.calls[-1] = replace(earlier, arguments=earlier.arguments + event.arguments, ends=event.ends)
             case Scores():
                 self.scored += event.tokens
             case Vector():
@@ -68,7 +90,28 @@ class Reply:
             logprobs=as_logprobs(self.scored) if self.has_scores else None,
             usage=Usage(self.request.prompt_tokens, self.end.generated_tokens, self.end.cached_tokens),
             timing=Timing((self.first_token or self.ended) - self.began, self.ended - self.began),
+            reasoning_content=self.reasoning or None,
+            tool_calls=[ToolCall(call.id, call.name, json.loads(call.arguments)) for call in self.calls if call.ends],
         )
+
+
+class Follower:
+    """Tells what a growing reply has gained."""
+
+    def __init__(self) -> None:
+        self._given: dict[object, int] = {}
+
+    def news(self, reply: Reply) -> Iterator[Delta]:
+        yield from self._rest("reasoning", reply.reasoning)
+        yield from self._rest("text", reply.text)
+        for call in reply.calls:
+            yield from self._rest("tool_call", call.name, call.index)
+            yield from self._rest("arguments", call.arguments, call.index)
+
+    def _rest(self, kind: DeltaKind, text: str, index: int = 0) -> Iterator[Delta]:
+        given, self._given[kind, index] = self._given.get((kind, index), 0), len(text)
+        if len(text) > given:
+            yield Delta(kind, text[given:])
 
 
 def progress(

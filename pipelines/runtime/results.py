@@ -1,11 +1,14 @@
 """What clients make of replies, and the library returns. `generate --json` prints a completion's fields."""
 
+import json
 import math
 from collections.abc import Sequence
-from dataclasses import dataclass
-from typing import Literal
+from dataclasses import dataclass, field
+from typing import Any, Literal
 
-from pipelines.engine.events import ScoredToken
+from pipelines.engine.events import FinishReason, ScoredToken
+
+DeltaKind = Literal["reasoning", "text", "tool_call", "arguments"]
 
 
 @dataclass(frozen=True)
@@ -34,15 +37,45 @@ class Timing:
 
 
 @dataclass(frozen=True)
+class ToolCall:
+    id: str
+    name: str
+    arguments: dict[str, Any]
+
+
+@dataclass(frozen=True)
+class Delta:
+    """A piece of a streamed reply. A `tool_call` has the tool's name as its text, and `arguments` in JSON follow it."""
+
+    kind: DeltaKind
+    text: str
+
+
+@dataclass(frozen=True)
 class Completion:
     index: int
     text: str
+    """The answer, without the reasoning and the calls."""
     token_ids: list[int]
     """Every generated token, a final end-of-sequence token included."""
-    finish_reason: Literal["stop", "length"]
+    finish_reason: FinishReason
     logprobs: Logprobs | None
     usage: Usage
     timing: Timing
+    reasoning_content: str | None = None
+    tool_calls: list[ToolCall] = field(default_factory=list)
+    """Only those that were finished."""
+
+    @property
+    def message(self) -> dict[str, Any]:
+        """The reply as a turn to add to the conversation."""
+        message: dict[str, Any] = {"role": "assistant", "content": self.text}
+        if self.reasoning_content:
+            message["reasoning_content"] = self.reasoning_content
+        for call in self.tool_calls:
+            function = {"name": call.name, "arguments": json.dumps(call.arguments, ensure_ascii=False)}
+            message.setdefault("tool_calls", []).append({"id": call.id, "type": "function", "function": function})
+        return message
 
 
 @dataclass(frozen=True)

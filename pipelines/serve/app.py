@@ -1,4 +1,4 @@
-"""Puts the routes together, and gives every error OpenAI's shape."""
+"""Puts the routes together, and gives every error its protocol's shape."""
 
 import fastapi
 from fastapi.exceptions import RequestValidationError
@@ -11,10 +11,14 @@ from pipelines.serve.embeddings import add_embedding_routes
 from pipelines.serve.generation import add_generation_routes
 from pipelines.serve.guard import guarded
 from pipelines.serve.info import add_info_routes, add_open_routes
+from pipelines.serve.protocols.anthropic_messages import add_messages_routes
+from pipelines.serve.protocols.openai_responses import add_responses_routes
 from pipelines.serve.refusals import as_api_error, describe_invalid
 from pipelines.serve.responses import ApiError, notices
 from pipelines.serve.service import Service
 from pipelines.version import __version__
+
+_ROUTES = (add_generation_routes, add_responses_routes, add_messages_routes, add_embedding_routes, add_info_routes)
 
 
 def create_app(service: Service) -> ASGIApp:
@@ -23,7 +27,7 @@ def create_app(service: Service) -> ASGIApp:
     router = fastapi.APIRouter(
         dependencies=[fastapi.Depends(HTTPBearer(auto_error=False))] if service.settings.api_key else []
     )
-    for add_routes in (add_generation_routes, add_embedding_routes, add_info_routes):
+    for add_routes in _ROUTES:
         add_routes(router, service)
     app.include_router(router)
     add_open_routes(app, service)

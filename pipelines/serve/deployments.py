@@ -27,7 +27,7 @@ from dataprocessing.tokenizer import Tokenizer
 from pipelines.bundle.manifest import TOKENIZER
 from pipelines.options import LoadOptions
 from pipelines.serve.guard import guarded, left, replaying
-from pipelines.serve.responses import ApiError, event
+from pipelines.serve.responses import ApiError, route_of
 from pipelines.serve.routing import preference, prefix_key
 from pipelines.serve.settings import ServerSettings
 
@@ -115,7 +115,7 @@ class Gateway:
     async def _app(self, scope: Scope, receive: Receive, send: Send) -> None:
         if scope["type"] != "http":
             return
-        path = scope["path"].removeprefix(scope.get("root_path", ""))
+        path = route_of(scope)
         if path == "/metrics":
             await (await self._metrics())(scope, receive, send)
             return
@@ -135,7 +135,7 @@ class Gateway:
 
     async def _relay(self, scope: Scope, body: bytes, receive: Receive, send: Send) -> None:
         """A request is tried again for as long as nothing of its answer has been sent."""
-        key = await run_in_threadpool(prefix_key, body, self._tokenizer) if body else None
+        key = await run_in_threadpool(prefix_key, body, self._tokenizer, route_of(scope)) if body else None
         error = ApiError(503, "the replica that had this request was lost; try again")
         for _ in range(_ATTEMPTS):
             answer = self._streams.remote(
@@ -157,7 +157,7 @@ class Gateway:
                 break
             except _REPLICA_LOST:
                 if begun:
-                    await send({"type": "http.response.body", "body": event(error.body())})
+                    await send({"type": "http.response.body", "body": error.event(scope)})
                     return
             except asyncio.CancelledError:
                 answer.cancel()

@@ -12,7 +12,7 @@ from typing import Any
 from pydantic import BaseModel
 
 from pipelines.options import CHAT_ROUTE, COMPLETIONS_ROUTE, GenerationOptions
-from pipelines.serve import schemas
+from pipelines.serve import protocol_schemas, schemas
 from pipelines.serve.responses import ApiError, printable_name
 
 _MOST_LOGGED = 256
@@ -38,20 +38,22 @@ _ONLY_IN_PYTHON = [
     for name, option in GenerationOptions.declared()
     if option.default is None and not (option.offered_by(COMPLETIONS_ROUTE) or option.offered_by(CHAT_ROUTE))
 ]
-_NO_TOOLS = "this server has no tool calling"
+_ONLY_IN_CHAT = "use /v1/chat/completions"
+_NOTHING_STORED = "this server stores nothing, so send the whole conversation"
 _TEXT_ONLY = "only text is supported"
 # These are the fields of OpenAI, vLLM, llama.cpp, Ollama, OpenRouter, Cohere, Jina and Voyage, and our Python options.
 _GENERATION = {
     **_refuse(" ".join(_ONLY_IN_PYTHON), idle=()),
-    **_refuse("tools functions", _NO_TOOLS),
-    **_refuse("tool_choice function_call", _NO_TOOLS, idle=("none", "auto")),
-    **_refuse("web_search_options", _NO_TOOLS, idle=()),
+    **_refuse("functions", "use tools"),
+    **_refuse("function_call", "use tool_choice", idle=("none", "auto")),
+    **_refuse("web_search_options", "this server runs no tools itself", idle=()),
     **_refuse("audio images", _TEXT_ONLY),
     **_refuse("modalities", _TEXT_ONLY, idle=([], ["text"])),
-    **_refuse("reasoning reasoning_effort thinking think enable_thinking", "reasoning cannot be set", idle=({},)),
+    **_refuse("reasoning thinking think enable_thinking", "use reasoning_effort", idle=({},)),
     **_refuse("verbosity", idle=("medium",)),
-    **_refuse("chat_template chat_template_kwargs continue_final_message documents"),
-    **_refuse("add_generation_prompt skip_special_tokens spaces_between_special_tokens", idle=(True,)),
+    **_refuse("chat_template", "start the server with --chat-template"),
+    **_refuse("documents", "put them in chat_template_kwargs"),
+    **_refuse("spaces_between_special_tokens", idle=(True,)),
     **_refuse("guided_json guided_regex guided_choice guided_grammar structured_outputs", "use response_format"),
     **_refuse("grammar json_schema format regex ebnf", "use response_format"),
     **_refuse("stop_token_ids stop_sequences include_stop_str_in_output", "use stop"),
@@ -82,7 +84,9 @@ _UNSUPPORTED: dict[type, dict[str, _Unsupported]] = {
         **_refuse("max_completion_tokens", "use max_tokens", idle=()),
         **_refuse("top_logprobs", "use logprobs"),
         **_refuse("add_special_tokens", "send token ids", idle=(True,)),
-        **_refuse("messages", "use /v1/chat/completions"),
+        **_refuse("messages tools reasoning_effort chat_template_kwargs continue_final_message", _ONLY_IN_CHAT),
+        **_refuse("tool_choice", _ONLY_IN_CHAT, idle=("none", "auto")),
+        **_refuse("add_generation_prompt", _ONLY_IN_CHAT, idle=(True,)),
     },
     schemas.ChatRequest: {
         **_GENERATION,
@@ -90,11 +94,24 @@ _UNSUPPORTED: dict[type, dict[str, _Unsupported]] = {
         **_refuse("best_of", "ask for n choices with logprobs", idle=(1,)),
     },
     schemas.Message: {
-        **_refuse("tool_calls function_call tool_call_id", _NO_TOOLS),
+        **_refuse("function_call", "use tool_calls"),
         **_refuse("audio images", _TEXT_ONLY),
-        **_refuse("prefix partial", "a reply cannot continue a message"),
+        **_refuse("prefix partial", "use continue_final_message"),
     },
     schemas.ResponseFormat: _refuse("schema", "use the type json_schema, with the schema in json_schema.schema"),
+    protocol_schemas.ResponsesRequest: {
+        **_refuse("previous_response_id conversation prompt background", _NOTHING_STORED),
+        **_refuse("truncation", "shorten the input instead", idle=("disabled",)),
+        **_refuse("top_logprobs stop presence_penalty frequency_penalty logit_bias", _ONLY_IN_CHAT),
+        **_refuse("max_tokens", "use max_output_tokens"),
+    },
+    protocol_schemas.TextSettings: _refuse("verbosity", idle=("medium",)),
+    protocol_schemas.MessagesRequest: {
+        **_refuse("container", _NOTHING_STORED),
+        **_refuse("mcp_servers", "this server runs no tools itself"),
+        **_refuse("output_format", "use output_config.format"),
+        **_refuse("stop", "use stop_sequences"),
+    },
     schemas.EmbeddingRequest: {
         **_POOLING,
         **_refuse("output_dimension", "use dimensions"),
@@ -118,21 +135,19 @@ _UNSUPPORTED: dict[type, dict[str, _Unsupported]] = {
 }
 
 
-class FieldRule:
+class IgnoredLog:
     def __init__(self) -> None:
         self._logged: set[str] = set()
 
-    def apply(self, body: BaseModel) -> list[str]:
-        """Returns the fields that are ignored. One within another is named by its path, such as `messages.id`."""
-        ignored = list(dict.fromkeys(_ignored(body, "")))
+    def log(self, ignored: list[str]) -> None:
         for name in map(printable_name, ignored[:_MOST_LOGGED]):
             if name not in self._logged and len(self._logged) < _MOST_LOGGED:
                 self._logged.add(name)
                 _log.warning("A request has the field %s, which is ignored.", name)
-        return ignored
 
 
-def _ignored(body: BaseModel, path: str) -> Iterator[str]:
+def ignored_fields(body: BaseModel, path: str = "") -> Iterator[str]:
+    """One within another is named by its path, such as `messages.id`."""
     unsupported = _UNSUPPORTED.get(type(body), {})
     declared = type(body).model_fields
     for name, value in body:
@@ -144,8 +159,8 @@ def _ignored(body: BaseModel, path: str) -> Iterator[str]:
         elif name not in declared or (name == "store" and value):
             yield path + name
         elif isinstance(value, BaseModel):
-            yield from _ignored(value, f"{path}{name}.")
-        elif name in ("messages", "content", "documents") and isinstance(value, list):
+            yield from ignored_fields(value, f"{path}{name}.")
+        elif name in ("messages", "content", "documents", "input", "system") and isinstance(value, list):
             for item in value:
                 if isinstance(item, BaseModel):
-                    yield from _ignored(item, f"{path}{name}.")
+                    yield from ignored_fields(item, f"{path}{name}.")

@@ -10,25 +10,21 @@ from typing import Any
 import fastapi
 import msgspec
 from starlette.concurrency import run_in_threadpool
-from starlette.responses import Response, StreamingResponse
+from starlette.responses import Response
 
-from pipelines.engine.events import Candidate, End, ScoredToken
+from pipelines.engine.events import CallPart, Candidate, End, ScoredToken
 from pipelines.options import CHAT_ROUTE, COMPLETIONS_ROUTE
 from pipelines.runtime.replies import Reply
 from pipelines.runtime.results import as_logprobs, token_label
 from pipelines.serve import responses, schemas
 from pipelines.serve.admission import Step
-from pipelines.serve.guard import hold
-from pipelines.serve.preparation import within_token_limit
 from pipelines.serve.refusals import as_api_error
-from pipelines.serve.responses import UNENFORCED_SCHEMA, ApiError, add_notice, documented, event, json_response
+from pipelines.serve.responses import ApiError, documented, event, event_stream, json_response
 from pipelines.serve.sequences import Body, choices
 from pipelines.serve.service import Service
 from pipelines.serve.settings import MAX_ITEMS
 
 _QUICK_SCORES = 256
-_MEMORY_PER_BODY_BYTE = 6
-"""What a body takes once it is read, parsed and tokenized."""
 
 
 @dataclass(frozen=True)
@@ -69,17 +65,15 @@ async def _answer(
         raise ApiError(400, f"{prompts} prompts times n = {body.n} is above the limit of {MAX_ITEMS}", param="n")
     if body.stream_options and not body.stream:
         raise ApiError(400, "stream_options needs stream to be true", param="stream_options")
-    making = within_token_limit(choices(service.builder, body, count))
     has_schema = body.response_format is not None and body.response_format.type != "text"
-    requests = await service.preparer.prepare(http, count, making, has_schema=has_schema)
-    if grammar := requests[0].sampling.grammar:
-        add_notice(http.scope, UNENFORCED_SCHEMA, grammar.verdict.unenforced)
-        hold(http.scope, grammar.verdict.size // _MEMORY_PER_BODY_BYTE)
+    if isinstance(body, schemas.ChatRequest):
+        body.tools = service.functions(http, body.tools, "function")
+        has_schema |= bool(body.tools)
+    requests = await service.prepare(http, count, choices(service.builder, body, count), has_schema=has_schema)
     steps = service.queue.submit(requests, http.receive)
     envelope = {"id": f"{form.id_prefix}-{uuid.uuid4().hex}", "created": int(time.time()), "model": service.name}
     if body.stream:
-        chunks = _stream(steps, count, {**envelope, "object": form.chunk_object}, form, body)
-        return StreamingResponse(chunks, media_type="text/event-stream", headers={"Cache-Control": "no-cache"})
+        return event_stream(_stream(steps, count, {**envelope, "object": form.chunk_object}, form, body))
     finished, ends = await _gather(steps, form)
     return json_response({**envelope, "object": form.whole_object, "choices": finished, "usage": _usage(ends, body.n)})
 
@@ -121,7 +115,7 @@ async def _stream(
     envelope |= {"usage": None} if with_usage else {}
 
     def encode(parts: dict[int, Reply]) -> bytes:
-        news = [form.chunk(index, part) for index, part in parts.items() if part.text or part.scored or part.end]
+        news = [form.chunk(index, part) for index, part in parts.items() if _has_news(part)]
         return b"".join(event({**envelope, "choices": [choice]}) for choice in news)
 
     unsent = b"".join(event({**envelope, "choices": [choice]}) for choice in form.openings(count))
@@ -142,17 +136,24 @@ async def _stream(
     yield b"data: [DONE]\n\n"
 
 
+def _has_news(part: Reply) -> bool:
+    return bool(part.text or part.reasoning or part.calls or part.scored or part.end)
+
+
 def _usage(ends: Mapping[int, End], samples: int) -> responses.Usage:
     """A prompt counts once, however many samples it has."""
     first_samples = [end for index, end in ends.items() if index % samples == 0]
     prompt = sum(end.request.prompt_tokens for end in first_samples)
     completion = sum(end.generated_tokens for end in ends.values())
-    return {
+    usage: responses.Usage = {
         "prompt_tokens": prompt,
         "completion_tokens": completion,
         "total_tokens": prompt + completion,
         "prompt_tokens_details": {"cached_tokens": sum(end.cached_tokens for end in first_samples)},
     }
+    if reasoning := sum(end.reasoning_tokens for end in ends.values()):
+        usage["completion_tokens_details"] = {"reasoning_tokens": reasoning}
+    return usage
 
 
 def _completion_choice(index: int, reply: Reply) -> responses.CompletionChoice:
@@ -168,9 +169,14 @@ def _chat_choice(index: int, reply: Reply) -> responses.ChatChoice:
     content: list[responses.TokenLogprob] = [
         {**_chat_token(entry), "top_logprobs": [_chat_token(each) for each in entry.top]} for entry in reply.scored
     ]
+    message: responses.ReplyMessage = {"role": "assistant", "content": reply.text}
+    if reply.reasoning:
+        message["reasoning_content"] = reply.reasoning
+    if calls := [_tool_call(call) for call in reply.calls if call.ends]:
+        message["tool_calls"] = calls
     return {
         "index": index,
-        "message": {"role": "assistant", "content": reply.text},
+        "message": message,
         "logprobs": {"content": content} if reply.has_scores else None,
         "finish_reason": reply.finish_reason,
     }
@@ -178,8 +184,21 @@ def _chat_choice(index: int, reply: Reply) -> responses.ChatChoice:
 
 def _chat_chunk(index: int, reply: Reply) -> dict[str, Any]:
     choice: dict[str, Any] = {**_chat_choice(index, reply)}
-    del choice["message"]
-    return {**choice, "delta": {"content": reply.text}}
+    delta = choice["delta"] = choice.pop("message")
+    del delta["role"]
+    if reply.calls:
+        delta["tool_calls"] = [_call_delta(call) for call in reply.calls]
+    return choice
+
+
+def _tool_call(call: CallPart) -> responses.ToolCall:
+    return {"id": call.id, "type": "function", "function": {"name": call.name, "arguments": call.arguments}}
+
+
+def _call_delta(call: CallPart) -> dict[str, Any]:
+    """Clients join every field of a call's deltas, so only the first has its id and name."""
+    fields = _tool_call(call) if call.begins else {"function": {"arguments": call.arguments}}
+    return {"index": call.index, **fields}
 
 
 def _chat_openings(count: int) -> list[dict[str, Any]]:

@@ -10,7 +10,7 @@ from starlette.middleware.cors import CORSMiddleware
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
 from pipelines.serve import settings as limits
-from pipelines.serve.responses import NOTICE_HEADERS, ApiError
+from pipelines.serve.responses import NOTICE_HEADERS, ApiError, route_of
 from pipelines.serve.settings import ServerSettings
 
 OPEN_PATHS = frozenset({"/", "/page.js", "/page.css", "/health", "/docs", "/openapi.json"})
@@ -83,7 +83,7 @@ def guarded(app: ASGIApp, settings: ServerSettings) -> ASGIApp:
         headers = Headers(scope=scope)
         try:
             body = b""  # An open route takes none, so a client without the key cannot fill the memory for bodies.
-            if scope["path"].removeprefix(scope.get("root_path", "")) not in OPEN_PATHS:
+            if route_of(scope) not in OPEN_PATHS:
                 _check_key(headers, settings.api_key)
                 body = await _read_body(headers, receive, share)
         except ApiError as error:
@@ -110,8 +110,10 @@ def guarded(app: ASGIApp, settings: ServerSettings) -> ASGIApp:
 
 def _check_key(headers: Headers, key: str | None) -> None:
     scheme, _, token = headers.get("authorization", "").partition(" ")
-    if key and not (hmac.compare_digest(token.strip().encode("latin-1"), key.encode()) and scheme.lower() == "bearer"):
-        raise ApiError(401, "send the server's API key as 'Authorization: Bearer KEY'", code="invalid_api_key")
+    offered = (token if scheme.lower() == "bearer" else "", headers.get("x-api-key", ""))
+    if key and not any(hmac.compare_digest(each.strip().encode("latin-1"), key.encode()) for each in offered):
+        message = "send the server's API key as 'Authorization: Bearer KEY' or 'x-api-key: KEY'"
+        raise ApiError(401, message, code="invalid_api_key")
 
 
 async def _read_body(headers: Headers, receive: Receive, share: _Share) -> bytes:

@@ -52,7 +52,7 @@ def add_info_routes(router: fastapi.APIRouter, service: Service) -> None:
     @router.get("/tokenizer_info", **documented(responses.TokenizerInfo))
     async def tokenizer_info() -> Response:
         info = {name: model.tokenizer.special_tokens.get(name) for name in responses.TokenizerInfo.__annotations__}
-        return json_response({**info, "chat_template": model.bundle.contents.chat_template})
+        return json_response({**info, "chat_template": model.chat_template})
 
     @router.get("/v1/models", **documented(responses.ModelList))
     async def list_models() -> Response:

@@ -5,7 +5,20 @@ from typing import Any, Literal
 
 from pydantic import BaseModel, Field, create_model
 
-from pipelines.declarations import ByToken, Choice, JsonObject, Kind, Number, Options, Switch, Text, Texts, Whole
+from pipelines.declarations import (
+    ByToken,
+    Choice,
+    Json,
+    JsonObject,
+    Kind,
+    Number,
+    Options,
+    Switch,
+    Text,
+    Texts,
+    Variables,
+    Whole,
+)
 
 
 def with_options(base: type[BaseModel], options: type[Options], route: str) -> Any:
@@ -40,7 +53,9 @@ def _annotation(kind: Kind) -> Any:
         case Choice():
             words: Any = Literal[tuple(value for value in kind.values if isinstance(value, str))]
             return bool | words if True in kind.values else words
-        case ByToken() | JsonObject():
+        case Json():
+            return Any
+        case ByToken() | JsonObject() | Variables():
             return dict[str, Any]
     raise TypeError(f"a request cannot give an option of the kind {type(kind).__name__}")
 

@@ -69,10 +69,10 @@ def describe_invalid(errors: Sequence[Error], body: Any) -> ApiError:
     # Each form that a field may take gives an error. The one that was meant has the right kind, or got furthest.
     path, error = max(located, key=lambda each: (each[1]["type"] not in _KINDS, len(each[0]), each[0]))
     name = "".join(f"[{step}]" if isinstance(step, int) else f".{step}" for step in path).lstrip(".")
-    if path[:1] == ["messages"] and any(step[-1:] == ["type"] for step, _ in located):
+    if path[:1] == ["messages"] and any(
+        at[-1:] == ["type"] and each["type"] == "literal_error" for at, each in located
+    ):
         problem = "cannot be read: only text parts are supported"
-    elif path[-1:] == ["role"] and error["input"] in ("tool", "function"):
-        problem = f"is {error['input']}, but this server has no tool calling"
     elif error["type"] in _KINDS:
         kinds = [
             _KINDS[each["type"]].format(**each.get("ctx", {}))

@@ -1,16 +1,18 @@
 """What the routes answer. These types make the OpenAPI page."""
 
 import itertools
-from collections.abc import Iterable, Mapping
+from collections.abc import AsyncIterator, Iterable, Mapping
 from typing import Any, Literal, NotRequired
 from urllib.parse import quote
 
 import msgspec
-from starlette.responses import Response
-from starlette.types import Scope
+from starlette.responses import Response, StreamingResponse
+from starlette.types import Receive, Scope, Send
 from typing_extensions import TypedDict  # pydantic reads the standard one only from Python 3.12 on.
 
 from dataprocessing.json_text import json_line
+from pipelines.engine.events import FinishReason
+from pipelines.options import MESSAGES_ROUTE, RESPONSES_ROUTE
 from pipelines.runtime.results import Logprobs
 
 IGNORED_FIELDS, UNENFORCED_SCHEMA, TRUNCATED_INPUTS = NOTICE_HEADERS = (
@@ -20,6 +22,7 @@ IGNORED_FIELDS, UNENFORCED_SCHEMA, TRUNCATED_INPUTS = NOTICE_HEADERS = (
 )
 _NOTICES = "pipelines.notices"
 _LONGEST_QUOTE = 1000
+_ANTHROPIC_ERRORS = {404: "not_found_error", 413: "request_too_large", 500: "api_error", 503: "overloaded_error"}
 
 
 def printable_name(name: str) -> str:
@@ -29,12 +32,16 @@ def printable_name(name: str) -> str:
 
 def add_notice(scope: Scope, header: str, names: Iterable[str]) -> None:
     """Lists names in a header of this request's reply, whatever that turns out to be."""
-    if value := ", ".join(map(printable_name, itertools.islice(names, 32)))[:2000]:
-        scope.setdefault(_NOTICES, []).append((header.lower().encode(), value.encode()))
+    scope.setdefault(_NOTICES, {}).setdefault(header, []).extend(map(printable_name, itertools.islice(names, 32)))
 
 
 def notices(scope: Scope) -> list[tuple[bytes, bytes]]:
-    return scope.get(_NOTICES, [])
+    listed = scope.get(_NOTICES, {}).items()
+    return [(header.lower().encode(), ", ".join(names)[:2000].encode()) for header, names in listed if names]
+
+
+def route_of(scope: Scope) -> str:
+    return scope["path"].removeprefix(scope.get("root_path", ""))
 
 
 def _quoted(text: str) -> str:
@@ -60,17 +67,47 @@ class ApiError(Exception):
             }
         }
 
+    def body_for(self, scope: Scope) -> Mapping[str, Any]:
+        """In the shape of the route's protocol."""
+        body = self.body()
+        if not route_of(scope).startswith(MESSAGES_ROUTE):
+            return body
+        kind = _ANTHROPIC_ERRORS.get(self.status, body["error"]["type"])
+        return {"type": "error", "error": {"type": kind, "message": body["error"]["message"]}}
+
+    def event(self, scope: Scope) -> bytes:
+        """For a stream that has begun."""
+        if route_of(scope) == RESPONSES_ROUTE:
+            body = self.body()
+            return event({**body, **body["error"], "type": "error"}, "error")
+        return event(self.body_for(scope), "error" if route_of(scope) == MESSAGES_ROUTE else None)
+
     def response(self) -> Response:
+        return _ErrorResponse(self)
+
+
+class _ErrorResponse(Response):
+    def __init__(self, error: ApiError) -> None:
+        super().__init__(status_code=error.status)
+        self._error = error
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         headers = {401: {"WWW-Authenticate": "Bearer"}, 429: {"Retry-After": "1"}, 503: {"Retry-After": "1"}}
-        return json_response(self.body(), self.status, headers.get(self.status))
+        response = json_response(self._error.body_for(scope), self.status_code, headers.get(self.status_code))
+        await response(scope, receive, send)
 
 
 def json_response(body: object, status: int = 200, headers: Mapping[str, str] | None = None) -> Response:
     return Response(msgspec.json.encode(body), status, headers, "application/json")
 
 
-def event(body: object) -> bytes:
-    return b"data: " + json_line(body) + b"\n\n"
+def event(body: object, name: str | None = None) -> bytes:
+    naming = f"event: {name}\n".encode() if name else b""
+    return naming + b"data: " + json_line(body) + b"\n\n"
+
+
+def event_stream(events: AsyncIterator[bytes]) -> Response:
+    return StreamingResponse(events, media_type="text/event-stream", headers={"Cache-Control": "no-cache"})
 
 
 def documented(body: type, *, streams: bool = False) -> dict[str, Any]:
@@ -96,11 +133,16 @@ class PromptTokensDetails(TypedDict):
     cached_tokens: int
 
 
+class CompletionTokensDetails(TypedDict):
+    reasoning_tokens: int
+
+
 class Usage(TypedDict):
     prompt_tokens: int
     completion_tokens: NotRequired[int]
     total_tokens: int
     prompt_tokens_details: NotRequired[PromptTokensDetails]
+    completion_tokens_details: NotRequired[CompletionTokensDetails]
 
 
 class Envelope(TypedDict):
@@ -115,7 +157,7 @@ class CompletionChoice(TypedDict):
     index: int
     text: str
     logprobs: Logprobs | None
-    finish_reason: Literal["stop", "length"] | None
+    finish_reason: FinishReason | None
 
 
 class CompletionResponse(Envelope):
@@ -136,16 +178,29 @@ class ChatLogprobs(TypedDict):
     content: list[TokenLogprob]
 
 
+class CalledFunction(TypedDict):
+    name: str
+    arguments: str
+
+
+class ToolCall(TypedDict):
+    id: str
+    type: Literal["function"]
+    function: CalledFunction
+
+
 class ReplyMessage(TypedDict):
     role: Literal["assistant"]
     content: str
+    reasoning_content: NotRequired[str]
+    tool_calls: NotRequired[list[ToolCall]]
 
 
 class ChatChoice(TypedDict):
     index: int
     message: ReplyMessage
     logprobs: ChatLogprobs | None
-    finish_reason: Literal["stop", "length"] | None
+    finish_reason: FinishReason | None
 
 
 class ChatResponse(Envelope):

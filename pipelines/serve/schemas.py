@@ -24,12 +24,25 @@ Texts = Annotated[list[str], Field(min_length=1, max_length=MAX_ITEMS, fail_fast
 Pair = Annotated[list[str], Field(min_length=2, max_length=2)]
 Inputs = str | Texts | Ids | Annotated[list[Ids], Field(min_length=1, max_length=MAX_ITEMS, fail_fast=True)]
 Stop = Annotated[str, Field(min_length=1, max_length=MAX_STOP_LENGTH)]
+_HOLDING_PARTS = ("content", "output", "summary")
 WITHOUT_EFFECT: Any = Field(None, description="Accepted; it has no bearing on the result.")
-ONLY_EMPTY: Any = Field(None, description="Not supported; may only be empty.")
 
 
 def as_list(inputs: Any) -> list[Any]:
     return [inputs] if isinstance(inputs, str) or isinstance(inputs[0], int) else list(inputs)
+
+
+def within_message_limit(messages: Any) -> Any:
+    """Runs before each is made an object."""
+    if isinstance(messages, list) and (count := _count_parts(messages)) > MAX_MESSAGES:
+        raise ValueError(f"has {count} messages or parts of them, but the limit is {MAX_MESSAGES}")
+    return messages
+
+
+def _count_parts(value: Any) -> int:
+    if isinstance(value, list):
+        return sum(_count_parts(item) or 1 for item in value)
+    return sum(_count_parts(value.get(key)) for key in _HOLDING_PARTS) if isinstance(value, dict) else 0
 
 
 class Strict(BaseModel):
@@ -93,10 +106,13 @@ class TextPart(Strict):
 
 
 class Message(Strict):
-    role: Literal["system", "developer", "user", "assistant"]
+    role: Literal["system", "developer", "user", "assistant", "tool"]
     content: str | Annotated[list[TextPart], Field(fail_fast=True)] = ""
     name: str | None = None
-    tool_calls: list[Any] | None = ONLY_EMPTY
+    tool_calls: list[Any] | None = None
+    tool_call_id: str | None = None
+    reasoning_content: str | None = None
+    reasoning: str | None = Field(None, description="Another name for reasoning_content.")
     annotations: list[Any] | None = WITHOUT_EFFECT
     parsed: Any = WITHOUT_EFFECT  # The official client adds this copy of the content to a reply.
 
@@ -106,9 +122,6 @@ class ChatRequest(_ChatOptions):
     max_completion_tokens: int | None = Field(None, ge=0)
     logprobs: bool = False
     top_logprobs: int | None = Field(None, ge=0, le=MAX_LOGPROBS)
-    tools: list[Any] | None = ONLY_EMPTY
-    tool_choice: Any = Field(None, description="Not supported; may only be none or auto.")
-    parallel_tool_calls: bool | None = WITHOUT_EFFECT
     modalities: list[Any] | None = Field(None, description="May only be text.")
     store: bool = Field(False, description="Nothing is stored; true is reported as ignored.")
     metadata: dict[str, Any] | None = WITHOUT_EFFECT
@@ -116,17 +129,7 @@ class ChatRequest(_ChatOptions):
     prompt_cache_key: str | None = WITHOUT_EFFECT
     safety_identifier: str | None = WITHOUT_EFFECT
 
-    @field_validator("messages", mode="before")
-    @classmethod
-    def _not_too_many(cls, messages: Any) -> Any:
-        """Before each is made an object."""
-        if not isinstance(messages, list):
-            return messages
-        contents = (message.get("content") if isinstance(message, dict) else None for message in messages)
-        count = sum(len(content) or 1 if isinstance(content, list) else 1 for content in contents)
-        if count > MAX_MESSAGES:
-            raise ValueError(f"has {count} messages or parts of them, but the limit is {MAX_MESSAGES}")
-        return messages
+    _few_enough = field_validator("messages", mode="before")(within_message_limit)
 
 
 class EmbeddingRequest(_EmbeddingOptions):

@@ -47,15 +47,23 @@ def choices(builder: RequestBuilder, body: Body, count: int) -> Iterator[Request
         yield from _samples(request, body.n)
 
 
-def _options(builder: RequestBuilder, body: Body, route: str, **more: Any) -> GenerationOptions:
-    options = given_options(GenerationOptions, route, body)
+def conversation_request(builder: RequestBuilder, messages: list[dict[str, Any]], options: dict[str, Any]) -> Request:
+    if not builder.has_template:
+        raise ApiError(400, "this model has no chat template; send a prompt to /v1/completions instead")
+    return builder.with_options(_settled(builder, options))(messages)
+
+
+def _given(body: Body, route: str) -> dict[str, Any]:
+    read = {"logit_bias": _logit_bias(body.logit_bias or {}), "json_schema": _schema(body.response_format)}
+    return given_options(GenerationOptions, route, body) | read
+
+
+def _settled(builder: RequestBuilder, options: dict[str, Any]) -> GenerationOptions:
     own = builder.defaults
-    searches = (body.num_beams or own.options.num_beams or 1) > 1
-    if body.temperature is None and not (own.samples or builder.has_encoder or searches):
-        options["temperature"] = 1.0  # OpenAI's default, where neither the model's config nor beam search has a say
-    options["logit_bias"] = _logit_bias(body.logit_bias or {})
-    options["json_schema"] = _schema(body.response_format)
-    return GenerationOptions.from_keywords(options | more)
+    searches = (options.get("num_beams") or own.options.num_beams or 1) > 1
+    if options["temperature"] is None and not (own.samples or builder.has_encoder or searches):
+        options = options | {"temperature": 1.0}  # OpenAI's default, where neither the model nor beam search has a say
+    return GenerationOptions.from_keywords(options)
 
 
 def _logit_bias(given: dict[str, Any]) -> dict[int, Any]:
@@ -90,7 +98,7 @@ def _completion_requests(builder: RequestBuilder, body: schemas.CompletionReques
             raise ApiError(400, "target needs an encoder-decoder, and a prompt that is text", param="target")
         yield from map(builder.with_target(body.target, body.logprobs or 0), prompts)
         return
-    options = _options(builder, body, COMPLETIONS_ROUTE, raw=True)
+    options = _settled(builder, _given(body, COMPLETIONS_ROUTE) | {"raw": True})
     usual = max(_USUAL_COMPLETION_LENGTH, body.min_tokens or 0)
     for request in map(builder.with_options(options), prompts):
         if body.max_tokens is None and not builder.has_encoder and options.json_schema is None:
@@ -99,8 +107,6 @@ def _completion_requests(builder: RequestBuilder, body: schemas.CompletionReques
 
 
 def _chat_requests(builder: RequestBuilder, body: schemas.ChatRequest) -> Iterator[Request]:
-    if not builder.has_template:
-        raise ApiError(400, "this model has no chat template; send a prompt to /v1/completions instead")
     if body.top_logprobs and not body.logprobs:
         raise ApiError(400, "top_logprobs needs logprobs to be true", param="top_logprobs")
     lengths = {body.max_tokens, body.max_completion_tokens} - {None}
@@ -108,17 +114,20 @@ def _chat_requests(builder: RequestBuilder, body: schemas.ChatRequest) -> Iterat
         raise ApiError(400, "max_tokens and max_completion_tokens disagree; send one", param="max_tokens")
     messages = [_plain_message(message) for message in body.messages]
     logprobs = (body.top_logprobs or 0) if body.logprobs else None
-    options = _options(builder, body, CHAT_ROUTE, max_new_tokens=next(iter(lengths), None), logprobs=logprobs)
-    yield builder.with_options(options)(messages)
+    options = _given(body, CHAT_ROUTE) | {"max_new_tokens": next(iter(lengths), None), "logprobs": logprobs}
+    yield conversation_request(builder, messages, options)
 
 
-def _plain_message(message: schemas.Message) -> dict[str, str]:
+def _plain_message(message: schemas.Message) -> dict[str, Any]:
     content = message.content
-    plain = {
+    return {
         "role": "system" if message.role == "developer" else message.role,
         "content": content if isinstance(content, str) else "\n".join(part.text for part in content),
+        "name": message.name or None,
+        "reasoning_content": message.reasoning_content or message.reasoning,
+        "tool_calls": message.tool_calls,
+        "tool_call_id": message.tool_call_id,
     }
-    return plain | {"name": message.name} if message.name else plain
 
 
 def _with_sampling(request: Request, **changes: Any) -> Request:

@@ -1,23 +1,29 @@
 """What the routes share: the hosted model, its queue and the settings."""
 
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterable, Iterator
+from typing import Any
 
 import fastapi
 
 from pipelines.engine.prompts import RequestBuilder
+from pipelines.engine.request import Request
 from pipelines.engine.texts import PoolingBuilder
 from pipelines.runtime.generator import HostedGenerator
 from pipelines.runtime.host import Host
 from pipelines.runtime.hosted import HostedModel
 from pipelines.serve.admission import RequestQueue
-from pipelines.serve.fields import FieldRule
+from pipelines.serve.fields import IgnoredLog, ignored_fields
+from pipelines.serve.guard import hold
 from pipelines.serve.metrics import Metrics
-from pipelines.serve.preparation import Preparer
+from pipelines.serve.preparation import Preparer, within_token_limit
 from pipelines.serve.refusals import WORKER_DIED
-from pipelines.serve.responses import IGNORED_FIELDS, ApiError, add_notice
+from pipelines.serve.responses import IGNORED_FIELDS, UNENFORCED_SCHEMA, ApiError, add_notice
 from pipelines.serve.schemas import ForModel
 from pipelines.serve.settings import ServerSettings
+
+_MEMORY_PER_BODY_BYTE = 6
+"""What a body takes once it is read, parsed and tokenized."""
 
 
 class Service:
@@ -35,7 +41,7 @@ class Service:
         self.on_crash: Callable[[], None] = lambda: None
         self._host = host
         self._hosted = hosted
-        self._fields = FieldRule()
+        self._ignored = IgnoredLog()
         host.start(on_failure=self._crash)
 
     def stop(self) -> None:
@@ -45,7 +51,31 @@ class Service:
 
     def check_request(self, body: ForModel, http: fastapi.Request) -> None:
         self.check_name(body.model)
-        add_notice(http.scope, IGNORED_FIELDS, self._fields.apply(body))
+        self.report_ignored(http, ignored_fields(body))
+
+    def report_ignored(self, http: fastapi.Request, names: Iterable[str]) -> None:
+        distinct = list(dict.fromkeys(names))
+        self._ignored.log(distinct)
+        add_notice(http.scope, IGNORED_FIELDS, distinct)
+
+    def functions(self, http: fastapi.Request, tools: Any, kind: str) -> Any:
+        """The tools of this type. Any other would have to run on the server, so it is skipped and reported."""
+        if not isinstance(tools, list):
+            return tools
+        kinds = [(tool.get("type") or kind) if isinstance(tool, dict) else kind for tool in tools]
+        self.report_ignored(http, (f"tools.{each}" for each in kinds if each != kind))
+        return [tool for tool, each in zip(tools, kinds, strict=True) if each == kind]
+
+    async def prepare(
+        self, http: fastapi.Request, count: int, making: Iterator[Request], *, has_schema: bool
+    ) -> list[Request]:
+        """Makes requests to generate, and reports what they leave undone."""
+        requests = await self.preparer.prepare(http, count, within_token_limit(making), has_schema=has_schema)
+        add_notice(http.scope, IGNORED_FIELDS, requests[0].ignored)
+        if grammar := requests[0].sampling.grammar:
+            add_notice(http.scope, UNENFORCED_SCHEMA, grammar.verdict.unenforced)
+            hold(http.scope, grammar.verdict.size // _MEMORY_PER_BODY_BYTE)
+        return requests
 
     def check_name(self, name: str | None) -> None:
         if name not in (None, self.name):

@@ -5,6 +5,8 @@ import sys
 import tempfile
 from pathlib import Path
 
+import filelock
+
 from benchmarks.llama_cpp import SOURCE_PACKAGE, unpack_source
 from tests.support import CACHE
 
@@ -13,13 +15,14 @@ _TEKKEN_PACKAGES = ("mistral-common==1.13.1", "tiktoken==0.14.0")
 
 def _kept(name, fill):
     folder = CACHE / "packages" / name
-    if not folder.exists():
-        folder.parent.mkdir(parents=True, exist_ok=True)
-        with tempfile.TemporaryDirectory(dir=folder.parent) as scratch:
-            made = Path(scratch, "made")
-            made.mkdir()
-            fill(made)
-            made.rename(folder)
+    folder.parent.mkdir(parents=True, exist_ok=True)
+    with filelock.FileLock(f"{folder}.lock"):  # The tests run in several processes.
+        if not folder.exists():
+            with tempfile.TemporaryDirectory(dir=folder.parent) as scratch:
+                made = Path(scratch, "made")
+                made.mkdir()
+                fill(made)
+                made.rename(folder)
     return folder
 
 
@@ -36,3 +39,8 @@ def tekken_packages():
     """A folder to import from, with Mistral's vocabulary and the library that Mistral runs it on."""
     install = [sys.executable, "-m", "pip", "install", "--quiet", "--no-deps", *_TEKKEN_PACKAGES, "--target"]
     return _kept("+".join(_TEKKEN_PACKAGES), lambda folder: subprocess.run([*install, folder], check=True))
+
+
+def chat_template(name):
+    """The path of a published model's template."""
+    return llama_cpp_tree() / "models" / "templates" / f"{name}.jinja"

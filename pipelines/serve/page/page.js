@@ -110,6 +110,9 @@ async function chat() {
     const response = await call("v1/chat/completions", body, answering.signal);
     const answer = { role: "assistant", content: "" };
     const shown = element("p", "", "assistant");
+    const reasoning = element("details", "", "reasoning");
+    const thought = element("p", "");
+    reasoning.append(element("summary", "Reasoning"), thought);
     history.push(question, answer);
     $("turns").append(element("p", question.content, "user"), shown);
     $("message").value = "";
@@ -118,6 +121,10 @@ async function chat() {
       const { delta, finish_reason: reason } = event.choices[0];
       answer.content += delta.content;
       following(() => {
+        if (delta.reasoning_content) {
+          if (!reasoning.isConnected) shown.before(reasoning);
+          thought.textContent += delta.reasoning_content;
+        }
         shown.textContent = answer.content;
         if (reason === "length") shown.after(element("p", CUT_SHORT, "notice"));
       });

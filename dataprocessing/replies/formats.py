@@ -1,0 +1,122 @@
+"""How each family of chat templates marks reasoning and tool calls. Grammars and parsers both come from these rows."""
+
+from dataclasses import dataclass
+from typing import Literal
+
+Notation = Literal["json", "xml", "gemma"]
+
+
+@dataclass(frozen=True)
+class Thinking:
+    opening: str
+    closing: str
+    markers: tuple[str, ...]
+    """The parts of those that a tokenizer may have as single tokens."""
+
+
+@dataclass(frozen=True, kw_only=True)
+class CallFormat:
+    """A reply's calls are: `marker`, `first`, the calls with `separator` between them, and `last`.
+
+    A call is: `head`, the tool's name, perhaps an id, `neck`, the arguments, and `tail`.
+    """
+
+    marker: str = ""
+    first: str = ""
+    head: str = ""
+    other_head: str = ""
+    id_marker: str = ""
+    neck: str
+    notation: Notation = "json"
+    tail: str = ""
+    separator: str | None = None
+    """None if a reply has only one call."""
+    last: str = ""
+    markers: tuple[str, ...] = ()
+    """The further parts that a tokenizer may have as single tokens."""
+    endings: tuple[str, ...] = ()
+    """Tokens that end a turn with calls."""
+    bare: bool = False
+    """The marker is optional, so calls can only start the answer."""
+    short_ids: bool = False
+    """The template takes only call ids of nine letters and digits."""
+
+    @property
+    def heads(self) -> tuple[str, ...]:
+        return (self.head, self.other_head) if self.other_head else (self.head,)
+
+
+_NAME, _ARGUMENTS = '{"name": "', '", "arguments": '
+_TAG, _END_TAG = "<tool_call>", "</tool_call>"
+_CALLS, _ID, _ARGS = "[TOOL_CALLS]", "[CALL_ID]", "[ARGS]"
+
+
+def _listed(marker: str, *, short_ids: bool = False) -> CallFormat:
+    return CallFormat(
+        marker=marker, first="[", head=_NAME, neck=_ARGUMENTS, tail="}", separator=", ", last="]", short_ids=short_ids
+    )
+
+
+def _mistral(id_marker: str) -> CallFormat:
+    return CallFormat(
+        marker=_CALLS, id_marker=id_marker, neck=_ARGS, separator=_CALLS, markers=(_ID, _ARGS), short_ids=True
+    )
+
+
+TAGGED_JSON = CallFormat(
+    marker=_TAG, head=_NAME, neck=_ARGUMENTS, tail=f"}}\n{_END_TAG}", separator=f"\n{_TAG}\n", markers=(_END_TAG,)
+)
+PLAIN_JSON = CallFormat(head=_NAME, neck=_ARGUMENTS, tail="}", bare=True)
+"""For a call that is forced on a model without a format of its own."""
+_QWEN_XML = CallFormat(
+    marker=_TAG,
+    head="<function=",
+    neck=">\n",
+    notation="xml",
+    tail=f"</function>\n{_END_TAG}",
+    separator=f"\n{_TAG}\n",
+    markers=(_END_TAG,),
+)
+_GEMMA = CallFormat(
+    marker="<|tool_call>",
+    head="call:",
+    neck="",
+    notation="gemma",
+    tail="<tool_call|>",
+    separator="<|tool_call>",
+    markers=("<tool_call|>", '<|"|>'),
+    endings=("<|tool_response>",),
+)
+_LLAMA = CallFormat(
+    marker="<|python_tag|>",
+    head=_NAME,
+    other_head='{"type": "function", "name": "',
+    neck='", "parameters": ',
+    tail="}",
+    endings=("<|eom_id|>",),
+    bare=True,
+)
+_CALL_FORMATS = (
+    (("<|tool_call>call:",), _GEMMA),
+    ((_TAG, "<function=", "<parameter="), _QWEN_XML),
+    ((_TAG, '"arguments'), TAGGED_JSON),
+    ((_CALLS, _ID), _mistral(_ID)),
+    ((_CALLS, _ARGS), _mistral("")),
+    ((_CALLS,), _listed(_CALLS, short_ids=True)),
+    (("<|tool_call|>",), _listed("<|tool_call|>")),
+    (("<|start_header_id|>ipython", '"parameters": '), _LLAMA),
+)
+"""The first whose texts are all in a template counts."""
+_THINKING = (
+    Thinking("<think>", "</think>", ("<think>", "</think>")),
+    Thinking("<|channel>thought\n", "<channel|>", ("<|channel>", "<channel|>")),
+    Thinking("[THINK]", "[/THINK]", ("[THINK]", "[/THINK]")),
+)
+
+
+def call_format(template: str) -> CallFormat | None:
+    return next((found for signs, found in _CALL_FORMATS if all(sign in template for sign in signs)), None)
+
+
+def thinking_format(template: str) -> Thinking | None:
+    return next((found for found in _THINKING if any(marker in template for marker in found.markers)), None)

@@ -1,0 +1,138 @@
+"""From a conversation and its options to a prompt's text, and to what the reply may hold."""
+
+import functools
+import logging
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, replace
+from typing import Any
+
+from dataprocessing import conversation
+from dataprocessing.chat import ChatTemplate
+from dataprocessing.conversation import Message
+from dataprocessing.replies import response_template
+from dataprocessing.replies.formats import PLAIN_JSON, call_format, thinking_format
+from dataprocessing.replies.parser import MarkupParser, ReplyParser
+from dataprocessing.replies.sections import Markup
+from dataprocessing.tools import Offer
+from pipelines.errors import OptionError
+from pipelines.models.base import PipelineModel
+from pipelines.options import GenerationOptions
+
+_SWITCH, _EFFORT = "enable_thinking", "reasoning_effort"
+_log = logging.getLogger("pipelines")
+
+
+@dataclass(frozen=True)
+class ChatPrompt:
+    text: str
+    markup: Markup
+    new_parser: Callable[[], ReplyParser] | None
+    """None if the whole reply is its answer."""
+    markers: Sequence[str] | None
+    """The special tokens that the parser has to see; None for all."""
+    ignored: tuple[str, ...]
+    """The options that this template has no use for."""
+
+
+class ChatFormat:
+    """One of a model's chat templates, and the markup that it shows."""
+
+    def __init__(self, model: PipelineModel, source: str) -> None:
+        self._name, self._source = model.bundle.name, source
+        self._template = ChatTemplate(source, model.tokenizer.special_tokens)
+        self._usual_variables = model.options.chat_template_kwargs or {}
+        self._thinking = thinking_format(source)
+        self._shows_tools = "tools" in self._template.names
+        self._calls = call_format(source) if self._shows_tools else None
+        own = None if model.options.chat_template else model.bundle.contents.response_template
+        is_needed = own and not response_template.is_covered(own, self._thinking, self._calls)
+        self._response_template = own if is_needed else None
+
+    def read(self, messages: Sequence[Any]) -> list[Message]:
+        return conversation.read_messages(messages, short_ids=bool(self._calls and self._calls.short_ids))
+
+    def prompt(self, messages: list[Message], options: GenerationOptions, offer: Offer) -> ChatPrompt:
+        markup = self._markup(offer, has_schema=options.json_schema is not None)
+        variables = self._variables(options)
+        settings: dict[str, Any] = {"tools": [tool.declaration() for tool in offer.shown], "variables": variables}
+        messages = self._as_template_takes(messages, offer)
+        if options.continue_final_message:
+            if markup.bound:
+                raise OptionError("continue_final_message", "does not go with a JSON schema or a required tool call")
+            text = self._template.render_unfinished(messages, **settings)
+        else:
+            text = self._template.render(messages, opens_reply=options.add_generation_prompt is not False, **settings)
+        begun = messages[-1]["content"] if options.continue_final_message else ""
+        text, markup = self._with_reasoning(text, begun, markup, declined=options.reasoning_effort == "none")
+
+        ignored = self._ignored(options)
+        for name in ignored:
+            _warn_once(self._name, name)
+        if (own := self._response_template) and not markup.bound:
+            parser = functools.partial(response_template.TemplateParser, own, text, offer)
+            parser()  # A broken template is found here, and transformers is not imported during a step.
+            return ChatPrompt(text, Markup(), parser, None, ignored)
+        has_parts = markup.thinking or markup.calls
+        return ChatPrompt(
+            text, markup, functools.partial(MarkupParser, markup) if has_parts else None, markup.markers, ignored
+        )
+
+    def _markup(self, offer: Offer, *, has_schema: bool) -> Markup:
+        markup = Markup(tools=offer.allowed, bound=offer.required or has_schema)
+        if not offer.allowed:
+            return markup
+        if self._calls or offer.required:
+            return replace(markup, calls=self._calls or PLAIN_JSON)
+        if not self._shows_tools:
+            fault = "has no place for tools"
+        elif has_schema or not response_template.has_calls(self._response_template or {}):
+            fault = "writes calls in a format that is not known"
+        else:
+            return markup
+        raise OptionError(
+            "tools",
+            f"cannot be left to {self._name}, whose chat template {fault}; force a call with tool_choice, "
+            "or use another model or --chat-template",
+        )
+
+    def _as_template_takes(self, messages: list[Message], offer: Offer) -> list[Message]:
+        if "tool_calls" not in self._source:
+            in_json = self._calls if self._calls and self._calls.notation == "json" else PLAIN_JSON
+            messages = conversation.with_calls_as_text(messages, in_json)
+        if offer.shown and not self._shows_tools:
+            messages = conversation.with_tools_as_text(messages, offer.allowed)
+        if any("tool_call_id" in message for message in messages) and "tool" not in self._source:
+            messages = conversation.with_results_as_text(messages)
+        return messages
+
+    def _variables(self, options: GenerationOptions) -> dict[str, Any]:
+        effort = options.reasoning_effort
+        asked: Mapping[str, Any] = {} if effort is None else {_SWITCH: effort != "none", _EFFORT: effort}
+        if effort == "none" and _SWITCH in self._template.names:  # Such a template may know only the other efforts.
+            asked = {_SWITCH: False}
+        return {**self._usual_variables, **asked, **(options.chat_template_kwargs or {})}
+
+    def _ignored(self, options: GenerationOptions) -> tuple[str, ...]:
+        given = {**self._usual_variables, **(options.chat_template_kwargs or {})}
+        ignored = [f"chat_template_kwargs.{name}" for name in given if name not in self._template.names]
+        can_think = self._thinking or self._template.names & {_SWITCH, _EFFORT}
+        if options.reasoning_effort not in (None, "none") and not can_think:
+            ignored.append(_EFFORT)
+        return tuple(ignored)
+
+    def _with_reasoning(self, text: str, begun: str, markup: Markup, *, declined: bool) -> tuple[str, Markup]:
+        """The prompt's end says whether the reply is within its reasoning, past it, or free to start some."""
+        if (thinking := self._thinking) is None:
+            return text, markup
+        opening, end = thinking.opening.rstrip(), text.rstrip()
+        is_open = end.endswith(opening) or begun.rfind(opening) > begun.rfind(thinking.closing)
+        if is_open and declined and not begun:  # The template has no switch.
+            return f"{text}\n{thinking.closing}\n\n", markup
+        if not is_open and (begun or end.endswith(thinking.closing)):
+            return text, markup
+        return text, replace(markup, thinking=thinking, starts_in_reasoning=is_open)
+
+
+@functools.lru_cache(256)
+def _warn_once(model: str, option: str) -> None:
+    _log.warning("The chat template of %s has no use for %.80r, so that is ignored.", model, option)

@@ -1,0 +1,157 @@
+"""Anthropic's Messages protocol."""
+
+import uuid
+from collections.abc import Iterator
+
+import fastapi
+import msgspec
+from starlette.responses import Response
+
+from pipelines.engine.request import Request
+from pipelines.options import MESSAGES_ROUTE, GenerationOptions
+from pipelines.serve.protocol_schemas import ContentBlock, MessagesRequest
+from pipelines.serve.protocols.blocks import (
+    Block,
+    BlockWriter,
+    Json,
+    add_message,
+    answer,
+    call_message,
+    joined_text,
+    schema_of,
+)
+from pipelines.serve.responses import ApiError, documented, json_response
+from pipelines.serve.sequences import conversation_request
+from pipelines.serve.service import Service
+
+_STOP_REASONS = {"stop": "end_turn", "length": "max_tokens", "tool_calls": "tool_use"}
+_DELTAS = {
+    "reasoning": ("thinking_delta", "thinking"),
+    "text": ("text_delta", "text"),
+    "call": ("input_json_delta", "partial_json"),
+}
+
+
+def add_messages_routes(router: fastapi.APIRouter, service: Service) -> None:
+    def read_options(body: MessagesRequest, http: fastapi.Request) -> Json:
+        service.check_request(body, http)
+        tools = [
+            {"name": tool.get("name"), "description": tool.get("description"), "parameters": tool.get("input_schema")}
+            for tool in service.functions(http, body.tools, "custom")
+        ]
+        return _options(body) | {"tools": tools}
+
+    @router.post(MESSAGES_ROUTE, **documented(dict, streams=True))
+    async def messages(body: MessagesRequest, http: fastapi.Request) -> Response:
+        """Anthropic's Messages protocol, with its shape for errors."""
+        options = read_options(body, http)
+
+        def make() -> Iterator[Request]:
+            yield conversation_request(service.builder, _messages(body), options)
+
+        has_schema = bool(options["tools"]) or options["json_schema"] is not None
+        (request,) = await service.prepare(http, 1, make(), has_schema=has_schema)
+        return await answer(service, http, _Writer(request, service.name), streams=body.stream)
+
+    @router.post(f"{MESSAGES_ROUTE}/count_tokens", **documented(dict))
+    async def count_tokens(body: MessagesRequest, http: fastapi.Request) -> Response:
+        """The length of the prompt that this request would make, even if that is past the context."""
+        options = read_options(body, http)
+
+        def count() -> Iterator[int]:
+            yield service.builder.count_tokens(_messages(body), GenerationOptions.from_keywords(options))
+
+        (tokens,) = await service.preparer.prepare(http, 1, count())
+        return json_response({"input_tokens": tokens})
+
+
+def _messages(body: MessagesRequest) -> list[Json]:
+    messages: list[Json] = []
+    if body.system:
+        add_message(messages, "system", content=joined_text(body.system))
+    for turn in body.messages:
+        blocks = [ContentBlock(type="text", text=turn.content)] if isinstance(turn.content, str) else turn.content
+        for block in blocks:
+            match turn.role, block.type:
+                case "assistant", "thinking" | "redacted_thinking":
+                    add_message(messages, "assistant", reasoning_content=block.thinking)
+                case "assistant", "tool_use":
+                    add_message(messages, "assistant", **call_message(block.id, block.name, block.input))
+                case "user", "tool_result":
+                    result = ("Error: " if block.is_error else "") + joined_text(block.content)
+                    add_message(messages, "tool", tool_call_id=block.tool_use_id, content=result)
+                case _:
+                    add_message(messages, turn.role, content=joined_text([block]))
+    if not messages:
+        raise ApiError(400, "messages has no content", param="messages")
+    return messages
+
+
+def _options(body: MessagesRequest) -> Json:
+    choice, effort = body.tool_choice, body.output_config.effort
+    variables = body.chat_template_kwargs or {}
+    if body.thinking.type != "disabled":
+        variables = {"enable_thinking": True} | variables
+    elif effort is None:  # In this protocol, a model thinks only when it is asked to.
+        effort = "none"
+    named = {"type": "function", "function": {"name": choice.name}}
+    return {name: getattr(body, name) for name in ("temperature", "top_p", "top_k", "seed")} | {
+        "max_new_tokens": body.max_tokens,
+        "stop": body.stop_sequences,
+        "tool_choice": {"any": "required", "tool": named}.get(choice.type, choice.type),
+        "parallel_tool_calls": not choice.disable_parallel_tool_use,
+        "json_schema": schema_of(body.output_config.format),
+        "reasoning_effort": effort,
+        "chat_template_kwargs": variables,
+        "continue_final_message": body.messages[-1].role == "assistant",
+    }
+
+
+class _Writer(BlockWriter):
+    def __init__(self, request: Request, model: str) -> None:
+        super().__init__(request)
+        self._envelope: Json = {"id": f"msg_{uuid.uuid4().hex}", "type": "message", "role": "assistant", "model": model}
+
+    def began(self) -> Iterator[Json]:
+        yield {"type": "message_start", "message": self.whole()}
+
+    def opened(self, block: Block) -> Iterator[Json]:
+        yield {"type": "content_block_start", "index": block.index, "content_block": _content(block)}
+
+    def grew(self, block: Block, text: str) -> Iterator[Json]:
+        kind, field = _DELTAS[block.kind]
+        yield {"type": "content_block_delta", "index": block.index, "delta": {"type": kind, field: text}}
+
+    def closed(self, block: Block) -> Iterator[Json]:
+        yield {"type": "content_block_stop", "index": block.index}
+
+    def ended(self) -> Iterator[Json]:
+        yield {"type": "message_delta", "delta": self._stop(), "usage": self._usage()}
+        yield {"type": "message_stop"}
+
+    def whole(self) -> Json:
+        content = [_content(block) for block in self.blocks if not block.is_cut]
+        return self._envelope | {"content": content, **self._stop(), "usage": self._usage()}
+
+    def _stop(self) -> Json:
+        if self.end and self.end.stop_string and self.end.reason == "stop":
+            return {"stop_reason": "stop_sequence", "stop_sequence": self.end.stop_string}
+        return {"stop_reason": self.end and _STOP_REASONS[self.end.reason], "stop_sequence": None}
+
+    def _usage(self) -> Json:
+        """Here the input's tokens leave out those that were cached."""
+        cached, generated = (self.end.cached_tokens, self.end.generated_tokens) if self.end else (0, 0)
+        return {
+            "input_tokens": self.request.prompt_tokens - cached,
+            "cache_read_input_tokens": cached,
+            "cache_creation_input_tokens": 0,
+            "output_tokens": generated,
+        }
+
+
+def _content(block: Block) -> Json:
+    if block.kind == "call":
+        return {"type": "tool_use", "id": block.call_id, "name": block.name, "input": msgspec.Raw(block.text or "{}")}
+    if block.kind == "reasoning":
+        return {"type": "thinking", "thinking": block.text, "signature": ""}
+    return {"type": "text", "text": block.text}
