@@ -13,7 +13,7 @@ from pathlib import Path
 from typing import Any
 
 import pipelines
-from benchmarks import SMOL, STORE, llama_cpp
+from benchmarks import GRANITE, SMOL, STORE, llama_cpp
 from benchmarks import workloads as work
 from benchmarks.workloads import Measure, rate, timed, token_ids
 
@@ -44,6 +44,22 @@ def decode(
 ) -> Measure:
     model, new = _load(size, kind, speculate=speculate), work.LENGTHS[size][1]
     return lambda: _decoding(model.generate(token_ids(depth), max_new_tokens=new + 1, ignore_eos=True, **options))
+
+
+def call_tool(*, constrained: bool) -> Measure:
+    """Tokens a second within a call's arguments, or in free text."""
+    model, new = pipelines.load(GRANITE, prefix_cache=False), work.LENGTHS["Granite"][1]
+    city = {"type": "object", "properties": {"name": {"type": "string"}, "people": {"type": "integer"}}}
+    cities = {"type": "array", "items": city | {"required": ["name", "people"]}, "minItems": new}
+    tool = {"name": "save", "parameters": {"type": "object", "properties": {"cities": cities}, "required": ["cities"]}}
+    options = {"tools": [tool], "tool_choice": "required"} if constrained else {"ignore_eos": True}
+    return lambda: _decoding(model.generate("Save the largest cities.", max_new_tokens=new + 1, **options))
+
+
+def constrained() -> Measure:
+    """Tokens a second within a JSON schema, on the model where a mask weighs most."""
+    model, schema = _load(), {"type": "array", "items": {"type": "string"}, "minItems": work.DECODE}
+    return lambda: _decoding(model.generate(token_ids(1), max_new_tokens=work.DECODE + 1, json_schema=schema))
 
 
 def weights_read(size: str) -> Measure:

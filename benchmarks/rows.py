@@ -89,6 +89,12 @@ _OTHER_ROWS = {
     "sampling": Row(
         "Sampling with top-p and logprobs", partial(_SAMPLED, logprobs=5), [Goal(0.9, {"Greedy": ours.decode})]
     ),
+    "schema": Row("JSON under a schema", ours.constrained, [Goal(0.9, {"Free text": ours.decode})]),
+    "tool-call": Row(
+        "A tool call, Granite",
+        partial(ours.call_tool, constrained=True),
+        [Goal(0.9, {"Free text": partial(ours.call_tool, constrained=False)})],
+    ),
     "speculation": Row(
         "Rewriting a file, speculation on",
         partial(ours.rewrite, speculate=True),

@@ -36,6 +36,15 @@ def tiny_llama(tmp_path_factory):
 
 
 @pytest.fixture(scope="session")
+def parrot(tiny_llama, tmp_path_factory):
+    """A checkpoint that always thinks and answers the same."""
+    from tests.support.agents import saying
+
+    words = ["<think>", "Let me see.", "</think>", "It is", " so."]
+    return saying(tiny_llama, tmp_path_factory.mktemp("parrot") / "model", words)
+
+
+@pytest.fixture(scope="session")
 def smol():
     return pipelines.load(SMOL)
 

@@ -30,6 +30,8 @@ _FREE_KEY = r"[\w.-]{1,64}"
 _XML_KEY = "<parameter={}>\n"
 _XML_CLOSING = "\n</parameter>"
 _XML_END = f"{_XML_CLOSING}\n"
+_NEVER_CLOSING = {_XML_CLOSING: r"([^\n]|\n+[^<\n]|\n+<[^/\n])*\n*", GEMMA_QUOTE: "([^<]|<+[^<|])*"}
+"""Text without the start of a closing mark. An exact negation beside a count of characters overwhelms llguidance."""
 _XML_WORDS = {"boolean": ("true", "false", "True", "False"), "null": ("null", "None")}
 _JSON_STARTS = {"integer": r"[-\d]", "number": r"[-\d]", "array": r"\[", "object": r"\{"}
 
@@ -53,7 +55,8 @@ class _Arguments:
     def _characters(self, branch: Schema, closing: str) -> str:
         """A string's content, as a terminal's expression."""
         length = f"{{{branch.get('minLength', 0)},{branch.get('maxLength', '')}}}"
-        parts = [f"/(?s:.{length})/", without(closing)]
+        may_count = "maxLength" in branch or "pattern" in branch or branch.get("minLength", 0) > 1
+        parts = [f"/(?s:.{length})/", regex(_NEVER_CLOSING[closing]) if may_count else without(closing)]
         if name := branch.get("format"):
             if name in _FORMATS:
                 parts.append(regex(_FORMATS[name]))

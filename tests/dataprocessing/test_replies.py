@@ -2,7 +2,6 @@
 
 import itertools
 import json
-import os
 
 import pytest
 from hypothesis import assume, given, settings
@@ -67,7 +66,7 @@ def rendered(name, calls, **fields):
         return render_jinja_template([list(messages)], tools, chat_template=source, **settings)[0][0]
 
     prompt, whole = render(question, add_generation_prompt=True), render(question, reply | fields)
-    assert os.path.commonprefix([prompt, whole]) == prompt
+    assert whole.startswith(prompt)
     return whole.removeprefix(prompt), prompt.endswith("<think>\n")
 
 

@@ -35,6 +35,15 @@ def tool(name, parameters, description="A tool."):
     return {"type": "function", "function": {"name": name, "description": description, "parameters": parameters}}
 
 
+TASK = "How warm is it in the city where Ada lives?"
+TOOLS = [
+    tool("get_city", record(person={"type": "string"}), "Get the city where a person lives."),
+    tool("get_temperature", record(city={"type": "string"}), "Get the current temperature in a city."),
+]
+STEPS = [("get_city", {"person": "Ada"}), ("get_temperature", {"city": "Lisbon"})]
+RESULTS = {"get_city": '{"city": "Lisbon"}', "get_temperature": '{"celsius": 23}'}
+
+
 def with_template(source, target, name, *, as_tokens=True, **settings):
     """A copy of a tiny checkpoint with a published template."""
     copy_of(source, target, max_position_embeddings=8192)
@@ -44,7 +53,7 @@ def with_template(source, target, name, *, as_tokens=True, **settings):
     return target
 
 
-def parrot(source, target, words):
+def saying(source, target, words):
     """A tiny Llama that says these words, each once, and then ends. Its layers add nothing to the embeddings."""
     tokenizer = byte_tokenizer(["<|unused|>", *words])
     tokenizer.add_tokens([AddedToken(word, special=False, normalized=False) for word in words])

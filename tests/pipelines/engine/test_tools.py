@@ -2,6 +2,7 @@
 
 import functools
 import json
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
 
 import jsonschema
@@ -11,7 +12,7 @@ import transformers
 
 import pipelines
 from pipelines.engine.sampling import Sampler
-from tests.support import our_warnings
+from tests.support import GRANITE, agents, our_warnings
 from tests.support.agents import GEMMA, LLAMA, QWEN3, QWEN_XML, TEMPLATES, record, tool, with_template
 from tests.support.packages import chat_template
 from tests.support.processes import records, run
@@ -81,16 +82,21 @@ def say(monkeypatch):
     return say
 
 
+@pytest.mark.parametrize("count", [20, pytest.param(100, marks=pytest.mark.slow)])
 @pytest.mark.parametrize(
     ("name", "as_tokens"), [*((name, True) for name in FORMATS), (GEMMA, False), (QWEN_XML, False), ("smol", False)]
 )
-def test_every_finished_call_of_a_random_model_validates(load, model, name, as_tokens):
+def test_every_finished_call_of_a_random_model_validates(load, model, name, as_tokens, count):
     model = model if name == "smol" else load(name, as_tokens)
-    options = {"temperature": 2.0, "max_new_tokens": 250, "reasoning_effort": "none", "parallel_tool_calls": False}
-    options |= {"tools": TOOLS, "tool_choice": "required"}
-    if name == "smol":
-        options["tools"] = TOOLS[:3]
-    replies = [model.generate("Go.", seed=seed, **options) for seed in range(100 if name in FORMATS[:3] else 20)]
+    options = {"temperature": 2.0, "max_new_tokens": 250, "reasoning_effort": "none"}
+    options |= {
+        "tools": TOOLS[:3] if name == "smol" else TOOLS,
+        "tool_choice": "required",
+        "parallel_tool_calls": False,
+    }
+    with ThreadPoolExecutor(20) as pool:
+        first = model.generate("Go.", seed=0, **options)  # The others find its prompt in the cache.
+        replies = [first, *pool.map(lambda seed: model.generate("Go.", seed=seed, **options), range(1, count))]
     finished = [reply for reply in replies if reply.finish_reason == "tool_calls"]
     assert len(finished) >= 0.4 * len(replies)
     assert all(reply.finish_reason == "length" for reply in replies if reply not in finished)
@@ -280,3 +286,39 @@ def test_the_template_and_its_variables_come_from_flags(model, tiny_llama, tmp_p
         template.write_text(text)
         with pytest.raises(pipelines.PipelinesError, match=message):
             pipelines.load(tiny_llama, chat_template=template)
+
+
+def test_the_commands_keep_reasoning_out_of_a_pipe(parrot):
+    for done in (run("generate", "--model", parrot, "--prompt=Hi"), run("chat", "--model", parrot, stdin=b"Hi\n")):
+        assert (done.stdout, "Let me see.\n\n" in done.stderr) == ("It is so.\n", True)
+    (found,) = records(run("generate", "--model", parrot, "--prompt=Hi", "--json").stdout)
+    assert (found["reasoning_content"], found["text"]) == ("Let me see.", "It is so.")
+
+
+@pytest.mark.slow
+def test_a_hundred_sampled_calls_of_a_real_model_validate():
+    model, finished = pipelines.load(GRANITE), 0
+    for seed, each in enumerate(TOOLS):
+        prompts = [f"Call the tool with some example values, case {case}." for case in range(10)]
+        options = {"tools": [each], "tool_choice": named(f"f{seed}"), "temperature": 1.0, "max_new_tokens": 150}
+        for reply in model.generate(prompts, seed=seed, **options):
+            assert len(reply.tool_calls) == (reply.finish_reason == "tool_calls")
+            for call in reply.tool_calls:
+                jsonschema.validate(call.arguments, SCHEMAS[seed], format_checker=jsonschema.FormatChecker())
+                finished += 1
+    assert finished >= 90
+
+
+@pytest.mark.slow
+def test_smollm3_thinks_as_asked_and_calls_a_tool_afterwards():
+    model = pipelines.load("HuggingFaceTB/SmolLM3-3B", quantization_encoding="q8_0", max_length=2048)
+    options = {"tools": agents.TOOLS[1:], "temperature": 0, "max_new_tokens": 600}
+    question = [{"role": "user", "content": "What is the temperature in Lisbon?"}]
+    for effort in ("high", "none"):
+        reply = model.generate(question, reasoning_effort=effort, **options)
+        assert (bool(reply.reasoning_content), called(reply)) == (effort == "high", agents.STEPS[1:])
+        assert "think>" not in reply.text
+    result = {"role": "tool", "tool_call_id": reply.tool_calls[0].id, "content": agents.RESULTS["get_temperature"]}
+    answer = model.generate([*question, reply.message, result], reasoning_effort="none", **options)
+    assert "23" in answer.text
+    assert answer.usage.cached_tokens >= reply.usage.prompt_tokens

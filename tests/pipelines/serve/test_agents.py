@@ -8,21 +8,14 @@ import pydantic
 import pytest
 
 from tests.support import GRANITE
-from tests.support.agents import parrot, record, tool
+from tests.support.agents import RESULTS, STEPS, TASK, TOOLS
 from tests.support.processes import serving
 
-TASK = "Which city does the user ada live in, and what is the temperature there? Find the city first."
-TOOLS = [
-    tool("get_user_city", record(user={"type": "string"}), "Get the city where a user lives."),
-    tool("get_temperature", record(city={"type": "string"}), "Get the current temperature in a city."),
-]
 FLAT_TOOLS = [{"type": "function", **each["function"]} for each in TOOLS]
 ANTHROPIC_TOOLS = [
     {"name": each["name"], "description": each["description"], "input_schema": each["parameters"]}
     for each in FLAT_TOOLS
 ]
-STEPS = [("get_user_city", {"user": "ada"}), ("get_temperature", {"city": "Lisbon"})]
-RESULTS = {"get_user_city": '{"city": "Lisbon"}', "get_temperature": '{"celsius": 23}'}
 HI = [{"role": "user", "content": "Hi"}]
 
 
@@ -37,9 +30,8 @@ def granite():
 
 
 @pytest.fixture(scope="module")
-def thinker(tiny_llama, tmp_path_factory):
-    words = ["<think>", "Let me see.", "</think>", "It is", " so."]
-    with serving(parrot(tiny_llama, tmp_path_factory.mktemp("parrot") / "model", words), key="secret") as running:
+def thinker(parrot):
+    with serving(parrot, key="secret") as running:
         yield running
 
 

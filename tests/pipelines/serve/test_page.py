@@ -162,3 +162,15 @@ def test_the_newest_text_wins_and_work_shows(page):
         score(page, "A new text")
     expect(page.locator("#tokens")).to_have_text("A new text", timeout=60000)
     expect(page.locator("#scoring")).to_be_hidden()
+
+
+def test_reasoning_is_folded_above_the_answer(page):
+    deltas = {"content": "", "reasoning_content": MARKUP}, {"content": "Yes."}
+    events = [*(json.dumps({"choices": [{"delta": delta}]}) for delta in deltas), "[DONE]"]
+    page.route("**/chat/completions", lambda route: route.fulfill(body="".join(f"data: {each}\n\n" for each in events)))
+    page.keyboard.type("Hi")
+    page.keyboard.press("Enter")
+    expect(page.locator(".reasoning + .assistant")).to_have_text("Yes.")
+    expect(page.locator(".reasoning p")).to_be_hidden()
+    page.locator("summary").click()
+    expect(page.locator(".reasoning p")).to_have_text(MARKUP, use_inner_text=True)

@@ -149,3 +149,13 @@ def test_a_prefix_keeps_its_replica_until_that_is_overloaded(key, loads):
     first = preference(key, dict.fromkeys(loads, 0))[0]
     assert preference(key, loads)[0] == first
     assert preference(key, loads | {first: 3 * OVERLOAD_MARGIN})[-1] == first
+
+
+def test_all_turns_of_a_conversation_have_one_key_on_every_protocol(smol):
+    def key(route, **body):
+        return prefix_key(json.dumps(body).encode(), smol._model.tokenizer, route)
+
+    turns = [{"role": "user", "content": "Hi"}, {"role": "assistant", "content": None}]
+    keys = {key("/v1/chat/completions", messages=turns), key("/v1/messages", messages=turns[:1])}
+    keys |= {key("/v1/responses", input=given) for given in ("Hi", [turns[0], {"type": "function_call"}])}
+    assert keys == {key("/v1/completions", prompt="Hi")} != {None}
