@@ -1,6 +1,7 @@
 """Renders a conversation with a model's chat template, in a sandbox: templates come from strangers."""
 
 import json
+import sys
 from collections.abc import Mapping, Sequence
 from datetime import datetime
 from typing import Any, NoReturn
@@ -24,6 +25,10 @@ class BrokenTemplateError(InputError):
         self.fault = fault
 
 
+class PromptTooLongError(InputError):
+    pass
+
+
 class _GenerationTag(Extension):
     """Templates mark the assistant's words for training; here the mark means nothing."""
 
@@ -44,7 +49,9 @@ def _to_json(value: object, **options: Any) -> str:
 
 
 class ChatTemplate:
-    def __init__(self, source: str, special_tokens: Mapping[str, str]) -> None:
+    def __init__(self, source: str, special_tokens: Mapping[str, str], limit: int = sys.maxsize) -> None:
+        """Rendering stops past `limit` characters, since a template may repeat what it is given."""
+        self._limit = limit
         sandbox = ImmutableSandboxedEnvironment(
             trim_blocks=True, lstrip_blocks=True, extensions=[loopcontrols, _GenerationTag]
         )
@@ -71,10 +78,17 @@ class ChatTemplate:
         if reserved := _RESERVED & variables.keys():
             raise InputError(f"{min(reserved)} cannot be given as a template variable")
         given = {"messages": messages, "add_generation_prompt": opens_reply, "tools": list(tools) or None}
+        pieces, size = [], 0
         try:
-            return self._template.render({"documents": None, **variables, **given})
+            for piece in self._template.generate({"documents": None, **variables, **given}):
+                pieces.append(piece)
+                if (size := size + len(piece)) > self._limit:
+                    break
         except Exception as error:  # A template is a program, and may raise anything.
             raise InputError(f"the model's chat template refused these messages: {error}") from error
+        if size > self._limit:
+            raise PromptTooLongError(f"the conversation has over {self._limit} characters")
+        return "".join(pieces)
 
     def render_unfinished(self, messages: Sequence[Mapping[str, Any]], **settings: Any) -> str:
         """The text up to the end of the final message's content, for the model to go on from."""

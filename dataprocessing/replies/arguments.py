@@ -1,9 +1,7 @@
 """Reads a call's arguments in each notation, and passes them on as JSON."""
 
 import json
-from collections.abc import Iterable
 
-import msgspec
 import regex
 
 from dataprocessing.replies.cursor import Cursor, Reading
@@ -57,29 +55,39 @@ def read_xml(cursor: Cursor, schema: Schema) -> Reading[None]:
     while (key := (yield from cursor.take(r"<parameter=([^\n]*)>\n|</function>"))[1]) is not None:
         cursor.give(f"{separator}{_quoted(key)}: ")
         separator = ", "
-        types = {each["type"] for described in _described(key, objects) for each in branches(described, schema)}
-        if types == {"string"}:
+        choices = [_choices(key, each, schema) for each in objects]
+        if len(objects) == 1 and {each["type"] for each in choices[0]} == {"string"}:
             yield from _string(cursor, _XML_VALUE_END)
-        else:
-            cursor.give(_typed((yield from cursor.take(f"(.*?){_XML_VALUE_END}"))[1], types))
+            continue
+        text = (yield from cursor.take(f"(.*?){_XML_VALUE_END}"))[1]
+        readings = [_as_json(text, each) for each in choices]
+        value = next(filter(None, readings), _quoted(text))
+        cursor.give(value)
+        # In a union of objects, each value rules out those that it does not fit.
+        objects = [each for each, reading in zip(objects, readings, strict=True) if reading == value] or objects
     cursor.give("}")
 
 
-def _described(key: str, objects: Iterable[Schema]) -> list[Schema]:
-    declared = [each["properties"][key] for each in objects if key in each.get("properties", ())]
-    return declared or [each.get("additionalProperties", True) for each in objects]
+def _choices(key: str, parent: Schema, root: Schema) -> list[Schema]:
+    properties = parent.get("properties")
+    if properties and key not in (*properties, *parent.get("required", ())):
+        return []
+    return branches((properties or {}).get(key, parent.get("additionalProperties", True)), root)
 
 
-def _typed(text: str, types: set[str]) -> str:
-    as_json = _PYTHON_WORDS.get(text, text)
-    if "string" not in types:
-        return as_json
+def _as_json(text: str, choices: list[Schema]) -> str | None:
+    """None if no choice is of its kind. Text is a string only where it is nothing else."""
+    spelled = _PYTHON_WORDS.get(text, text)
     try:
-        found = type_of(msgspec.json.decode(as_json))
-    except msgspec.DecodeError:
-        return _quoted(text)
-    fits = found in types or (found == "integer" and "number" in types)
-    return as_json if fits and found != "string" else _quoted(text)
+        value = json.loads(spelled, parse_constant=int)  # NaN is no JSON, and `int` refuses it.
+    except (ValueError, RecursionError):
+        value = text
+    kind = "integer" if isinstance(value, float) and value.is_integer() else type_of(value)
+    kinds = {"string": (), "integer": ("integer", "number")}.get(kind, (kind,))
+    if any(each["type"] in kinds and value in each.get("enum", [value]) for each in choices):
+        return spelled
+    is_string = any(each["type"] == "string" and text in each.get("enum", [text]) for each in choices)
+    return _quoted(text) if is_string else None
 
 
 def read_gemma(cursor: Cursor, schema: Schema) -> Reading[None]:

@@ -1,8 +1,10 @@
 """Reads replies by a checkpoint's own `response_template`, through transformers, where it differs from our formats."""
 
 import json
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
+
+import regex
 
 from dataprocessing.errors import InputError
 from dataprocessing.replies.cursor import Part
@@ -11,6 +13,7 @@ from dataprocessing.tools import Offer
 
 _REASONING = ("reasoning_content", "reasoning", "thinking")
 _CALLS = "tool_calls"
+_SECONDS_A_PATTERN = 0.05
 
 
 def is_covered(template: Mapping[str, Any], thinking: Thinking | None, calls: CallFormat | None) -> bool:
@@ -89,16 +92,39 @@ class TemplateParser:
         return parts
 
     def _call(self, call: Any) -> list[Part]:
-        from jsonschema import Draft202012Validator
-        from referencing import Registry
-
         schemas = {tool.name: tool.parameters for tool in self._offer.allowed}
         has_room = self._offer.parallel or not self._calls
         match call.get("function", call) if isinstance(call, dict) else None:
-            case {"name": str(name), "arguments": dict(arguments)} if name in schemas and has_room:
-                # With an empty registry, a reference is never downloaded.
-                if Draft202012Validator(schemas[name], registry=Registry()).is_valid(arguments):
-                    self._calls += 1
-                    text = json.dumps(arguments, ensure_ascii=False)
-                    return [Part("call", name), Part("arguments", text), Part("call_end")]
+            case {"name": str(name), "arguments": dict(arguments)} if has_room and _fits(arguments, schemas.get(name)):
+                self._calls += 1
+                text = json.dumps(arguments, ensure_ascii=False)
+                return [Part("call", name), Part("arguments", text), Part("call_end")]
         return [Part("text", json.dumps(call, ensure_ascii=False))]
+
+
+def check_tools(offer: Offer) -> None:
+    from jsonschema import Draft202012Validator, SchemaError
+
+    for tool in offer.allowed:
+        try:
+            Draft202012Validator.check_schema(tool.parameters, format_checker=None)
+        except SchemaError as error:
+            raise InputError(f"the parameters of {tool.name} are not a valid schema: {error.message}") from error
+        if "'patternProperties'" in repr(tool.parameters):  # These would be matched without a limit of time.
+            raise InputError(f"the parameters of {tool.name} have patternProperties, which this model cannot take")
+
+
+def _fits(arguments: dict[str, Any], schema: dict[str, Any] | None) -> bool:
+    from jsonschema import Draft202012Validator, ValidationError, validators
+    from referencing import Registry
+    from referencing.exceptions import Unresolvable
+
+    def match(_: object, pattern: str, value: object, __: object) -> Iterator[ValidationError]:
+        if isinstance(value, str) and not regex.search(pattern, value, timeout=_SECONDS_A_PATTERN):
+            yield ValidationError("no match")
+
+    validator = validators.extend(Draft202012Validator, {"pattern": match})
+    try:  # With an empty registry, a reference is never downloaded.
+        return schema is not None and validator(schema, registry=Registry()).is_valid(arguments)
+    except (Unresolvable, regex.error, TimeoutError, RecursionError):
+        return False

@@ -40,8 +40,7 @@ class Markup:
         assert self.calls
         calls, marker = self.calls, regex.escape(self.calls.marker) + GAP
         if calls.bare:  # Any other JSON is an answer.
-            after = calls.neck if self.bound else '"'
-            starts = "|".join(regex.escape(head + tool.name + after) for head in calls.heads for tool in self.tools)
+            starts = "|".join(regex.escape(head + tool.name + '"') for head in calls.heads for tool in self.tools)
             return regex.compile(f"(?:{marker})?(?:{starts})" if calls.marker else starts)
         lead = (calls.first + calls.head).partition('"')[0]
         return regex.compile(marker + regex.escape(lead) if lead else regex.escape(calls.marker) + NAME)

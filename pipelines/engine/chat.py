@@ -19,6 +19,7 @@ from pipelines.models.base import PipelineModel
 from pipelines.options import GenerationOptions
 
 _SWITCH, _EFFORT = "enable_thinking", "reasoning_effort"
+_MOST_REPORTED = 16
 _log = logging.getLogger("pipelines")
 
 
@@ -37,9 +38,9 @@ class ChatPrompt:
 class ChatFormat:
     """One of a model's chat templates, and the markup that it shows."""
 
-    def __init__(self, model: PipelineModel, source: str) -> None:
+    def __init__(self, model: PipelineModel, source: str, limit: int) -> None:
         self._name, self._source = model.bundle.name, source
-        self._template = ChatTemplate(source, model.tokenizer.special_tokens)
+        self._template = ChatTemplate(source, model.tokenizer.special_tokens, limit)
         self._usual_variables = model.options.chat_template_kwargs or {}
         self._thinking = thinking_format(source)
         self._shows_tools = "tools" in self._template.names
@@ -59,17 +60,20 @@ class ChatFormat:
         if options.continue_final_message:
             if markup.bound:
                 raise OptionError("continue_final_message", "does not go with a JSON schema or a required tool call")
+            if "tool_calls" in messages[-1]:
+                raise OptionError("continue_final_message", "does not go with a message that has tool calls")
             text = self._template.render_unfinished(messages, **settings)
         else:
             text = self._template.render(messages, opens_reply=options.add_generation_prompt is not False, **settings)
         begun = messages[-1]["content"] if options.continue_final_message else ""
         text, markup = self._with_reasoning(text, begun, markup, declined=options.reasoning_effort == "none")
 
-        ignored = self._ignored(options)
+        ignored = self._ignored(options, may_think=markup.thinking is not None)
         for name in ignored:
             _warn_once(self._name, name)
         if (own := self._response_template) and not markup.bound:
             parser = functools.partial(response_template.TemplateParser, own, text, offer)
+            response_template.check_tools(offer)
             parser()  # A broken template is found here, and transformers is not imported during a step.
             return ChatPrompt(text, Markup(), parser, None, ignored)
         has_parts = markup.thinking or markup.calls
@@ -81,6 +85,8 @@ class ChatFormat:
         markup = Markup(tools=offer.allowed, bound=offer.required or has_schema)
         if not offer.allowed:
             return markup
+        if self._calls and has_schema and not offer.required:  # Only the marker tells a call from the answer's JSON.
+            return replace(markup, calls=replace(self._calls, bare=False))
         if self._calls or offer.required:
             return replace(markup, calls=self._calls or PLAIN_JSON)
         if not self._shows_tools:
@@ -112,11 +118,13 @@ class ChatFormat:
             asked = {_SWITCH: False}
         return {**self._usual_variables, **asked, **(options.chat_template_kwargs or {})}
 
-    def _ignored(self, options: GenerationOptions) -> tuple[str, ...]:
+    def _ignored(self, options: GenerationOptions, *, may_think: bool) -> tuple[str, ...]:
         given = {**self._usual_variables, **(options.chat_template_kwargs or {})}
-        ignored = [f"chat_template_kwargs.{name}" for name in given if name not in self._template.names]
-        can_think = self._thinking or self._template.names & {_SWITCH, _EFFORT}
-        if options.reasoning_effort not in (None, "none") and not can_think:
+        unused = [name for name in given if name not in self._template.names]
+        ignored = [f"chat_template_kwargs.{name[:64]}" for name in unused[:_MOST_REPORTED]]
+        effort = options.reasoning_effort
+        is_met = effort is None or (effort == "none" and not may_think)
+        if not is_met and self._template.names.isdisjoint((_SWITCH, _EFFORT)):
             ignored.append(_EFFORT)
         return tuple(ignored)
 
@@ -135,4 +143,4 @@ class ChatFormat:
 
 @functools.lru_cache(256)
 def _warn_once(model: str, option: str) -> None:
-    _log.warning("The chat template of %s has no use for %.80r, so that is ignored.", model, option)
+    _log.warning("The chat template of %s has no use for %r, so that is ignored.", model, option)

@@ -25,6 +25,8 @@ if TYPE_CHECKING:
 
 Prompt = str | Sequence[int] | Sequence[Mapping[str, Any]]
 """Text, token ids or a conversation."""
+_LONGEST_PROMPT = 2**25
+"""Characters that a chat template may write."""
 _NEEDING_A_TEMPLATE = (
     *("system", "tools", "reasoning_effort"),
     *("chat_template_kwargs", "continue_final_message", "add_generation_prompt"),
@@ -165,17 +167,22 @@ class RequestBuilder:
         source = (offer.shown and self.model.tool_template) or self.model.chat_template
         if source is None:
             raise PipelinesError(f"{self.model.bundle.name} has no chat template, so it takes plain prompts only")
+        from dataprocessing.chat import PromptTooLongError
+
         chat_format = self._chat_format(source)
         messages = chat_format.read(conversation)
         size = sum(len(message["content"]) for message in messages)
         if size > readable_bytes(self._input_limit) and not self.has_encoder:
             raise _far_too_long("conversation", size, self._input_limit)
-        return chat_format.prompt(messages, options, offer)
+        try:
+            return chat_format.prompt(messages, options, offer)
+        except PromptTooLongError as error:
+            raise ContextLengthError(f"{error}; shorten it", self._input_limit) from error
 
     def _new_chat_format(self, source: str) -> "ChatFormat":
         from pipelines.engine.chat import ChatFormat
 
-        return ChatFormat(self.model, source)
+        return ChatFormat(self.model, source, _LONGEST_PROMPT)
 
     def _turn_ends(self, chat: "ChatPrompt") -> list[int]:
         """A fine-tune's configs often keep the base model's EOS, while its template ends turns with the tokenizer's."""

@@ -2,7 +2,6 @@
 
 import copy
 import json
-import re
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 
@@ -70,11 +69,8 @@ def _calls(rules: Rules, calls: CallFormat, tools: tuple[Tool, ...], *, parallel
 def _call(rules: Rules, calls: CallFormat, tool: Tool) -> str:
     if calls.id_marker:
         naming = f"{rules.spelled(tool.name + calls.id_marker)} {regex(_CALL_ID)} {rules.spelled(calls.neck)}"
-    elif calls.bare:  # Cut as JSON is, or the lexer would take an answer in JSON for the start of a call.
-        starts = (re.findall(r'"[^"]*"|[:,] |{', head + tool.name + calls.neck) for head in calls.heads)
-        naming = either(" ".join(map(text, pieces)) for pieces in starts)
     else:
-        naming = rules.spelled(calls.head + tool.name + calls.neck)
+        naming = either(rules.spelled(head + tool.name + calls.neck) for head in calls.heads)
     try:
         schema = rewrite({**copy.deepcopy(tool.parameters), "type": "object"})
         _drop_hard_patterns(schema, rules)

@@ -102,7 +102,7 @@ class Turn(Strict):
 
 
 class ThinkingSettings(Strict):
-    type: str
+    type: Literal["disabled", "enabled", "adaptive"]
 
 
 class OutputSettings(Strict):

@@ -24,7 +24,7 @@ Texts = Annotated[list[str], Field(min_length=1, max_length=MAX_ITEMS, fail_fast
 Pair = Annotated[list[str], Field(min_length=2, max_length=2)]
 Inputs = str | Texts | Ids | Annotated[list[Ids], Field(min_length=1, max_length=MAX_ITEMS, fail_fast=True)]
 Stop = Annotated[str, Field(min_length=1, max_length=MAX_STOP_LENGTH)]
-_HOLDING_PARTS = ("content", "output", "summary")
+_HOLDING_PARTS = ("content", "output", "summary", "tool_calls")
 WITHOUT_EFFECT: Any = Field(None, description="Accepted; it has no bearing on the result.")
 
 

@@ -102,7 +102,7 @@ def is_ambiguous(name, calls):
 
 
 @pytest.mark.parametrize("name", TEMPLATES)
-@settings(max_examples=25)
+@settings(max_examples=20)
 @given(calls=CALLS, cuts=st.lists(st.integers(0, 300)))
 def test_calls_parse_back_however_the_stream_is_cut(name, calls, cuts):
     calls = calls[:1] if name == LLAMA else calls

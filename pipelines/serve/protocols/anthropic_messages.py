@@ -92,7 +92,9 @@ def _options(body: MessagesRequest) -> Json:
     variables = body.chat_template_kwargs or {}
     if body.thinking.type != "disabled":
         variables = {"enable_thinking": True} | variables
-    elif effort is None:  # In this protocol, a model thinks only when it is asked to.
+    elif (
+        effort is None or "thinking" in body.model_fields_set
+    ):  # In this protocol, a model thinks only when it is asked to.
         effort = "none"
     named = {"type": "function", "function": {"name": choice.name}}
     return {name: getattr(body, name) for name in ("temperature", "top_p", "top_k", "seed")} | {
@@ -103,7 +105,7 @@ def _options(body: MessagesRequest) -> Json:
         "json_schema": schema_of(body.output_config.format),
         "reasoning_effort": effort,
         "chat_template_kwargs": variables,
-        "continue_final_message": body.messages[-1].role == "assistant",
+        "continue_final_message": body.messages[-1].role == "assistant" and bool(body.messages[-1].content),
     }
 
 

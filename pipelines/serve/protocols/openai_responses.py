@@ -7,6 +7,7 @@ from collections.abc import Iterable, Iterator
 from typing import Any
 
 import fastapi
+import msgspec
 from starlette.responses import Response
 
 from pipelines.engine.request import Request
@@ -119,6 +120,10 @@ class _Writer(BlockWriter):
             **{name: getattr(body, name) for name in sorted(echoed)},
             **body.model_dump(include={"text", "reasoning"}, by_alias=True, exclude_none=True),
         }
+        try:
+            msgspec.json.encode(self._envelope)
+        except UnicodeEncodeError as error:
+            raise ApiError(400, "the body is not valid Unicode: it holds a lone surrogate") from error
 
     def encode(self, events: Iterable[Json]) -> bytes:
         return super().encode(each | {"sequence_number": next(self._numbers)} for each in events)

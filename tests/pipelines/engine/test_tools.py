@@ -158,6 +158,32 @@ def test_a_schema_binds_only_the_answer(load, say, as_tokens):
     assert say(load(LLAMA), '{"n": 4}', json_schema=schema, tools=WEATHER).text == '{"n": 4}'
 
 
+def test_an_answer_in_json_is_never_taken_for_a_call(load, say):
+    call, options = '{"name": "weather", "parameters": {"city": "A"}}', {"json_schema": {}, "tools": WEATHER}
+    assert say(load(LLAMA), call, **options).text == call
+    assert called(say(load(LLAMA), f"<|python_tag|>{call}", **options)) == [("weather", {"city": "A"})]
+
+
+@pytest.mark.parametrize(
+    ("schema", "arguments"),
+    [
+        ({"anyOf": [record(a={"const": "n"}, b=DIGIT), record(a={"const": "s"}, b=WORD)]}, {"a": "s", "b": "1"}),
+        (record(a={"enum": ["1", 2]}, b={"anyOf": [WORD, {"const": True}]}), {"a": "1", "b": "false"}),
+        (record(a={}, b={"type": ["string", "integer"]}), {"a": "NaN", "b": "1.5"}),
+    ],
+)
+def test_the_schema_says_what_bare_text_is(load, say, schema, arguments):
+    values = "".join(f"<parameter={key}>\n{value}\n</parameter>\n" for key, value in arguments.items())
+    text = f"<tool_call>\n<function=f>\n{values}</function>\n</tool_call>"
+    assert called(say(load(QWEN_XML), text, tools=[tool("f", schema)], reasoning_effort="none")) == [("f", arguments)]
+
+
+def test_a_template_cannot_multiply_a_request_without_end(load):
+    turns = [{"role": role, "content": "a"} for role in ("user", "assistant") * 1000]
+    with pytest.raises(pipelines.PipelinesError, match="over 33554432 characters"):
+        load(FORMATS[-1]).generate(turns, chat_template_kwargs={"eos_token": "a" * 2**22})
+
+
 def test_a_template_may_open_the_reasoning(load, say):
     reply = say(load(QWEN_XML), "Hm.\n</think>\n\nYes.")
     assert (reply.reasoning_content, reply.text) == ("Hm.", "Yes.")
@@ -239,6 +265,9 @@ def test_a_checkpoints_own_response_template_reads_another_format(load, say, tin
     text = "<think>Hm.</think>So.<tool_call>weather\n<arg_key>city</arg_key><arg_value>Bern</arg_value></tool_call>"
     reply = say(model, text, tools=WEATHER)
     assert (reply.reasoning_content, reply.text, called(reply)) == ("Hm.", "So.", [("weather", {"city": "Bern"})])
+    with pytest.raises(pipelines.PipelinesError, match="not a valid schema"):
+        model.stream("Hi", tools=[tool("f", record(a={"type": "nonsense"}))])
+    assert say(model, text, tools=[tool("weather", record(city={"$ref": "#/missing"}))]).tool_calls == []
     unfit = say(model, text.replace("city", "town"), tools=WEATHER)
     assert (unfit.tool_calls, unfit.finish_reason) == ([], "stop") and "Bern" in unfit.text
     assert say(model, text, tools=WEATHER, max_new_tokens=len(model.tokenize(text)) - 3).tool_calls == []

@@ -3,7 +3,6 @@
 import json
 
 import anthropic
-import openai
 import pydantic
 import pytest
 
@@ -181,13 +180,14 @@ def test_hosted_tools_are_skipped_and_reported(thinker):
         ({"input": [{"type": "item_reference", "id": "msg_1"}]}, "stores no responses"),
         ({"input": [{"role": "user", "content": [{"type": "input_image", "image_url": "data:,"}]}]}, "only text"),
         ({"input": [{"type": "function_call", "name": "f", "call_id": "1", "arguments": '{"a'}]}, "cut off"),
+        ({"metadata": {"a": "\ud800"}}, "lone surrogate"),
         ({"reasoning": {"effort": "extreme"}}, "reasoning_effort must be"),
         ({"input": [{"role": "user", "content": "a"}] * 10_001}, "the limit is 10000"),
     ],
 )
 def test_refusals_of_responses(thinker, fields, words):
-    with pytest.raises(openai.BadRequestError, match=words):
-        thinker.client.responses.create(model=thinker.name, input="Hi", extra_body=fields)
+    status, answer, _ = thinker.http("/v1/responses", {"input": "Hi"} | fields)
+    assert (status, words in answer["error"]["message"]) == (400, True), answer
 
 
 def test_messages_has_its_own_errors_and_key(thinker):
