@@ -1,6 +1,7 @@
 """How a job's sequences grow from the output head's rows: one at a time, or as beams."""
 
 from abc import ABC, abstractmethod
+from typing import TYPE_CHECKING
 
 from kvcache.manager import KVCacheManager
 from pipelines.engine.beams import BeamSearch
@@ -10,6 +11,9 @@ from pipelines.engine.speculation import Speculator
 from pipelines.models.context import TextContext
 from pipelines.models.logprobs import HeadOutputs
 
+if TYPE_CHECKING:
+    from pipelines.engine.grammar import Grammar
+
 
 class Decoding(ABC):
     def __init__(self, request: Request, cache: KVCacheManager) -> None:
@@ -18,6 +22,11 @@ class Decoding(ABC):
         """Whether the first sequence's tokens are final, and can be written out."""
         self._sampling = request.sampling
         self._cache = cache
+
+    @property
+    def grammar(self) -> "Grammar | None":
+        """At the sequence's end."""
+        return None
 
     @property
     @abstractmethod
@@ -40,6 +49,10 @@ class SingleDecoding(Decoding):
         super().__init__(request, cache)
         self._sampler = Sampler(request.sampling)
         self._speculator = speculator
+
+    @property
+    def grammar(self) -> "Grammar | None":
+        return self._sampler.grammar
 
     @property
     def chooses(self) -> bool:

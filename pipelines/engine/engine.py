@@ -97,7 +97,16 @@ class Engine:
         if not is_plain or self.model.options.speculate:
             return False
         ends = frozenset[int]().union(*(job.request.sampling.watched_ids for job in jobs))
-        run = self.model.extend_greedily(inputs, steps, ends, deadline)
+        grammars = {row: job.decoding.grammar for row, job in enumerate(jobs) if job.decoding.grammar}
+
+        def take(best: list[int]) -> bool:
+            if not ends.isdisjoint(best) or not all(each.expects(best[row]) for row, each in grammars.items()):
+                return False
+            for row, each in grammars.items():
+                each.advance(best[row])
+            return True
+
+        run = self.model.extend_greedily(inputs, steps, take, deadline)
         if run is None:
             return False
         for row, job in enumerate(jobs):

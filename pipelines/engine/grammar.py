@@ -1,5 +1,6 @@
 """Keeps generated text within a JSON schema, and tool calls within theirs, through llguidance."""
 
+import copy
 import dataclasses
 import functools
 import json
@@ -55,10 +56,17 @@ class Grammar:
         self._check()
         return allowed
 
+    def expects(self, token: int) -> bool:
+        """Whether `advance` will take it. Any fault is left for `allowed` to raise."""
+        try:
+            allowed = self.allowed()
+        except PipelinesError:
+            return False
+        return allowed is None or bool(allowed[token])
+
     def advance(self, token: int) -> bool:
-        """False if the token is refused after all, and another must be chosen."""
+        """False if the token is refused after all, and another must be chosen. A fault shows in the next mask."""
         self._matcher.consume_token(token)
-        self._check()
         return True
 
     def catch_up(self, tokens: list[int]) -> bool:
@@ -87,6 +95,13 @@ class WaitingGrammar(Grammar):
 
     def allowed(self) -> np.ndarray | None:
         return self._calls.allowed() if self._splitter.section == "calls" else None
+
+    def expects(self, token: int) -> bool:
+        if self._splitter.section == "calls":
+            return self._calls.expects(token)
+        trial = copy.copy(self._splitter)
+        trial.push(self._pieces.text(token))
+        return trial.section != "calls"
 
     def advance(self, token: int) -> bool:
         if self._splitter.section == "calls":

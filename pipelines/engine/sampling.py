@@ -58,8 +58,8 @@ class Sampling:
 
     @property
     def is_plain_greedy(self) -> bool:
-        """Whether each token between the first and the last is the best one, unless that is among the `watched_ids`."""
-        return not (self.temperature or self.is_penalized or self.no_repeat_ngram_size or self.grammar)
+        """Whether each token but the first and the last is the best one, unless that is watched or breaks a grammar."""
+        return not (self.temperature or self.is_penalized or self.no_repeat_ngram_size)
 
     @property
     def watched_ids(self) -> frozenset[int]:
@@ -169,19 +169,19 @@ class Sampler:
         self._random = random.Random(sampling.seed)
 
     @functools.cached_property
-    def _grammar(self) -> "Grammar | None":
+    def grammar(self) -> "Grammar | None":
         """Copied at the first token, so that sequences which wait take no memory for it."""
         return self._sampling.grammar.copy() if self._sampling.grammar else None
 
     def choose(self, head: HeadOutputs, row: int, context: TextContext) -> int:
         token = self._pick(head, row, context)
-        while self._grammar and not self._grammar.advance(token):
+        while self.grammar and not self.grammar.advance(token):
             token = self._pick(head, row, context)
         return token
 
     def _pick(self, head: HeadOutputs, row: int, context: TextContext) -> int:
         sampling, logits = self._sampling, head.logits[row]
-        allowed = self._grammar.allowed() if self._grammar else None
+        allowed = self.grammar.allowed() if self.grammar else None
         banned = only_bans(sampling, context)
         if banned is not None and not sampling.temperature:
             best = int(head.top_ids[row, 0])

@@ -1,7 +1,7 @@
 """Models that generate: decoders, and the decoding half of encoder-decoders."""
 
 import itertools
-from collections.abc import Sequence, Set
+from collections.abc import Sequence
 
 import numpy as np
 
@@ -15,7 +15,7 @@ from pipelines.machine import human_size
 from pipelines.models.base import Allowance, ModelOutputs, PipelineModel
 from pipelines.models.capacity import most_pages, uniform_capacity, usual_capacity
 from pipelines.models.context import TextContext
-from pipelines.models.greedy import GreedyRun, run_greedily
+from pipelines.models.greedy import GreedyRun, Take, run_greedily
 from pipelines.models.logprobs import HeadOutputs, TokenScore, token_scores
 from pipelines.options import LoadOptions
 
@@ -99,11 +99,11 @@ class DecoderModel(PipelineModel):
             return ModelOutputs(outputs.hidden, self.output_head(outputs.hidden[np.array(head_rows)]))
         return outputs
 
-    def extend_greedily(self, inputs: ModelInputs, steps: int, ends: Set[int], deadline: float) -> GreedyRun | None:
+    def extend_greedily(self, inputs: ModelInputs, steps: int, take: Take, deadline: float) -> GreedyRun | None:
         """Several passes, as `run_greedily` has them; or none, if the strategy cannot advance its inputs in place."""
         if not isinstance(self.batcher, RaggedBatcher):
             return None
-        return run_greedily(self.graphs, self.batcher, inputs, steps, ends, deadline)
+        return run_greedily(self.graphs, self.batcher, inputs, steps, take, deadline)
 
     def output_head(self, hidden: np.ndarray) -> HeadOutputs:
         arrays = [result.to_numpy() for result in self.graphs.run("head", {"hidden": hidden})]

@@ -6,7 +6,7 @@ long as a small model's pass. Here the inputs are bound once and advanced in pla
 
 import math
 import time
-from collections.abc import Set
+from collections.abc import Callable
 from dataclasses import dataclass
 
 import numpy as np
@@ -15,6 +15,9 @@ from architectures.strategies.base import ModelInputs
 from architectures.strategies.paged.batcher import RaggedBatcher
 from pipelines.models.compiled import CompiledGraphs
 from pipelines.models.logprobs import HeadOutputs
+
+Take = Callable[[list[int]], bool]
+"""Says whether every sequence takes its best token, and goes on."""
 
 
 @dataclass(frozen=True)
@@ -26,11 +29,11 @@ class GreedyRun:
 
 
 def run_greedily(
-    graphs: CompiledGraphs, batcher: RaggedBatcher, inputs: ModelInputs, steps: int, ends: Set[int], deadline: float
+    graphs: CompiledGraphs, batcher: RaggedBatcher, inputs: ModelInputs, steps: int, take: Take, deadline: float
 ) -> GreedyRun:
     """Feeds each sequence its best token, and extends its cache. `inputs` have one token a sequence, and are used up.
 
-    A pass is the last if one of its best tokens is among the `ends`, or if its output is not finite.
+    A pass is the last if its best tokens are not taken, or if its output is not finite.
     """
     rows = np.arange(len(inputs.sequences), dtype=np.int32)
     execute = graphs.prepare(inputs.graph, inputs.arrays | {"head_rows": rows})
@@ -41,7 +44,7 @@ def run_greedily(
         _, normalizers, top_ids, _ = head
         best = top_ids.to_numpy()[:, 0].tolist()
         is_over = len(states) == steps or time.perf_counter() > deadline
-        if is_over or not ends.isdisjoint(best) or not math.isfinite(sum(normalizers.to_numpy().tolist())):
+        if is_over or not math.isfinite(sum(normalizers.to_numpy().tolist())) or not take(best):
             break
         chosen.append(best)
         batcher.advance(inputs, best)

@@ -191,6 +191,15 @@ def test_a_template_may_open_the_reasoning(load, say):
     assert say(load("Qwen-QwQ-32B"), "Yes.", reasoning_effort="none").text == "Yes."
 
 
+def test_greedy_runs_under_grammars_give_the_tokens_of_single_steps(smol):
+    prompts = ["Name three cities, as JSON.", "Count.", "Hi"]
+    schema = {"type": "array", "items": record(name={"type": "string"}, size=DIGIT)}
+    for options in ({"json_schema": schema}, {"tools": WEATHER, "tool_choice": "required"}):
+        options |= {"temperature": 0, "max_new_tokens": 30}
+        stepwise = smol.generate(prompts, logprobs=0, **options)  # Scores rule the quick way out.
+        assert [each.token_ids for each in smol.generate(prompts, **options)] == [each.token_ids for each in stepwise]
+
+
 def test_special_tokens_can_be_shown(model, say):
     assert [say(model, "a<s>b", skip_special_tokens=skip).text for skip in (True, False)] == ["ab", "a<s>b"]
 
