@@ -200,9 +200,11 @@ def test_real_weights(name, length, caplog):
 
 @slow
 def test_pythia(caplog):
-    """Its logits are near 800, so transformers in float32 is itself 3e-3 from the exact scores."""
+    """Its logits are near 800, so transformers in float32 is itself up to 3.4e-3 from the exact scores."""
     loaded, ids = pipelines.load(PYTHIA), reference.prose_ids(PYTHIA, 600)
     exact = transformers.AutoModelForCausalLM.from_pretrained(PYTHIA, dtype=torch.float64)
-    assert_close(echoed(loaded, ids), reference.picked(exact(torch.tensor([ids])).logits[0, :-1], ids[1:]), 3e-3)
+    errors = np.subtract(echoed(loaded, ids), reference.picked(exact(torch.tensor([ids])).logits[0, :-1], ids[1:]))
+    assert np.sqrt(np.mean(errors**2)) < 5e-4
+    assert np.abs(errors).max() < 5e-3  # The worst token differs from one processor to the next.
     assert loaded.generate(ids, max_new_tokens=8).token_ids == reference.generate(PYTHIA, ids, max_new_tokens=8)
     assert our_warnings(caplog) == []

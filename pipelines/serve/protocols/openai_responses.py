@@ -129,7 +129,8 @@ class _Writer(BlockWriter):
         return super().encode(each | {"sequence_number": next(self._numbers)} for each in events)
 
     def began(self) -> Iterator[Json]:
-        response = self._envelope | {"status": "in_progress", "incomplete_details": None, "output": [], "usage": None}
+        empty: Json = {"status": "in_progress", "incomplete_details": None, "output": [], "usage": None}
+        response = self._envelope | empty
         yield {"type": "response.created", "response": response}
         yield {"type": "response.in_progress", "response": response}
 
