@@ -192,8 +192,10 @@ struct Packed[name: StaticString](Blocks):
     @always_inline
     def _six_bits[half: Int, which: Int](self, block: Int) -> Ints:
         """A block's factor (0) or its minimum's (1), in Q4_K and Q5_K."""
-        var bits = self._byte[half](4 + 4 * which + (block & 3))
+        # Four blocks' are put together at once, a byte each.
+        var four = self._word[half](4 + 4 * which)
         if block & 4:
-            var rest = self._byte[half](12 + (block & 3)) >> Ints(4 * which)
-            bits = (rest & 15) | ((bits >> 2) & 48)
-        return bits & 63
+            four = self._bits[half, 4](12, which) | ((four >> 2) & Words(48 * _EACH_BYTE))
+        else:
+            four &= Words(63 * _EACH_BYTE)
+        return bitcast[DType.int32, W]((four >> Words(8 * (block & 3))) & 255)

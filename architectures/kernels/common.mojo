@@ -78,11 +78,15 @@ struct Prefetch(TrivialRegisterPassable):
     def fetch(self, start: Int, size: Int):
         var address = start
         while address < start + size:
-            if self.once:
-                prefetch_once(address)
-            else:
-                prefetch_l2(address)
+            self.fetch_line(address)
             address += 64
+
+    @always_inline
+    def fetch_line(self, address: Int):
+        if self.once:
+            prefetch_once(address)
+        else:
+            prefetch_l2(address)
 
 
 @always_inline

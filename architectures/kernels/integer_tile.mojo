@@ -55,7 +55,16 @@ def _multiplier[B: Blocks, //, half: Int](weights: B, block: Int, group: Int) ->
 
 
 @always_inline
-def _add_block[B: Blocks, ROWS: Int](mut totals: Array[Ints, ROWS * 2], weights: B, block: Int, records: BytePtr):
+def _fetch_for_word[LINES: Int, word: Int](ahead: Prefetch):
+    """A block's lines are spread over its words: in a burst, many requests would find no room."""
+    comptime for line in range(LINES * word // WORDS, LINES * (word + 1) // WORDS):
+        ahead.fetch_line(ahead.address + 64 * line)
+
+
+@always_inline
+def _add_block[
+    B: Blocks, ROWS: Int, LINES: Int
+](mut totals: Array[Ints, ROWS * 2], weights: B, block: Int, records: BytePtr, ahead: Prefetch):
     """Adds a block's products, each times its group's factor."""
     comptime FORMAT = B.FORMAT
     comptime RUN = FORMAT.run()
@@ -68,6 +77,7 @@ def _add_block[B: Blocks, ROWS: Int](mut totals: Array[Ints, ROWS * 2], weights:
             comptime for i in range(ROWS * 2):
                 partials[i] = Ints(words[unsafe_offset=i // 2 * _RECORD + _GROUPS + group])
         comptime for word in range(first, first + RUN):
+            _fetch_for_word[LINES, word](ahead)
             var low = weights.codes[0](block, word)
             var high = weights.codes[1](block, word)
             comptime for r in range(ROWS):
@@ -82,13 +92,14 @@ def _add_block[B: Blocks, ROWS: Int](mut totals: Array[Ints, ROWS * 2], weights:
 
 @always_inline
 def _add_signed_block[
-    B: Blocks, ROWS: Int
-](mut totals: Array[Ints, ROWS * 2], weights: B, block: Int, records: BytePtr):
+    B: Blocks, ROWS: Int, LINES: Int
+](mut totals: Array[Ints, ROWS * 2], weights: B, block: Int, records: BytePtr, ahead: Prefetch):
     """As `_add_block`, for codes so large that each word's products are widened at once."""
     var words = raw[DType.int32](records)
     var low_multiplier = _multiplier[0](weights, block, 0)
     var high_multiplier = _multiplier[1](weights, block, 0)
     comptime for word in range(WORDS):
+        _fetch_for_word[LINES, word](ahead)
         var low = weights.codes[0](block, word)
         var high = weights.codes[1](block, word)
         comptime for r in range(ROWS):
@@ -99,7 +110,7 @@ def _add_signed_block[
 
 @always_inline
 def integer_tile[
-    B: Blocks, //, ROWS: Int, COUNT: Int
+    B: Blocks, //, ROWS: Int, COUNT: Int, LINES: Int = 0
 ](
     sums: FloatPtr,  # [COUNT, ROWS, 2, W]
     inputs: BytePtr,  # [blocks, ROWS] records
@@ -108,6 +119,7 @@ def integer_tile[
     adds: Bool,  # The sums go on from those of earlier spans.
     ahead: Prefetch,
 ):
+    """A tile that reads its weights from memory fetches `LINES` for each block of a strip; another, at any pace."""
     comptime FORMAT = B.FORMAT
     comptime SPAN = FORMAT.span
     comptime STRIDE = ROWS * INTEGER_RECORD
@@ -115,7 +127,7 @@ def integer_tile[
     if adds:
         comptime for i in range(COUNT * ROWS * 2):
             acc[i] = sums.unsafe_load[width=W](i * W)
-    var next = ahead.address
+    var next = ahead
     var pace = ahead.pace // COUNT
     for span in range(spans):
         var records = inputs.unsafe_offset(span * SPAN * STRIDE)
@@ -128,12 +140,14 @@ def integer_tile[
             for first_block in range(0, SPAN, UNROLLED):
                 comptime for i in range(UNROLLED):
                     var block = first_block + i
-                    ahead.fetch(next, pace)
-                    next += pace
+                    var record = records.unsafe_offset(block * STRIDE)
+                    comptime if not LINES:
+                        next.fetch(next.address, pace)
                     comptime if FORMAT.signed:
-                        _add_signed_block[B, ROWS](totals, weights, block, records.unsafe_offset(block * STRIDE))
+                        _add_signed_block[B, ROWS, LINES](totals, weights, block, record, next)
                     else:
-                        _add_block[B, ROWS](totals, weights, block, records.unsafe_offset(block * STRIDE))
+                        _add_block[B, ROWS, LINES](totals, weights, block, record, next)
+                    next.address += pace
             comptime for half in range(2):
                 var scale = weights.scale[half]()
                 comptime for r in range(ROWS):

@@ -8,7 +8,7 @@ strip and few rows, and is finished while it is hot.
 from std.math import align_up, ceildiv
 
 from .blocks import Packed
-from .common import Prefetch, BytePtr, FEW_REGISTERS, FloatPtr, W, copy, on_stack, prefetch_once, raw, tile_height
+from .common import Prefetch, BytePtr, FEW_REGISTERS, FloatPtr, W, copy, on_stack, raw, tile_height
 from .epilogue import Epilogue
 from .float_tile import FLOAT_RECORD, FLOAT_ROWS, PAIRS_PANELS, float_tile
 from .formats import BLOCK, format_of
@@ -37,8 +37,10 @@ struct Matmul[weight_type: StaticString](ImplicitlyCopyable):
     comptime FORMAT = format_of[Self.weight_type]()
     comptime QUANTIZED = Self.FORMAT.quantized
     comptime SPAN = Self.FORMAT.span
-    # A K type's span is not read in the order in which it lies, so all of it must have arrived.
-    comptime LEAD = PREFETCH_BYTES + (Self.FORMAT.span_bytes * PANEL if Self.SPAN > 1 else 0)
+    # A K type's span is not read in the order in which it lies, so the processor foresees none of it. Our own
+    # requests then reach the memory's speed only from further ahead, and into the second-level cache.
+    comptime IN_ORDER = Self.SPAN == 1
+    comptime LEAD = PREFETCH_BYTES if Self.IN_ORDER else 4 * PREFETCH_BYTES
     comptime ROWS = INTEGER_ROWS if Self.QUANTIZED else FLOAT_ROWS
     comptime RECORD = INTEGER_RECORD if Self.QUANTIZED else FLOAT_RECORD
     comptime PAIRS = PAIRS_PANELS and not Self.QUANTIZED
@@ -83,9 +85,8 @@ struct Matmul[weight_type: StaticString](ImplicitlyCopyable):
     @always_inline
     def prefetch_start(self, panel: Int):
         """What `stream` will read before its own prefetches catch up."""
-        var start = Int(self.weights) + panel * self.panel_bytes
-        for address in range(start, start + Self.LEAD, 64):
-            prefetch_once(address)
+        var start = Prefetch(Int(self.weights) + panel * self.panel_bytes, 0, Self.IN_ORDER)
+        start.fetch(start.address, Self.LEAD)
 
     @no_inline
     def stream(self, staged: BytePtr, low: Int, high: Int):
@@ -100,7 +101,7 @@ struct Matmul[weight_type: StaticString](ImplicitlyCopyable):
         var share = self.panel_bytes * count // STRIPS
         var start = Int(self.weights) + low * self.panel_bytes
         var lead = Self.LEAD if count == STRIPS else self.panel_bytes
-        var ahead = Prefetch(start + lead, share // self.blocks(), count == STRIPS)
+        var ahead = Prefetch(start + lead, share // self.blocks(), Self.IN_ORDER and count == STRIPS)
         for strip in range(low * STRIPS, high * STRIPS, count):
             self._tile(staged, 0, self.rows, strip, count, ahead)
             ahead.address += share
@@ -190,7 +191,8 @@ struct Matmul[weight_type: StaticString](ImplicitlyCopyable):
             if IS_USED and height == ROWS and count == COUNT:
                 comptime if Self.QUANTIZED:
                     var packed = Packed[Self.weight_type](first)
-                    integer_tile[ROWS, COUNT](sums, inputs, packed, self.spans(), False, ahead)
+                    comptime LINES = ceildiv(Self.FORMAT.cache_lines(), STRIPS)
+                    integer_tile[ROWS, COUNT, LINES](sums, inputs, packed, self.spans(), False, ahead)
                 else:
                     float_tile[Self.weight_type, ROWS, COUNT](sums, inputs, first, self.blocks(), ahead)
         for s in range(count):
