@@ -20,6 +20,17 @@ MODERNBERT = "answerdotai/ModernBERT-base"
 TEXT_COUNTS = {MINILM: 256, MODERNBERT: 40}
 PROSE = " ".join(" ".join(topics[name] for name in ("types", "specialnames")).split())
 """From the reference manual that ships with Python."""
+QUESTIONS = (
+    "I have a job interview tomorrow and I am nervous. What should I do tonight?",
+    "Why is the sky blue, but a sunset red?",
+    "Plan a weekend in Lisbon for two people on a small budget.",
+    "Write a Python function that merges two sorted lists, with a docstring.",
+    "Write a SQL query for the five customers who spent the most last year, and explain it.",
+    "Write a JavaScript class for a queue with a size limit.",
+    "Write the opening of a short story about a lighthouse keeper.",
+    "Write a paragraph on the causes of the French Revolution.",
+)
+"""Chat, code and prose."""
 
 
 def token_ids(count: int, seed: int = 0) -> list[int]:

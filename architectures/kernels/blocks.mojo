@@ -5,7 +5,7 @@ Offsets are those of GGUF's blocks, from the start of a span.
 
 from std.memory import bitcast
 
-from .common import Floats, Ints, W, Words
+from .common import FEW_REGISTERS, Floats, Ints, W, Words, opaque
 from .dots import as_multiplier, look_up
 from .formats import BLOCK, Format, WORDS, format_of
 from .panels import Strip
@@ -25,6 +25,10 @@ trait Blocks(TrivialRegisterPassable):
     def span[strip: Int](self, index: Int) -> Self:
         """Starts so many spans later, and so many strips further."""
         ...
+
+    def afresh(self) -> Self:
+        """Loads again what blocks share. The compiler would rather keep it, and run out of registers."""
+        return self
 
     def codes[half: Int](self, block: Int, word: Int) -> Words:
         """Of inputs 4 * word to 4 * word + 3, one to a byte."""
@@ -51,6 +55,13 @@ struct Packed[name: StaticString](Blocks):
     def span[strip: Int](self, index: Int) -> Self:
         comptime BYTES = Self.FORMAT.span_bytes
         return Self(self.strip.beside[strip]().after(index * BYTES))
+
+    @always_inline
+    def afresh(self) -> Self:
+        var strip = self.strip
+        comptime if FEW_REGISTERS and Self.FORMAT.span > 1:
+            strip = Strip(opaque(strip.panel.unsafe_offset(4 * strip.lane)), strip.panel_bytes, 0)
+        return Self(strip)
 
     @always_inline
     def codes[half: Int](self, block: Int, word: Int) -> Words:

@@ -28,14 +28,20 @@ def raw[dtype: DType](pointer: Pointer[...]) -> Raw[dtype]:
 
 
 @always_inline
+def opaque[dtype: DType](pointer: Raw[dtype]) -> Raw[dtype]:
+    """The same pointer, after an empty instruction that hides its origin from the compiler."""
+    return Raw[dtype](unsafe_from_address=inlined_assembly["", Int, constraints="=r,0"](Int(pointer)))
+
+
+@always_inline
 def on_stack[dtype: DType, size: Int]() -> Raw[dtype]:
     """Uninitialized memory for the rest of the calling function. If that ends in a call, `keep` the pointer after it.
 
     Mojo marks some calls as unable to touch the caller's stack although they are given such a pointer, and the
-    stores before them are then dropped. So the pointer passes through an empty instruction, which hides its origin.
+    stores before them are then dropped. So its origin is hidden.
     """
     var memory = stack_allocation[size, dtype, alignment=128]()
-    return Raw[dtype](unsafe_from_address=inlined_assembly["", Int, constraints="=r,0"](Int(memory)))
+    return opaque(raw[dtype](memory))
 
 
 @always_inline
@@ -78,15 +84,11 @@ struct Prefetch(TrivialRegisterPassable):
     def fetch(self, start: Int, size: Int):
         var address = start
         while address < start + size:
-            self.fetch_line(address)
+            if self.once:
+                prefetch_once(address)
+            else:
+                prefetch_l2(address)
             address += 64
-
-    @always_inline
-    def fetch_line(self, address: Int):
-        if self.once:
-            prefetch_once(address)
-        else:
-            prefetch_l2(address)
 
 
 @always_inline

@@ -4,6 +4,7 @@ VNNI adds four products to a 32-bit lane at once. AVX2 adds two to each 16-bit h
 words is summed in the halves, and widened once. The halves may wrap on the way, as long as their last value fits.
 """
 
+from std.math import iota
 from std.memory import bitcast
 from std.sys import CompilationTarget, inlined_assembly, llvm_intrinsic
 
@@ -55,7 +56,8 @@ def dot[signed: Bool](partial: Ints, codes: Words, inputs: Ints) -> Ints:
 def as_multiplier(factor: Ints) -> Ints:
     """A factor as `widen` takes it."""
     comptime if SHORT_SUMS:
-        return (factor & 0xFFFF) | (factor << 16)
+        var low_half_twice = (iota[DType.uint32, W]() & 3) * 0x04040404 + 0x01000100
+        return bitcast[DType.int32, W](_shuffle_bytes(bitcast[DType.uint8, 4 * W](factor), low_half_twice))
     else:
         return factor
 
@@ -84,11 +86,16 @@ def offset_start[offset: Int](inputs: SIMD[DType.int32, _]) -> Int32:
 @always_inline
 def look_up(table: SIMD[DType.uint8, 16], indices: Words) -> Words:
     """Replaces each byte, which is below 16, with the table's."""
-    var at = bitcast[DType.uint8, 4 * W](indices)
     comptime if CompilationTarget.has_avx2():
-        comptime name = "llvm.x86.avx512.pshuf.b.512" if W == 16 else "llvm.x86.avx2.pshuf.b"
         var twice = table.join(table)
-        var tables = twice.join(twice).slice[4 * W]()
-        return bitcast[DType.uint32, W](llvm_intrinsic[name, type_of(at), has_side_effect=False](tables, at))
+        return _shuffle_bytes(twice.join(twice).slice[4 * W](), indices)
     else:
-        return bitcast[DType.uint32, W](table._dynamic_shuffle(at))
+        return bitcast[DType.uint32, W](table._dynamic_shuffle(bitcast[DType.uint8, 4 * W](indices)))
+
+
+@always_inline
+def _shuffle_bytes(bytes: SIMD[DType.uint8, 4 * W], indices: Words) -> Words:
+    """Within each run of 16."""
+    comptime name = "llvm.x86.avx512.pshuf.b.512" if W == 16 else "llvm.x86.avx2.pshuf.b"
+    var at = bitcast[DType.uint8, 4 * W](indices)
+    return bitcast[DType.uint32, W](llvm_intrinsic[name, type_of(at), has_side_effect=False](bytes, at))

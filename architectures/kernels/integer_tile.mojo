@@ -8,7 +8,7 @@ from std.math import fma
 from std.memory import bitcast
 
 from .blocks import Blocks
-from .common import Prefetch, BytePtr, FEW_REGISTERS, FloatPtr, Floats, Ints, W, raw
+from .common import Prefetch, BytePtr, FEW_REGISTERS, FloatPtr, Floats, Ints, W, prefetch_l2, prefetch_once, raw
 from .dots import as_multiplier, dot, in_order, offset_start, widen
 from .formats import BLOCK, Format, WORDS
 
@@ -55,20 +55,24 @@ def _multiplier[B: Blocks, //, half: Int](weights: B, block: Int, group: Int) ->
 
 
 @always_inline
-def _fetch_for_word[LINES: Int, word: Int](ahead: Prefetch):
+def _fetch_for_word[format: Format, LINES: Int, word: Int](ahead: Int):
     """A block's lines are spread over its words: in a burst, many requests would find no room."""
     comptime for line in range(LINES * word // WORDS, LINES * (word + 1) // WORDS):
-        ahead.fetch_line(ahead.address + 64 * line)
+        comptime if format.is_read_in_order():
+            prefetch_once(ahead + 64 * line)
+        else:
+            prefetch_l2(ahead + 64 * line)
 
 
 @always_inline
 def _add_block[
     B: Blocks, ROWS: Int, LINES: Int
-](mut totals: Array[Ints, ROWS * 2], weights: B, block: Int, records: BytePtr, ahead: Prefetch):
+](mut totals: Array[Ints, ROWS * 2], weights: B, block: Int, records: BytePtr, ahead: Int):
     """Adds a block's products, each times its group's factor."""
     comptime FORMAT = B.FORMAT
     comptime RUN = FORMAT.run()
     var words = raw[DType.int32](records)
+    var source = weights.afresh()
     comptime for first in range(0, WORDS, RUN):
         comptime group = first * FORMAT.groups // WORDS
         var partials = Array[Ints, ROWS * 2](fill=Ints(0))
@@ -77,9 +81,9 @@ def _add_block[
             comptime for i in range(ROWS * 2):
                 partials[i] = Ints(words[unsafe_offset=i // 2 * _RECORD + _GROUPS + group])
         comptime for word in range(first, first + RUN):
-            _fetch_for_word[LINES, word](ahead)
-            var low = weights.codes[0](block, word)
-            var high = weights.codes[1](block, word)
+            _fetch_for_word[B.FORMAT, LINES, word](ahead)
+            var low = source.codes[0](block, word)
+            var high = source.codes[1](block, word)
             comptime for r in range(ROWS):
                 var x = Ints(words[unsafe_offset=r * _RECORD + word])
                 partials[2 * r] = in_order(dot[False](partials[2 * r], low, x))
@@ -87,21 +91,22 @@ def _add_block[
         comptime for half in range(2):
             var multiplier = _multiplier[half](weights, block, group)
             comptime for r in range(ROWS):
-                totals[2 * r + half] += widen(partials[2 * r + half], multiplier)
+                totals[2 * r + half] = in_order(totals[2 * r + half] + widen(partials[2 * r + half], multiplier))
 
 
 @always_inline
 def _add_signed_block[
     B: Blocks, ROWS: Int, LINES: Int
-](mut totals: Array[Ints, ROWS * 2], weights: B, block: Int, records: BytePtr, ahead: Prefetch):
+](mut totals: Array[Ints, ROWS * 2], weights: B, block: Int, records: BytePtr, ahead: Int):
     """As `_add_block`, for codes so large that each word's products are widened at once."""
     var words = raw[DType.int32](records)
+    var source = weights.afresh()
     var low_multiplier = _multiplier[0](weights, block, 0)
     var high_multiplier = _multiplier[1](weights, block, 0)
     comptime for word in range(WORDS):
-        _fetch_for_word[LINES, word](ahead)
-        var low = weights.codes[0](block, word)
-        var high = weights.codes[1](block, word)
+        _fetch_for_word[B.FORMAT, LINES, word](ahead)
+        var low = source.codes[0](block, word)
+        var high = source.codes[1](block, word)
         comptime for r in range(ROWS):
             var x = Ints(words[unsafe_offset=r * _RECORD + word])
             totals[2 * r] = in_order(totals[2 * r] + widen(dot[True](Ints(0), low, x), low_multiplier))
@@ -127,7 +132,7 @@ def integer_tile[
     if adds:
         comptime for i in range(COUNT * ROWS * 2):
             acc[i] = sums.unsafe_load[width=W](i * W)
-    var next = ahead
+    var next = ahead.address
     var pace = ahead.pace // COUNT
     for span in range(spans):
         var records = inputs.unsafe_offset(span * SPAN * STRIDE)
@@ -142,12 +147,12 @@ def integer_tile[
                     var block = first_block + i
                     var record = records.unsafe_offset(block * STRIDE)
                     comptime if not LINES:
-                        next.fetch(next.address, pace)
+                        ahead.fetch(next, pace)
                     comptime if FORMAT.signed:
                         _add_signed_block[B, ROWS, LINES](totals, weights, block, record, next)
                     else:
                         _add_block[B, ROWS, LINES](totals, weights, block, record, next)
-                    next.address += pace
+                    next += pace
             comptime for half in range(2):
                 var scale = weights.scale[half]()
                 comptime for r in range(ROWS):

@@ -37,9 +37,7 @@ struct Matmul[weight_type: StaticString](ImplicitlyCopyable):
     comptime FORMAT = format_of[Self.weight_type]()
     comptime QUANTIZED = Self.FORMAT.quantized
     comptime SPAN = Self.FORMAT.span
-    # A K type's span is not read in the order in which it lies, so the processor foresees none of it. Our own
-    # requests then reach the memory's speed only from further ahead, and into the second-level cache.
-    comptime IN_ORDER = Self.SPAN == 1
+    comptime IN_ORDER = Self.FORMAT.is_read_in_order()
     comptime LEAD = PREFETCH_BYTES if Self.IN_ORDER else 4 * PREFETCH_BYTES
     comptime ROWS = INTEGER_ROWS if Self.QUANTIZED else FLOAT_ROWS
     comptime RECORD = INTEGER_RECORD if Self.QUANTIZED else FLOAT_RECORD
@@ -101,7 +99,7 @@ struct Matmul[weight_type: StaticString](ImplicitlyCopyable):
         var share = self.panel_bytes * count // STRIPS
         var start = Int(self.weights) + low * self.panel_bytes
         var lead = Self.LEAD if count == STRIPS else self.panel_bytes
-        var ahead = Prefetch(start + lead, share // self.blocks(), Self.IN_ORDER and count == STRIPS)
+        var ahead = Prefetch(start + lead, share // self.blocks(), count == STRIPS)
         for strip in range(low * STRIPS, high * STRIPS, count):
             self._tile(staged, 0, self.rows, strip, count, ahead)
             ahead.address += share
