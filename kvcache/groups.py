@@ -14,6 +14,7 @@ from kvcache.memory import lazy_zeros
 from kvcache.params import PAGE_SIZE, PREFILL_CHUNK, PageSpec, SlotSpec, pages_for
 from kvcache.pool import PagePool
 from kvcache.prefix import PrefixIndex, page_tokens
+from kvcache.types import BLOCK, CACHE_TYPES
 
 FREED = -1
 """Stands in a table for a page behind the window. No kernel reads it."""
@@ -93,6 +94,20 @@ class Group(ABC):
         return None
 
 
+def _views(storage: np.ndarray, spec: PageSpec) -> dict[str, np.ndarray]:
+    cache_type, heads, width = CACHE_TYPES[spec.cache_type], storage.shape[:3], spec.padded_dim
+    end = PAGE_SIZE * width * np.dtype(cache_type.numbers).itemsize
+    numbers = storage[..., :end].view(cache_type.numbers)
+    views = {
+        "keys": numbers[:, :, :, 0].reshape(*heads, width, PAGE_SIZE).swapaxes(3, 4)[..., : spec.head_dim],
+        "values": numbers[:, :, :, 1].reshape(*heads, PAGE_SIZE, width)[..., : spec.head_dim],
+    }
+    if cache_type.scaled:
+        scales = storage[..., end:].view(np.float16).reshape(*heads, 2, width // BLOCK, PAGE_SIZE).swapaxes(4, 5)
+        views |= {"key_scales": scales[:, :, :, 0], "value_scales": scales[:, :, :, 1]}
+    return views
+
+
 class PageGroup(Group):
     """Keys and values, which the attention kernel reads and writes in place. A table has an entry for each page."""
 
@@ -101,12 +116,8 @@ class PageGroup(Group):
         super().__init__(spec, size)
         self.spec = spec
         self._beside = beside
-        heads = (size, len(spec.layers), spec.kv_heads)
-        keys = self.storage[:, :, :, 0].reshape(*heads, spec.padded_dim, PAGE_SIZE).swapaxes(3, 4)
-        values = self.storage[:, :, :, 1].reshape(*heads, PAGE_SIZE, spec.padded_dim)
-        # Two views of the storage, both as [page, layer, head, position, dim].
-        self.keys = keys[..., : spec.head_dim]
-        self.values = values[..., : spec.head_dim]
+        self.views = _views(self.storage, spec)
+        """Of the storage, by a snapshot's names, and each as [page, layer, head, position, dimension or block]."""
 
     def first_visible(self, length: int) -> int:
         """The first page that the token after `length` attends to."""
@@ -189,9 +200,7 @@ class PageGroup(Group):
         return pages_for(length)
 
     def _copy(self, source: int, target: int, filled: int) -> None:
-        self.storage[target, :, :, 0] = self.storage[source, :, :, 0]
-        end = filled * self.spec.padded_dim
-        self.storage[target, :, :, 1, :end] = self.storage[source, :, :, 1, :end]
+        self.storage[target] = self.storage[source]
         for array in self._beside:
             array[target * PAGE_SIZE :][:filled] = array[source * PAGE_SIZE :][:filled]
 

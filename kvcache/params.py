@@ -1,9 +1,12 @@
 """The shape and size of the cache: one group for each kind of state that a model's layers keep."""
 
 import math
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from typing import ClassVar
 
 import numpy as np
+
+from kvcache.types import BLOCK, CACHE_TYPES
 
 PAGE_SIZE = 32
 """Positions in a page. The attention kernel's tiles are built around it."""
@@ -38,16 +41,18 @@ class PageSpec:
     head_dim: int
     window: int = 0
     """How many keys a query sees, its own included; 0 for all."""
-    dtype: str = "float32"
+    cache_type: str = "float32"
+    dtype: ClassVar = "uint8"
 
     @property
     def padded_dim(self) -> int:
-        return -(-self.head_dim // 32) * 32
+        return -(-self.head_dim // BLOCK) * BLOCK
 
     @property
     def shape(self) -> tuple[int, ...]:
-        """Of a page. For each layer and head: keys as [padded_dim, PAGE_SIZE], then values transposed."""
-        return len(self.layers), self.kv_heads, 2, PAGE_SIZE * self.padded_dim
+        """Of a page. For each layer and head: the bytes of the keys, then those of the values."""
+        blocks = PAGE_SIZE * self.padded_dim // BLOCK
+        return len(self.layers), self.kv_heads, 2, blocks * CACHE_TYPES[self.cache_type].block_bytes
 
     @property
     def most_pages(self) -> int:
@@ -92,6 +97,14 @@ class KVCacheParams:
     @property
     def windowed(self) -> list[PageSpec]:
         return [spec for spec in self.others if isinstance(spec, PageSpec) and spec.window]
+
+    @property
+    def has_slots(self) -> bool:
+        return any(isinstance(spec, SlotSpec) for spec in self.others)
+
+    def with_cache_type(self, name: str) -> "KVCacheParams":
+        others = (replace(spec, cache_type=name) if isinstance(spec, PageSpec) else spec for spec in self.others)
+        return KVCacheParams(self.hidden_size, replace(self.primary, cache_type=name), tuple(others))
 
     def size_in_bytes(self, capacity: Capacity) -> int:
         states = 0

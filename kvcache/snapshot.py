@@ -35,10 +35,10 @@ def _page_groups(cache: KVCacheManager) -> list[PageGroup]:
 
 def shape_of(cache: KVCacheManager) -> Shape:
     specs = [group.spec for group in _page_groups(cache) if group.spec.layers]
-    if len({(spec.kv_heads, spec.head_dim, spec.dtype) for spec in specs}) > 1:
+    if len({(spec.kv_heads, spec.head_dim) for spec in specs}) > 1:
         raise SnapshotError("a snapshot holds keys and values of one shape, but this model's layers differ")
     layers = sum(len(spec.layers) for spec in specs)
-    return Shape(layers, specs[0].kv_heads, specs[0].head_dim, cache.params.hidden_size)
+    return Shape(layers, specs[0].kv_heads, specs[0].head_dim, cache.params.hidden_size, specs[0].cache_type)
 
 
 def _pages(cache: KVCacheManager, limit: float) -> Iterator[_Page]:
@@ -81,9 +81,9 @@ def dump(cache: KVCacheManager, path: Path, fingerprint: str, max_position: int 
             tensors[name][page.rows] = cache.scores[field][first : first + size]
         for group, number in page.numbers.items():
             if group.spec.layers:
-                for name, stored in (("keys", group.keys), ("values", group.values)):
+                for name, stored in group.views.items():
                     snapshot.put(name, page.rows, group.spec.layers, stored[number, :, :, :size].transpose(2, 0, 1, 3))
-    snapshot.write(path, fingerprint)
+    snapshot.write(path, fingerprint, shape.cache_type)
     return count
 
 
@@ -138,7 +138,7 @@ def _fill(cache: KVCacheManager, sequence: CachedSequence, snapshot: Snapshot, p
         if not snapshot.has(rows, layers):
             group.free(table, len(table) - 1)
         elif layers:
-            for name, stored in (("keys", group.keys), ("values", group.values)):
+            for name, stored in group.views.items():
                 stored[table[-1], :, :, within] = snapshot.get(name, rows, layers).transpose(1, 2, 0, 3)
     tensors = snapshot.tensors
     cache.commit(sequence, tensors["tokens"][rows].tolist(), tensors["hidden"][rows])

@@ -7,16 +7,20 @@ from typing import NamedTuple
 
 import numpy as np
 import xxhash
+from numpy.typing import DTypeLike
 from safetensors import SafetensorError, safe_open
 from safetensors.numpy import save_file
 
 from kvcache.errors import SnapshotError
 from kvcache.params import TOP_SCORES
+from kvcache.types import BLOCK, CACHE_TYPES
 
 FORMAT = "max-pipelines-cache"
 _WHOLE_VERSION = "1"
 _SPARSE_VERSION = "2"
 """Written only if some layer lacks the keys of some position, which version 1 cannot say."""
+_TYPED_VERSION = "3"
+"""Written only if keys and values are not float32. It may be whole or sparse."""
 SCORE_FIELDS = {
     "token": "next_tokens",
     "logprob": "next_logprobs",
@@ -31,22 +35,27 @@ class Shape(NamedTuple):
     kv_heads: int
     head_dim: int
     hidden_size: int
+    cache_type: str
 
 
-def _tensor_types(shape: Shape, count: int, entries: int | None) -> dict[str, tuple[type, tuple[int, ...]]]:
+def _tensor_types(shape: Shape, count: int, entries: int | None) -> dict[str, tuple[DTypeLike, tuple[int, ...]]]:
     """With `entries`, the number of pairs of a position and a layer that have keys, those of the sparse version."""
     leading = (count, shape.layers) if entries is None else (entries,)
-    types: dict[str, tuple[type, tuple[int, ...]]] = {
+    cache_type = CACHE_TYPES[shape.cache_type]
+    types: dict[str, tuple[DTypeLike, tuple[int, ...]]] = {
         "tokens": (np.int32, (count,)),
         "parents": (np.int32, (count,)),
-        "keys": (np.float32, (*leading, shape.kv_heads, shape.head_dim)),
-        "values": (np.float32, (*leading, shape.kv_heads, shape.head_dim)),
+        "keys": (cache_type.numbers, (*leading, shape.kv_heads, shape.head_dim)),
+        "values": (cache_type.numbers, (*leading, shape.kv_heads, shape.head_dim)),
         "hidden": (np.float32, (count, shape.hidden_size)),
         "next_tokens": (np.int32, (count,)),
         "next_logprobs": (np.float32, (count,)),
         "top_ids": (np.int32, (count, TOP_SCORES)),
         "top_logprobs": (np.float32, (count, TOP_SCORES)),
     }
+    if cache_type.scaled:
+        blocks = math.ceil(shape.head_dim / BLOCK)
+        types["key_scales"] = types["value_scales"] = (np.float16, (*leading, shape.kv_heads, blocks))
     if entries is not None:
         types["kept"] = (np.int32, (count, shape.layers))
     return types
@@ -84,15 +93,17 @@ class Snapshot:
             metadata = file.metadata()
             sizes = {name: tuple(file.get_slice(name).get_shape()) for name in file.offset_keys()}
         version = metadata.get("version")
-        if version not in (_WHOLE_VERSION, _SPARSE_VERSION):
-            raise SnapshotError(f"{path} has format version {version}; this release reads up to {_SPARSE_VERSION}")
+        if version not in (_WHOLE_VERSION, _SPARSE_VERSION, _TYPED_VERSION):
+            raise SnapshotError(f"{path} has format version {version}; this release reads up to {_TYPED_VERSION}")
         if metadata.get("fingerprint") not in fingerprints:
             raise SnapshotError(f"{path} was saved under other weights, another encoding or another config")
+        if (saved := metadata.get("cache_type", "float32")) != shape.cache_type:
+            raise SnapshotError(f"{path} holds a {saved} cache, not {shape.cache_type}; give --kv-cache-dtype {saved}")
 
-        entries = math.prod(sizes.get("keys", ())[:1]) if version == _SPARSE_VERSION else None
+        entries = math.prod(sizes.get("keys", ())[:1]) if "kept" in sizes else None
         types = _tensor_types(shape, math.prod(sizes.get("tokens", ())), entries)
         memory = np.memmap(path, np.uint8, "r").data
-        start = len(memory) - 4 * sum(map(math.prod, sizes.values()))
+        start = len(memory) - sum(np.dtype(kind).itemsize * math.prod(size) for kind, size in types.values())
         if sizes != {name: size for name, (_, size) in types.items()} or start < 0:
             raise SnapshotError(f"{path} is damaged: its tensors are not those of this model's cache")
         tensors: dict[str, np.ndarray] = {}
@@ -107,9 +118,11 @@ class Snapshot:
             raise SnapshotError(f"{path} is damaged: it does not match its checksum")
         return cls(tensors)
 
-    def write(self, path: Path, fingerprint: str) -> None:
+    def write(self, path: Path, fingerprint: str, cache_type: str) -> None:
         version = _WHOLE_VERSION if self._entries is None else _SPARSE_VERSION
         metadata = {"format": FORMAT, "version": version, "fingerprint": fingerprint, "xxh3": _checksum(self.tensors)}
+        if cache_type != "float32":
+            metadata |= {"version": _TYPED_VERSION, "cache_type": cache_type}
         try:
             save_file(self.tensors, path, metadata)
         except SafetensorError as error:
@@ -120,7 +133,7 @@ class Snapshot:
         return self._entries is None or bool(self.tensors["kept"][rows][:, list(layers)].all())
 
     def get(self, name: str, rows: Rows, layers: tuple[int, ...]) -> np.ndarray:
-        """The keys or the values, as [rows, layers, heads, dim]."""
+        """The keys, the values or their scales, as [rows, layers, heads, dim]."""
         if self._entries is None:
             return self.tensors[name][rows][:, _index(layers)]
         return self.tensors[name][self._entries[rows][:, _index(layers)]]

@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from typing import Any, Literal
 
 from architectures.weights.types import WEIGHT_TYPES
+from kvcache.types import CACHE_TYPES
 from pipelines.checks import PathLike
 from pipelines.declarations import (
     ByToken,
@@ -74,6 +75,9 @@ class LoadOptions(Options):
         Whole(1, 65536), "Sequences run together.", default=64, flags="--max-batch-size --max-cache-batch-size"
     )
     kv_cache_tokens: int | None = option(Whole(1), "Size of the page pool. [default: bounded by free memory]")
+    kv_cache_dtype: str = option(
+        Choice(tuple(CACHE_TYPES)), "How keys and values are kept; smaller is faster in long texts.", default="float32"
+    )
     prefix_cache: bool = option(Switch(), "Reuse the pages of earlier prompts.", default=True)
     cache_strategy: Literal["continuous", "naive"] | None = option(
         Choice(("continuous", "naive")), "Paged with our kernels (the default), or padded on stock ops.", in_bundle=True

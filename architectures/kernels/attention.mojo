@@ -8,9 +8,11 @@ exactly zero: a query's bits depend neither on the queries beside it nor on whic
 from std.math import align_down, ceildiv, fma, iota
 
 from .activations import soft_cap
+from .cache_types import CACHE_TYPES, PAGE, Stored, block_bytes
 from .common import FEW_REGISTERS, FloatPtr, Floats, LOWEST, W, exp_nonpositive, on_stack
 from .common import prefetch_l2, prefetch_once, store_up_to, tile_height
-from .pages import Heads, MAX_DIM, PAGE, Pages, QUERY
+from .formats import BLOCK
+from .pages import Heads, MAX_DIM, Pages, QUERY
 
 comptime TILE_ROWS = 6 if FEW_REGISTERS else 8
 """Queries in a full tile: two accumulators each, with registers left for the operands."""
@@ -42,31 +44,33 @@ struct Queries(ImplicitlyCopyable):
 
 @no_inline
 def _multiply_add[
-    once: Bool
-](target: FloatPtr, left: FloatPtr, right: FloatPtr, stride: Int, depth: Int, height: Int, adds: Bool, ahead: Int):
-    """For `height` records, `target[:2 * W] (+)= left[:depth] @ right[:depth, :2 * W]`.
+    dtype: DType, are_keys: Bool, //, once: Bool
+](target: FloatPtr, left: FloatPtr, right: Stored[dtype, are_keys], column: Int, depth: Int, height: Int, ahead: Int):
+    """For `height` records, `target[:2 * W] = left[:depth] @ right[:depth, column : column + 2 * W]`.
 
-    Meanwhile it fetches as much from the address `ahead`, which may be read only `once`.
+    For values, it is added to the target. Meanwhile it fetches as much from `ahead`, which may be read only `once`.
     """
+    comptime PACE = ceildiv(2 * W * block_bytes(dtype), BLOCK)
     comptime for shape in range(4):
         comptime ROWS = TILE_ROWS if shape == 3 else 1 << shape
         if height == ROWS:
             var acc = Array[Floats, 2 * ROWS](fill=Floats(0))
-            if adds:
+            comptime if not are_keys:
                 comptime for i in range(2 * ROWS):
                     acc[i] = target.unsafe_load[width=W](i // 2 * _RECORD + i % 2 * W)
-            for i in range(depth):
-                comptime for line in range(ceildiv(W, 8)):
-                    comptime if once:
-                        prefetch_once(ahead + i * 8 * W + line * 64)
-                    else:
-                        prefetch_l2(ahead + i * 8 * W + line * 64)
-                var low = right.unsafe_load[width=W](i * stride)
-                var high = right.unsafe_load[width=W](i * stride + W)
-                comptime for r in range(ROWS):
-                    var value = Floats(left[unsafe_offset=r * _RECORD + i])
-                    acc[2 * r] = fma(value, low, acc[2 * r])
-                    acc[2 * r + 1] = fma(value, high, acc[2 * r + 1])
+            for first in range(0, depth, BLOCK):
+                for i in range(min(BLOCK, depth - first)):
+                    comptime for line in range(0, PACE, 64):
+                        comptime if once:
+                            prefetch_once(ahead + (first + i) * PACE + line)
+                        else:
+                            prefetch_l2(ahead + (first + i) * PACE + line)
+                    var low = right.load(first, i, column)
+                    var high = right.load(first, i, column + W)
+                    comptime for r in range(ROWS):
+                        var value = Floats(left[unsafe_offset=r * _RECORD + first + i])
+                        acc[2 * r] = fma(value, low, acc[2 * r])
+                        acc[2 * r + 1] = fma(value, high, acc[2 * r + 1])
             comptime for i in range(2 * ROWS):
                 target.unsafe_store(i // 2 * _RECORD + i % 2 * W, acc[i])
 
@@ -133,10 +137,11 @@ struct Attention(ImplicitlyCopyable):
                 for q in range(0, count, TILE_ROWS):
                     var tile = records.unsafe_offset(q * _RECORD)
                     var live = min(TILE_ROWS, count - q)
-                    if once:
-                        self._span[True](tile, sequence, kv_head, queries.first + q, live, span)
-                    else:
-                        self._span[False](tile, sequence, kv_head, queries.first + q, live, span)
+                    comptime for dtype in CACHE_TYPES:
+                        if self.pages.hold[dtype]() and once:
+                            self._span[dtype, True](tile, sequence, kv_head, queries.first + q, live, span)
+                        elif self.pages.hold[dtype]():
+                            self._span[dtype, False](tile, sequence, kv_head, queries.first + q, live, span)
             self.merge(sums, records, _RECORD, count)
 
     @always_inline
@@ -173,43 +178,43 @@ struct Attention(ImplicitlyCopyable):
                 var value = sums.unsafe_load[width=W](q * SUMS + i) * share
                 store_up_to(self.result.unsafe_offset(head * dim + i), value, dim - i)
 
-    @always_inline
-    def _span[once: Bool](self, tile: FloatPtr, sequence: Int, kv_head: Int, first: Int, count: Int, span: Int):
+    @no_inline
+    def _span[
+        dtype: DType, once: Bool
+    ](self, tile: FloatPtr, sequence: Int, kv_head: Int, first: Int, count: Int, span: Int):
         """Folds the keys and values of one span into a tile of queries."""
         var start = max(span, align_down(self._first_key(self._position(sequence, first)), PAGE))
         var last_key = self._end_key(sequence, self._position(sequence, first + count - 1)) - 1
         var end = min(span + SPAN, last_key + 1)
         if start >= end:
             return
+        comptime BYTES = block_bytes(dtype)
         var height = tile_height[TILE_ROWS](count)
         var dim = self.heads.dim
         var width = self.pages.width
         var queries = tile.unsafe_offset(_QUERY)
         # Each page of keys or values fetches the one that is read next.
         for page in range(start, end, PAGE):
-            var keys = self.pages.keys(sequence, kv_head, page)
+            var keys = Stored[dtype, True](self.pages.keys(sequence, kv_head, page), width)
             var next = self.pages.values(sequence, kv_head, start)
             if page + PAGE < end:
                 next = self.pages.keys(sequence, kv_head, page + PAGE)
             for i in range(0, PAGE, 2 * W):
                 var scores = tile.unsafe_offset(_SCORES + page - span + i)
-                var ahead = Int(next.unsafe_offset(i * dim))
-                _multiply_add[once](scores, queries, keys.unsafe_offset(i), PAGE, dim, height, False, ahead)
+                _multiply_add[once](scores, queries, keys, i, dim, height, Int(next) + i * dim * BYTES // BLOCK)
         for q in range(count):
             var head = kv_head * self.group + (first + q) % self.group
             var position = self._position(sequence, first + q)
             self._softmax(tile.unsafe_offset(q * _RECORD), sequence, head, position, span, start, end)
         for page in range(start, end, PAGE):
-            var values = self.pages.values(sequence, kv_head, page)
+            var values = Stored[dtype, False](self.pages.values(sequence, kv_head, page), width)
             var next = self.pages.keys(sequence, kv_head, min(page + PAGE, last_key))
             if page + PAGE < end:
-                next = next.unsafe_offset(PAGE * width)
+                next = next.unsafe_offset(self.pages.size)
             var depth = min(PAGE, end - page)
             var weights = tile.unsafe_offset(_SCORES + page - span)
             for i in range(0, dim, 2 * W):
-                var mixed = tile.unsafe_offset(i)
-                var ahead = Int(next.unsafe_offset(i * PAGE))
-                _multiply_add[once](mixed, weights, values.unsafe_offset(i), width, depth, height, True, ahead)
+                _multiply_add[once](tile.unsafe_offset(i), weights, values, i, depth, height, Int(next) + i * BYTES)
 
     @no_inline
     def _softmax(self, record: FloatPtr, sequence: Int, head: Int, position: Int, span: Int, start: Int, end: Int):

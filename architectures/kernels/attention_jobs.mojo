@@ -124,7 +124,7 @@ struct AttentionOp:
         biased: Bool,
     ](
         result: OutputTensor[dtype=DType.float32, rank=2, ...],
-        pool: MutableInputTensor[dtype=DType.float32, rank=5, ...],
+        pool: MutableInputTensor[dtype=DType.uint8, rank=5, ...],
         rows: InputTensor[dtype=DType.float32, rank=2, ...],
         offsets: InputTensor[dtype=DType.int32, rank=1, ...],
         lengths: InputTensor[dtype=DType.int32, rank=1, ...],
@@ -135,7 +135,7 @@ struct AttentionOp:
         layer: InputTensor[dtype=DType.int32, rank=1, ...],
         threads: InputTensor[dtype=DType.int64, rank=1, ...],
     ):
-        var pages = Pages(pool, table, Int(layer[0]))
+        var pages = Pages(pool, table, Int(layer[0]), dim)
         var heads = Heads(
             raw[DType.float32](rows.unsafe_ptr()),
             rows.dim_size(1),

@@ -1,15 +1,18 @@
 """One layer's view of the paged cache, and writing keys and values into it.
 
-The pool is [page, layer, kv head, key or value, PAGE * width], where `width` is the head size
-rounded up to 32. Keys lie as [width, PAGE] and values as [PAGE, width]: both of attention's matmuls
-then run along vectors of outputs, and no sum crosses lanes.
+The pool is [page, layer, kv head, key or value, bytes]. Those bytes hold PAGE * width numbers, where `width` is the
+head size rounded up to 32. Their count tells which type of `cache_types.mojo` they have, so none is compiled in.
 """
 
 import extensibility
 from extensibility import InputTensor
 from extensibility import _MutableInputTensor as MutableInputTensor
+from std.benchmark import keep
+from std.math import align_up
 
-from .common import FloatPtr, IntPtr, copy, prefetch_l2, prefetch_l1, on_stack, raw
+from .cache_types import CACHE_TYPES, PAGE, Stored, block_bytes
+from .common import BytePtr, FloatPtr, IntPtr, copy, prefetch_l2, prefetch_l1, on_stack, raw
+from .formats import BLOCK
 from .threads import ThreadPool, Jobs
 from .norm import NO_NORM, Norm
 from .rope import rotate
@@ -17,49 +20,64 @@ from .rope import rotate
 comptime QUERY = 0
 comptime KEY = 1
 comptime VALUE = 2
-comptime PAGE = 32
 comptime MAX_DIM = 512
 
 
 @fieldwise_init
 struct Pages(ImplicitlyCopyable):
-    var layer: FloatPtr  # This layer's part of page 0
+    var layer: BytePtr  # This layer's part of page 0
     var page_stride: Int
     var kv_heads: Int
     var width: Int
+    var size: Int  # Bytes of a head's keys in a page
     var table: IntPtr  # [sequences, table_width]
     var table_width: Int
 
     @always_inline
     def __init__(
         out self,
-        pool: MutableInputTensor[dtype=DType.float32, rank=5, ...],
+        pool: MutableInputTensor[dtype=DType.uint8, rank=5, ...],
         table: InputTensor[dtype=DType.int32, rank=2, ...],
         layer: Int,
+        dim: Int,
     ):
         var layer_size = pool.dim_size(2) * 2 * pool.dim_size(4)
-        self.layer = raw[DType.float32](pool.unsafe_ptr()).unsafe_offset(layer * layer_size)
+        self.layer = raw[DType.uint8](pool.unsafe_ptr()).unsafe_offset(layer * layer_size)
         self.page_stride = pool.dim_size(1) * layer_size
         self.kv_heads = pool.dim_size(2)
-        self.width = pool.dim_size(4) // PAGE
+        self.width = align_up(dim, BLOCK)
+        self.size = pool.dim_size(4)
         self.table = raw[DType.int32](table.unsafe_ptr())
         self.table_width = table.dim_size(1)
 
     @always_inline
-    def keys(self, sequence: Int, head: Int, position: Int) -> FloatPtr:
-        """The keys of the page that holds this position."""
-        var page = Int(self.table[unsafe_offset=sequence * self.table_width + (position >> 5)])
-        return self.layer.unsafe_offset(page * self.page_stride + head * 2 * PAGE * self.width)
+    def hold[dtype: DType](self) -> Bool:
+        comptime BYTES = block_bytes(dtype)
+        return self.size == self.width * BYTES
 
     @always_inline
-    def values(self, sequence: Int, head: Int, position: Int) -> FloatPtr:
-        return self.keys(sequence, head, position).unsafe_offset(PAGE * self.width)
+    def keys(self, sequence: Int, head: Int, position: Int) -> BytePtr:
+        """The keys of the page that holds this position."""
+        var page = Int(self.table[unsafe_offset=sequence * self.table_width + (position >> 5)])
+        return self.layer.unsafe_offset(page * self.page_stride + head * 2 * self.size)
+
+    @always_inline
+    def values(self, sequence: Int, head: Int, position: Int) -> BytePtr:
+        return self.keys(sequence, head, position).unsafe_offset(self.size)
 
     @always_inline
     def prefetch_keys(self, sequence: Int, head: Int, position: Int):
-        var keys = self.keys(sequence, head, position)
-        for i in range(0, PAGE * self.width, 16):
-            prefetch_l2(Int(keys.unsafe_offset(i)))
+        var keys = Int(self.keys(sequence, head, position))
+        for address in range(keys, keys + self.size, 64):
+            prefetch_l2(address)
+
+    @no_inline
+    def store(self, sequence: Int, head: Int, position: Int, key: FloatPtr, value: FloatPtr):
+        var slot = position & (PAGE - 1)
+        comptime for dtype in CACHE_TYPES:
+            if self.hold[dtype]():
+                Stored[dtype, True](self.keys(sequence, head, position), self.width).store(slot, key)
+                Stored[dtype, False](self.values(sequence, head, position), self.width).store(slot, value)
 
 
 @fieldwise_init
@@ -115,22 +133,23 @@ struct Heads(ImplicitlyCopyable):
     @no_inline
     def store(self, pages: Pages, sequence: Int, head: Int, part: Int = 0, parts: Int = 1):
         """Writes one head's keys and values, for one of `parts` equal parts of a sequence's rows."""
-        var key = on_stack[DType.float32, MAX_DIM]()
+        var key = on_stack[DType.float32, 2 * MAX_DIM]()
+        var value = key.unsafe_offset(MAX_DIM)
+        for d in range(self.dim, pages.width):
+            key[unsafe_offset=d] = 0
+            value[unsafe_offset=d] = 0
         var count = self.count(sequence)
         var value_column = self.row_size - (pages.kv_heads - head) * self.dim
         var first = count * part // parts
         for i in range(first, count * (part + 1) // parts):
             var row = self.first_row(sequence) + i
             var position = self.length(sequence) - count + i
-            var slot = position & (PAGE - 1)
-            if i == first or slot == 0:
+            if i == first or position % PAGE == 0:
                 pages.prefetch_keys(sequence, head, position)
             self.read(key, row, self.key_column + head * self.dim, KEY)
-            var keys = pages.keys(sequence, head, position)
-            for d in range(self.dim):
-                keys[unsafe_offset=d * PAGE + slot] = key[unsafe_offset=d]
-            var value = pages.values(sequence, head, position).unsafe_offset(slot * pages.width)
             self.read(value, row, value_column, VALUE)
+            pages.store(sequence, head, position, key, value)
+        keep(key)
 
     def store_all(self, pages: Pages, sequences: Int, threads: ThreadPool):
         var parts = threads.size if sequences < threads.size else 1
@@ -160,7 +179,7 @@ struct StoreOp:
     def execute[
         dim: Int
     ](
-        pool: MutableInputTensor[dtype=DType.float32, rank=5, ...],
+        pool: MutableInputTensor[dtype=DType.uint8, rank=5, ...],
         rows: InputTensor[dtype=DType.float32, rank=2, ...],
         offsets: InputTensor[dtype=DType.int32, rank=1, ...],
         lengths: InputTensor[dtype=DType.int32, rank=1, ...],
@@ -181,4 +200,4 @@ struct StoreOp:
             0,
             Norm(NO_NORM, source, 0),
             False,
-        ).store_all(Pages(pool, table, Int(layer[0])), lengths.dim_size(0), ThreadPool(threads))
+        ).store_all(Pages(pool, table, Int(layer[0]), dim), lengths.dim_size(0), ThreadPool(threads))

@@ -142,7 +142,7 @@ def _check_strategy(strategy: Strategy, options: LoadOptions, dtypes: Iterable[s
     if quantized and not strategy.uses_kernels:
         raise OptionError("quantization_encoding", f"{quantized[0]} needs the continuous cache strategy, on the CPU")
     for name, reason in strategy.refused_options.items():
-        if getattr(options, name):
+        if getattr(options, name) != getattr(LoadOptions, name):
             raise OptionError(name, reason)
 
 

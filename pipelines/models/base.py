@@ -52,7 +52,7 @@ class PipelineModel:
         self.options = options
         self.config = bundle.plan.config
         self.strategy = bundle.plan.strategy
-        self.kv_params = bundle.plan.body.cache.params
+        self.kv_params = bundle.plan.body.cache.params.with_cache_type(options.kv_cache_dtype)
         self.allowance = allowance
         self.long_context = 0 < self.config.short_positions < (options.max_length or 0)
         """Long RoPE is chosen once for all sequences, so that no score depends on the tokens after it."""

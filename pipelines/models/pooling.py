@@ -46,8 +46,9 @@ def encode(model: PipelineModel, batcher: Batcher, segments: Sequence[Segment]) 
 class PoolingModel(PipelineModel):
     def __init__(self, bundle: Bundle, options: LoadOptions, allowance: Allowance) -> None:
         super().__init__(bundle, options, allowance)
-        generating = ("max_source_length", "kv_cache_tokens", "prefix_cache", "max_num_steps", "speculate")
-        self.refuse_options("which does not generate", *generating, "chat_template", "chat_template_kwargs")
+        of_the_cache = ("kv_cache_tokens", "kv_cache_dtype", "prefix_cache")
+        of_replies = ("max_source_length", "max_num_steps", "speculate", "chat_template", "chat_template_kwargs")
+        self.refuse_options("which does not generate", *of_the_cache, *of_replies)
         self.max_length = self.length_limit("max_length", options.max_length, bundle.contents.token_limit)
         self.max_batch_size = options.max_batch_size
         self.load_model()

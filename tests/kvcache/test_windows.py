@@ -31,7 +31,7 @@ def test_pages_behind_the_window_are_freed_and_never_read(folder):
     sequence.forward(IDS[:-2])
     sequence.forward(IDS[-2:-1])
     assert (primary.pool.in_use, windowed.pool.in_use <= 2) == (22, True)
-    windowed.storage[[page for page in range(windowed.pool.size) if not windowed.pool.users(page)]] = np.nan
+    windowed.storage[[page for page in range(windowed.pool.size) if not windowed.pool.users(page)]] = 255  # NaN
     reference.assert_close(sequence.forward(IDS[-1:]).logits, reference.logits(folder, IDS)[-1:])
 
 

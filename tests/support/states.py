@@ -35,7 +35,7 @@ def expected(body, tokens):
 def read_keys(group, table, start, end):
     assert FREED not in table[start // PAGE_SIZE : (end - 1) // PAGE_SIZE + 1]
     positions = np.arange(start, end)
-    return group.keys[np.array(table)[positions // PAGE_SIZE], 0, 0, positions % PAGE_SIZE, 0].astype(int).tolist()
+    return group.views["keys"][np.array(table)[positions // PAGE_SIZE], 0, 0, positions % PAGE_SIZE, 0].astype(int).tolist()
 
 
 def run_token(cache, tables, position, token):
@@ -45,7 +45,7 @@ def run_token(cache, tables, position, token):
         if not spec.layers:
             continue
         if isinstance(group, PageGroup):
-            group.keys[table[position // PAGE_SIZE], 0, 0, position % PAGE_SIZE] = token
+            group.views["keys"][table[position // PAGE_SIZE], 0, 0, position % PAGE_SIZE] = token
             seen += read_keys(group, table, max(position + 1 - spec.window, 0) if spec.window else 0, position + 1)
         else:
             group.storage[table[0]] = _folded(group.storage[table[0]].item(), token)

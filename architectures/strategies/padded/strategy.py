@@ -24,6 +24,7 @@ class PaddedStrategy(Strategy):
     refused_options: ClassVar = {
         "threads": "applies only to the continuous cache strategy; stock ops use every core",
         "speculate": "applies only to the continuous cache strategy, where it is exact",
+        "kv_cache_dtype": "applies only to the continuous cache strategy; naive keeps float32",
     }
 
     def inputs(self, graph: str, body: Body) -> dict[str, Input]:

@@ -44,7 +44,8 @@ class PagedStrategy(Strategy):
         for number, group in enumerate(body.cache.params.groups):
             if not group.layers:
                 continue
-            inputs[f"pool.{number}"] = Input(group.dtype, (f"units{number}", *group.shape), mutable=True)
+            shape = (f"units{number}", *group.shape[:-1], f"bytes{number}")  # The cache's type is not compiled in.
+            inputs[f"pool.{number}"] = Input(group.dtype, shape, mutable=True)
             inputs[f"table.{number}"] = Input("int32", ("batch", f"width{number}"))
             if has_source:
                 inputs[f"source_table.{number}"] = Input("int32", ("sources", f"source_width{number}"))
