@@ -28,11 +28,10 @@ engine.InferenceSession(devices=[driver.CPU()]).compile(graph)
 """
 
 
-def _load(size: str = "135M", kind: str | None = None, **options: Any) -> pipelines.LanguageModel:
+def _load(size: str = "135M", kind: str | None = None, draft: str = "none", **options: Any) -> pipelines.LanguageModel:
     """With a `kind`, the very file that llama.cpp reads."""
-    return pipelines.load(
-        llama_cpp.model_file(size, kind) if kind else SMOL.format(size), prefix_cache=False, **options
-    )
+    model = llama_cpp.model_file(size, kind) if kind else SMOL.format(size)
+    return pipelines.load(model, prefix_cache=False, draft=draft, **options)
 
 
 def _decoding(completion: pipelines.Completion) -> float:
@@ -48,7 +47,7 @@ def decode(
 
 def call_tool(*, constrained: bool) -> Measure:
     """Tokens a second within a call's arguments, or in free text."""
-    model, new = pipelines.load(GRANITE, prefix_cache=False), work.LENGTHS["Granite"][1]
+    model, new = pipelines.load(GRANITE, prefix_cache=False, draft="none"), work.LENGTHS["Granite"][1]
     city = {"type": "object", "properties": {"name": {"type": "string"}, "people": {"type": "integer"}}}
     cities = {"type": "array", "items": city | {"required": ["name", "people"]}, "minItems": new}
     tool = {"name": "save", "parameters": {"type": "object", "properties": {"cities": cities}, "required": ["cities"]}}

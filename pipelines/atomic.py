@@ -95,7 +95,7 @@ def staged_folder(target: Path) -> Iterator[Path]:
         staging = folder / "new"
         staging.mkdir()
         yield staging
-        for path in [*staging.iterdir(), staging]:
+        for path in [*staging.rglob("*"), staging]:
             sync(path)
         if target.exists():
             target.rename(folder / "old")

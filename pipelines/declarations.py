@@ -58,6 +58,13 @@ class Text(Kind):
         check_kind(name, value, str, "text")
 
 
+class Name(Text):
+    """A word, a hub id or a path."""
+
+    def check(self, name: str, value: Any) -> None:
+        checked_path(name, value)
+
+
 class Texts(Kind):
     """One text or several."""
 

@@ -16,6 +16,7 @@ from pipelines.declarations import (
     Folder,
     Json,
     JsonObject,
+    Name,
     Number,
     Options,
     Switch,
@@ -31,6 +32,7 @@ DEFAULT_MODEL = "HuggingFaceTB/SmolLM2-360M-Instruct"
 DEFAULT_EMBEDDING_MODEL = "sentence-transformers/all-MiniLM-L6-v2"
 DEFAULT_CLASSIFIER = "distilbert/distilbert-base-uncased-finetuned-sst-2-english"
 ENCODINGS = ("auto", *(name for name, weight_type in WEIGHT_TYPES.items() if weight_type.writable))
+DRAFT_TYPES = ("q4_0", "q8_0")
 MAX_LOGPROBS = 20
 EFFORTS = ("none", "minimal", "low", "medium", "high", "xhigh", "max")
 
@@ -86,6 +88,12 @@ class LoadOptions(Options):
     max_num_steps: int | None = option(Whole(1), "Decode steps between scheduling decisions. [default: 8]")
     speculate: bool = option(
         Switch(), "Guess ahead from the text so far. Same tokens; faster where the reply copies.", default=False
+    )
+    draft: PathLike = option(
+        Name("auto|none|q4_0|q8_0|MODEL"),
+        "What guesses ahead, for the same tokens sooner: a quantized copy, or a smaller model with this vocabulary.",
+        default="auto",
+        in_bundle=True,
     )
     devices: str = option(Text("DEVICE"), "cpu, gpu or gpu:N.", default="cpu", in_bundle=True)
     threads: int | None = option(Whole(1), "[default: the cores that the process may use]")

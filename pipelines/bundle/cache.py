@@ -87,7 +87,7 @@ def record_origin(entry: Path, origin: list[str]) -> None:
     (entry / _ORIGIN).write_text(json.dumps(origin))
 
 
-def _read_origin(entry: Path) -> list[str]:
+def read_origin(entry: Path) -> list[str]:
     try:
         return list(json.loads((entry / _ORIGIN).read_text()))
     except (OSError, ValueError):
@@ -112,7 +112,7 @@ def entries() -> list[Entry]:
             manifest = None
             with contextlib.suppress(PipelinesError):
                 manifest = None if path.suffix else Manifest.read(path)
-            found.append(Entry(path, _size(path), manifest, _read_origin(path)))
+            found.append(Entry(path, _size(path), manifest, read_origin(path)))
     return found
 
 
@@ -128,7 +128,7 @@ def entries_of(model: str) -> list[Entry]:
 
 def remove_outdated(current: Folder) -> None:
     """Removes weights that were packed from earlier states of the same local files: nothing can find them again."""
-    origin = _read_origin(current.path)
+    origin = read_origin(current.path)
     for entry in entries() if origin else ():
         same = entry.origin == origin and entry.manifest and entry.manifest.encoding == current.manifest.encoding
         if same and entry.path != current.path:

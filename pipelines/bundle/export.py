@@ -7,7 +7,7 @@ import msgspec
 
 from pipelines.atomic import check_space, staged_folder
 from pipelines.bundle.folder import Folder
-from pipelines.bundle.manifest import FORMAT_VERSION, MANIFEST, MEF, Manifest
+from pipelines.bundle.manifest import DRAFT, FORMAT_VERSION, MANIFEST, MEF, Manifest
 from pipelines.bundle.resolve import Bundle
 from pipelines.errors import PipelinesError
 
@@ -19,26 +19,38 @@ def check_target(target: Path) -> None:
     if not target.exists() or (target.is_dir() and not any(target.iterdir())):
         return
     try:
-        own = {MANIFEST, *Manifest.read(target).files}
+        manifest = Manifest.read(target)
     except PipelinesError:
         raise PipelinesError(f"{target} exists and is not a bundle; choose a new or empty folder") from None
+    own = {MANIFEST, *manifest.files}
+    if manifest.has_draft:
+        check_target(target / DRAFT)
+        own.add(DRAFT)
     if others := sorted({path.name for path in target.iterdir()} - own):
         raise PipelinesError(f"{target} holds {others[0]}, which is no part of a bundle; choose another folder")
 
 
-def export_bundle(bundle: Bundle, target: Path, *, weights: bool = True) -> None:
+def export_bundle(bundle: Bundle, target: Path, draft: Bundle | None = None, *, weights: bool = True) -> None:
     target = target.expanduser().resolve()
     check_target(target)
+    bundle.graphs  # noqa: B018  # Compiled before anything is written.
+    with staged_folder(target) as staging:
+        _write(bundle, staging, weights=weights, has_draft=draft is not None)
+        if draft:
+            (staging / DRAFT).mkdir()
+            _write(draft, staging / DRAFT, weights=True, has_draft=False)
+        check_target(target)
+
+
+def _write(bundle: Bundle, folder: Path, *, weights: bool, has_draft: bool) -> None:
     graphs = bundle.graphs
     ours = bundle.weights.manifest if weights else bundle.weights.without_contents()
     files = {**ours.files, MEF: graphs.manifest.files[MEF]}
-    with staged_folder(target) as staging:
-        check_space(staging, sum(record.size for record in files.values()))
-        for name in files:
-            shutil.copyfile((graphs if name == MEF else bundle.weights).path / name, staging / name)
-        manifest = msgspec.structs.replace(
-            ours, format_version=FORMAT_VERSION, files=files, graphs=graphs.manifest.graphs
-        )
-        manifest.write(staging)
-        Folder.open(staging, verify=True)
-        check_target(target)
+    check_space(folder, sum(record.size for record in files.values()))
+    for name in files:
+        shutil.copyfile((graphs if name == MEF else bundle.weights).path / name, folder / name)
+    manifest = msgspec.structs.replace(
+        ours, format_version=FORMAT_VERSION, files=files, graphs=graphs.manifest.graphs, has_draft=has_draft
+    )
+    manifest.write(folder)
+    Folder.open(folder, verify=True)

@@ -66,7 +66,9 @@ class Folder:
     def without_contents(self) -> Manifest:
         """What a folder of graphs alone says of them. Dense layers after pooling belong to the checkpoint."""
         tensors = {k: info for k, info in self.manifest.tensors.items() if not k.startswith(f"{HOST_PREFIX}step.")}
-        return msgspec.structs.replace(self.manifest, tensors=tensors, offsets={}, files={}, contents=None)
+        return msgspec.structs.replace(
+            self.manifest, tensors=tensors, offsets={}, files={}, contents=None, has_draft=False
+        )
 
     def map_weights(self) -> dict[str, np.ndarray]:
         """Each tensor's bytes, read from disk only as they are used."""

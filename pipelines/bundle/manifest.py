@@ -11,13 +11,15 @@ from architectures.strategies.base import StrategyName
 from architectures.weights.specs import TensorInfo
 from pipelines.errors import PipelinesError
 
-FORMAT_VERSION = 4
-_READABLE_VERSIONS = (1, 2, 3, 4)
+FORMAT_VERSION = 5
+_READABLE_VERSIONS = (1, 2, 3, 4, 5)
 """Each only adds families, weight types, or fields whose defaults are what the one before it meant."""
 MANIFEST = "manifest.json"
 WEIGHTS = "weights.bin"
 TOKENIZER = "tokenizer.json"
 MEF = "model.mef"
+DRAFT = "draft"
+"""A folder with another bundle, which guesses ahead for this one."""
 
 
 class FileRecord(msgspec.Struct, frozen=True, kw_only=True):
@@ -114,6 +116,7 @@ class Manifest(msgspec.Struct, frozen=True, kw_only=True):
     files: dict[str, FileRecord]
     contents: Contents | None = None
     graphs: Graphs | None = None
+    has_draft: bool = False
 
     def write(self, folder: Path) -> None:
         (folder / MANIFEST).write_bytes(msgspec.json.format(msgspec.json.encode(self), indent=1) + b"\n")

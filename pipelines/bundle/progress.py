@@ -3,6 +3,7 @@
 import contextlib
 import logging
 import sys
+import threading
 import time
 from collections.abc import Iterator
 
@@ -11,9 +12,9 @@ _log = logging.getLogger("pipelines")
 
 @contextlib.contextmanager
 def working(what: str) -> Iterator[None]:
-    """A spinner with a clock on a terminal; elsewhere, a line in the log."""
+    """A spinner with a clock on a terminal; elsewhere, and for work beside that, a line in the log."""
     began = time.perf_counter()
-    if sys.stderr.isatty():
+    if sys.stderr.isatty() and threading.current_thread() is threading.main_thread():
         from rich.console import Console
         from rich.progress import Progress, SpinnerColumn, TextColumn, TimeElapsedColumn
 

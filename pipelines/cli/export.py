@@ -33,4 +33,5 @@ def command(model: str | None, output: Path, no_weights: bool, target: str | Non
     from pipelines.machine import human_size
 
     export(model, output, weights=not no_weights, target=target, **given)
-    note(f"Wrote {output} ({human_size(sum(path.stat().st_size for path in output.expanduser().iterdir()))}).")
+    size = sum(path.stat().st_size for path in output.expanduser().rglob("*"))
+    note(f"Wrote {output} ({human_size(size)}).")

@@ -96,9 +96,13 @@ class _Run:
         line = f"{prompt}, {self._generated} generated in {ended - self._began:.2f} s"
         if self._requests == 1 and self._generated > 1 and self._streams_tokens(first, ended):
             speeds = (self._prompt_tokens / (first - self._began), (self._generated - 1) / (ended - first))
-            note(f"{line}: prefill {speeds[0]:.0f} tokens/s, decode {speeds[1]:.0f} tokens/s")
+            line += f": prefill {speeds[0]:.0f} tokens/s, decode {speeds[1]:.0f} tokens/s"
         else:
-            note(f"{line}: {self._generated / (ended - self._began):.0f} generated tokens/s")
+            line += f": {self._generated / (ended - self._began):.0f} generated tokens/s"
+        counts = self._hosted.statistics()
+        if counts.guessed_tokens:
+            line += f"; {counts.accepted_tokens} of {counts.guessed_tokens} guesses held"
+        note(line)
 
     def _streams_tokens(self, first: float, ended: float) -> bool:
         """Beam search gives all its tokens at once, so it has no decode speed of its own."""

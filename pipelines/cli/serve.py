@@ -92,7 +92,10 @@ def _serve_replicas(
     """Every replica opens one exported bundle, so none compiles."""
     from pipelines.atomic import workspace
     from pipelines.bundle.cache import cache_root
+    from pipelines.bundle.drafts import find_draft
     from pipelines.bundle.export import export_bundle
+    from pipelines.bundle.manifest import WEIGHTS
+    from pipelines.machine import available_memory
     from pipelines.serve.replicas import run_replicas
 
     with contextlib.ExitStack() as stack:
@@ -104,7 +107,11 @@ def _serve_replicas(
                 )
             path = stack.enter_context(workspace(cache_root() / "replicas")) / "bundle"
         if path is not None:
-            export_bundle(bundle, Path(path))
+            # Replicas on one machine share the memory of the weights. A bundle that is kept gets no draft unasked.
+            spare = available_memory() - bundle.weights.manifest.files[WEIGHTS].size
+            draft = find_draft(bundle, options, None if options.save_to_serialized_model_path else spare)
+            export_bundle(bundle, Path(path), draft)
+            options = replace(options, draft="auto")
         running = replace(
             options,
             revision=None,

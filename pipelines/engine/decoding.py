@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING
 from kvcache.manager import KVCacheManager
 from pipelines.engine.beams import BeamSearch
 from pipelines.engine.request import Request
-from pipelines.engine.sampling import Sampler
+from pipelines.engine.sampling import Guesser, Sampler
 from pipelines.engine.speculation import Speculator
 from pipelines.models.context import TextContext
 from pipelines.models.logprobs import HeadOutputs
@@ -45,10 +45,12 @@ class Decoding(ABC):
 
 
 class SingleDecoding(Decoding):
-    def __init__(self, request: Request, cache: KVCacheManager, speculator: Speculator | None) -> None:
+    def __init__(self, request: Request, cache: KVCacheManager, *, speculate: bool) -> None:
         super().__init__(request, cache)
         self._sampler = Sampler(request.sampling)
-        self._speculator = speculator
+        self._speculate = speculate
+        self._speculator = Speculator()
+        self._looked_up = False  # Whether the draft in flight is the speculator's
 
     @property
     def grammar(self) -> "Grammar | None":
@@ -69,12 +71,26 @@ class SingleDecoding(Decoding):
             gained += 1
             if token != guess or self._sampling.ends(token):
                 break
-        if self._speculator:
-            if draft:
-                self._speculator.review(len(draft), gained - 1)
-            left = self._sampling.max_new_tokens - context.generated
-            context.draft = self._speculator.guess(context.tokens, max(left - 1, 0))
+        if draft and self._looked_up:
+            self._speculator.review(len(draft), gained - 1)
+        self._looked_up = False
+        if self._speculate:
+            context.draft = self.look_up()
         return gained
+
+    @property
+    def longest_guess(self) -> int:
+        """The check gives one more token than was guessed."""
+        return max(self._sampling.max_new_tokens - self.contexts[0].generated - 1, 0)
+
+    def look_up(self) -> list[int]:
+        """A draft from the text so far, if it repeats."""
+        found = self._speculator.guess(self.contexts[0].tokens, self.longest_guess)
+        self._looked_up = bool(found)
+        return found
+
+    def guesser(self) -> Guesser:
+        return self._sampler.guesser()
 
 
 class BeamDecoding(Decoding):
@@ -111,4 +127,4 @@ class BeamDecoding(Decoding):
 def decoding_for(request: Request, cache: KVCacheManager, *, speculate: bool) -> Decoding:
     if request.sampling.num_beams > 1 and request.sampling.max_new_tokens > 0:
         return BeamDecoding(request, cache)
-    return SingleDecoding(request, cache, Speculator() if speculate else None)
+    return SingleDecoding(request, cache, speculate=speculate)

@@ -4,6 +4,7 @@ import time
 from collections.abc import Hashable, Mapping, Sequence
 
 from architectures.strategies.base import ModelInputs
+from pipelines.engine.drafting import Drafter
 from pipelines.engine.events import End, Error, Event, Vector, is_last
 from pipelines.engine.job import Feed, Job
 from pipelines.engine.request import AnyRequest, PoolingRequest, Request
@@ -12,6 +13,7 @@ from pipelines.engine.scheduler import Batch, Scheduler
 from pipelines.engine.transcript import check_finite
 from pipelines.models.context import TextContext
 from pipelines.models.decoder import DecoderModel, Seq2SeqModel
+from pipelines.models.drafts import Draft
 from pipelines.models.logprobs import HeadOutputs
 
 DEFAULT_STEPS = 8
@@ -22,8 +24,10 @@ _LONGEST_RUN = 0.1
 class Engine:
     """For one thread at a time."""
 
-    def __init__(self, model: DecoderModel) -> None:
+    def __init__(self, model: DecoderModel, draft: Draft | None = None) -> None:
         self.model = model
+        self.guessed_tokens = self.accepted_tokens = 0
+        self._drafter = Drafter(draft, looks_up=not model.options.speculate) if draft else None
         self.scheduler = Scheduler(model.max_batch_size, model.options.max_num_steps or DEFAULT_STEPS)
         self._jobs: dict[AnyRequest, Job] = {}
         self._pooled: dict[Job, PoolingRequest] = {}
@@ -49,6 +53,7 @@ class Engine:
         jobs = list(batch.feeds)
         self._encode_sources(jobs)
         if any(any(feed.counts) for feed in batch.feeds.values()):
+            self._guess(batch)
             self._run(batch)
         else:
             self._write(jobs)
@@ -65,6 +70,16 @@ class Engine:
         if unencoded:
             assert isinstance(self.model, Seq2SeqModel)
             self.model.encode(list(unencoded), list(unencoded.values()))
+
+    def _guess(self, batch: Batch) -> None:
+        """Beside a prompt or beams, a pass is bound by arithmetic, and more rows would only lengthen it."""
+        if not self._drafter or not all(job.is_decoding(feed) for job, feed in batch.feeds.items()):
+            return
+        self._drafter.guess(list(batch.feeds))
+        for job in batch.feeds:
+            if draft := job.decoding.contexts[0].draft:
+                batch.feeds[job] = Feed([1 + len(draft)], cost=0, complete=True)
+                batch.steps = 1
 
     def _run(self, batch: Batch) -> None:
         contexts: list[TextContext] = []
@@ -128,7 +143,10 @@ class Engine:
                 end += count
                 if chooses:
                     head_rows += range(end - 1 - len(context.draft), end)
+        began = time.perf_counter()
         head = self.model.extend(inputs, head_rows).head
+        if self._drafter and len(head_rows) == end:
+            self._drafter.note_pass(end, time.perf_counter() - began)
         for context in fed:
             if not context.generated:  # Other jobs may be waiting for this prompt.
                 self.model.cache.publish(context.held)
@@ -137,12 +155,18 @@ class Engine:
                 self._choose(job, head, row)
 
     def _choose(self, job: Job, head: HeadOutputs, row: int) -> None:
+        guessed = len(job.decoding.contexts[0].draft)
         try:
             check_finite(head.normalizers[row])
             gained = job.decoding.advance(head, row)
         except Exception as error:  # Whatever one request's options provoke, the others go on.
             job.error = error
             return
+        if guessed:
+            self.guessed_tokens += guessed
+            self.accepted_tokens += gained - 1
+            if self._drafter:
+                self._drafter.review(job, gained - 1)
         if gained and job.reports_scores:
             self.model.record_scores(job.decoding.contexts[0], head, row, gained)
         job.decoding.drop_rejected()

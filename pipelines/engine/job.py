@@ -109,11 +109,16 @@ class Job:
                 return False
         return True
 
+    def is_decoding(self, feed: Feed) -> bool:
+        """Whether the feed is just the last token of one reply, and any guesses at what follows."""
+        context = self.decoding.contexts[0]
+        return self.width == 1 and feed.complete and context.pending == 1 and context.generated > 0
+
     def steps_ahead(self, feed: Feed) -> int:
         """How many passes of one token it could take, this one included, without asking the scheduler."""
-        context = self.decoding.contexts[0]
-        is_decoding = self.width == 1 and feed.complete and feed.counts == [1] and context.generated > 0
-        return self.request.sampling.max_new_tokens - context.generated if is_decoding else 1
+        if not self.is_decoding(feed) or feed.counts != [1]:
+            return 1
+        return self.request.sampling.max_new_tokens - self.decoding.contexts[0].generated
 
     def note_start(self) -> None:
         if self.cached_tokens is None:

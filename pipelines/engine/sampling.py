@@ -1,6 +1,8 @@
 """Chooses one sequence's next token."""
 
+import copy
 import functools
+import math
 import random
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Literal, NamedTuple
@@ -164,14 +166,17 @@ def _locate(weights: np.ndarray, chance: float) -> tuple[int, float]:
 class Sampler:
     """Has a random generator of its own, and draws from it once for each token."""
 
-    def __init__(self, sampling: Sampling) -> None:
+    def __init__(self, sampling: Sampling, generator: random.Random | None = None) -> None:
         self._sampling = sampling
-        self._random = random.Random(sampling.seed)
+        self._random = generator or random.Random(sampling.seed)
 
     @functools.cached_property
     def grammar(self) -> "Grammar | None":
         """Copied at the first token, so that sequences which wait take no memory for it."""
         return self._sampling.grammar.copy() if self._sampling.grammar else None
+
+    def guesser(self) -> "Guesser":
+        return Guesser(self._sampling, copy.copy(self._random))
 
     def choose(self, head: HeadOutputs, row: int, context: TextContext) -> int:
         token = self._pick(head, row, context)
@@ -197,5 +202,36 @@ class Sampler:
         if not sampling.temperature:
             return int(logits.argmax())
         ids, weights = weigh(logits, sampling)
-        index = draw(weights, self._random.random())
+        index = self._draw(weights)
         return index if ids is None else int(ids[index])
+
+    def _draw(self, weights: np.ndarray) -> int:
+        return draw(weights, self._random.random())
+
+
+class Guesser(Sampler):
+    """Chooses from a draft's logits with the random numbers that a sampler will draw next, so the two mostly agree."""
+
+    grammar = None
+    """A text that a grammar has begun mostly keeps to it unaided, and a mask may cost as much as a draft's pass."""
+    _margin: float
+
+    def guess(self, head: HeadOutputs, row: int, context: TextContext) -> tuple[int, float]:
+        """Also gives about how far the logits would have to move for another token to be chosen."""
+        token = self._pick(head, row, context)
+        if self._sampling.temperature:
+            return token, self._margin * self._sampling.temperature
+        best, second = head.top_logits[row, :2].tolist()
+        return token, best - second if token == head.top_ids[row, 0] else 0
+
+    def _draw(self, weights: np.ndarray) -> int:
+        chance = self._random.random()
+        index = draw(weights, chance)
+        before, own, after = float(weights[:index].sum()), float(weights[index]), float(weights[index + 1 :].sum())
+        point = _log_odds(chance, 1 - chance)
+        self._margin = min(point - _log_odds(before, own + after), _log_odds(before + own, after) - point)
+        return index
+
+
+def _log_odds(share: float, rest: float) -> float:
+    return math.log((share + 1e-30) / (rest + 1e-30))

@@ -5,6 +5,7 @@ import re
 from pathlib import Path
 from typing import Any
 
+from pipelines.bundle.drafts import find_draft
 from pipelines.bundle.export import check_target, export_bundle
 from pipelines.bundle.resolve import resolve
 from pipelines.checks import PathLike, check_kind, check_switch, checked_path
@@ -43,7 +44,7 @@ def export(
     """Writes a bundle: a folder that `load` opens without compiling, offline and anywhere.
 
     Without `weights` it holds only the graphs, for any checkpoint of the same shape. With `devices="gpu"`,
-    a `target` such as "sm_90a" compiles for that GPU on a machine without one.
+    a `target` such as "sm_90a" compiles for that GPU on a machine without one. It holds a draft only if one is named.
     """
     settings = LoadOptions.from_keywords(options)
     for name, option in LoadOptions.declared():
@@ -54,4 +55,7 @@ def export(
     if target is not None and (settings.gpu is None or not re.fullmatch(r"sm_\d+[a-z]?|gfx[0-9a-f]+", target)):
         raise OptionError("target", "names a GPU, such as sm_90a or gfx942, and needs the device to be gpu")
     check_target(checked_path("output", output).expanduser())
-    export_bundle(resolve(_name(model), settings, target, runs=False), Path(output), weights=weights)
+    if not weights and settings.draft not in ("auto", "none"):
+        raise OptionError("draft", "has weights, so it cannot go into a bundle without them")
+    bundle = resolve(_name(model), settings, target, runs=False)
+    export_bundle(bundle, Path(output), find_draft(bundle, settings) if weights else None, weights=weights)

@@ -42,7 +42,7 @@ class ModelOutputs:
 
 
 class PipelineModel:
-    """Subclasses check their options and their memory before `load_model`, which may have to compile."""
+    """Options and memory are checked before `load_model`, which may have to compile."""
 
     max_length: int
     max_batch_size: int

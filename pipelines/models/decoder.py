@@ -35,7 +35,6 @@ class DecoderModel(PipelineModel):
         if bundle.plan.architecture.kind == "decoder":
             self.refuse_options("which has no encoder", "max_source_length")
         self.configure(self.length_limit("max_length", options.max_length), options.max_batch_size)
-        self.load_model()
 
     @property
     def cache(self) -> KVCacheManager:

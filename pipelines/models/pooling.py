@@ -7,6 +7,7 @@ import numpy as np
 
 from architectures.strategies.base import Batcher
 from kvcache.params import pages_for
+from pipelines.bundle.drafts import find_draft
 from pipelines.bundle.resolve import Bundle
 from pipelines.models.base import Allowance, PipelineModel
 from pipelines.models.capacity import uniform_capacity
@@ -49,6 +50,7 @@ class PoolingModel(PipelineModel):
         of_the_cache = ("kv_cache_tokens", "kv_cache_dtype", "prefix_cache")
         of_replies = ("max_source_length", "max_num_steps", "speculate", "chat_template", "chat_template_kwargs")
         self.refuse_options("which does not generate", *of_the_cache, *of_replies)
+        find_draft(bundle, options)  # Refuses any that is named.
         self.max_length = self.length_limit("max_length", options.max_length, bundle.contents.token_limit)
         self.max_batch_size = options.max_batch_size
         self.load_model()

@@ -8,6 +8,7 @@ import numpy as np
 
 from kvcache.manager import KVCacheManager
 from pipelines.atomic import check_writable, staged_file
+from pipelines.bundle.drafts import find_draft
 from pipelines.bundle.resolve import Bundle
 from pipelines.checks import PathLike
 from pipelines.engine.engine import Engine
@@ -15,6 +16,7 @@ from pipelines.engine.prompts import RequestBuilder
 from pipelines.errors import OptionError, PipelinesError, user_errors
 from pipelines.models.base import Allowance
 from pipelines.models.decoder import DecoderModel, Seq2SeqModel
+from pipelines.models.drafts import load_draft
 from pipelines.options import LoadOptions
 from pipelines.runtime.hosted import HostedModel, Statistics
 from pipelines.runtime.weights import LiveWeights
@@ -32,13 +34,23 @@ class HostedGenerator(HostedModel):
     ) -> None:
         model_type = Seq2SeqModel if bundle.plan.body.attends_to_source else DecoderModel
         self.model = model_type(bundle, options, allowance)
+        draft = find_draft(bundle, options, self.model.spare_memory - self.model.cache_bytes)
+        self.model.load_model()
+        self.draft = load_draft(self.model, draft) if draft else None
         self.builder = RequestBuilder(self.model)
         self.weights = LiveWeights(self.model)
         super().__init__(wake_host)
 
     def statistics(self) -> Statistics:
-        scheduler, pool = self._engine.scheduler, self.model.cache.primary.pool
-        return Statistics(len(scheduler.running), pool.size, pool.in_use, scheduler.preemptions)
+        engine, pool = self._engine, self.model.cache.primary.pool
+        return Statistics(
+            running=len(engine.scheduler.running),
+            pages=pool.size,
+            pages_in_use=pool.in_use,
+            preemptions=engine.scheduler.preemptions,
+            guessed_tokens=engine.guessed_tokens,
+            accepted_tokens=engine.accepted_tokens,
+        )
 
     def configure(self, max_length: int | None = None, max_batch_size: int | None = None) -> None:
         """Starts over with an empty cache."""
@@ -90,10 +102,12 @@ class HostedGenerator(HostedModel):
         return added
 
     def _new_engine(self) -> Engine:
-        return Engine(self.model)
+        return Engine(self.model, self.draft)
 
     def _restart(self, reason: str, max_length: int | None = None, max_batch_size: int | None = None) -> None:
         self.model.configure(max_length or self.model.max_length, max_batch_size or self.model.max_batch_size)
+        if self.draft:
+            self.draft.reset()
         super()._restart(reason)
 
     def _prefix_cache(self) -> KVCacheManager:

@@ -7,6 +7,7 @@ import weakref
 from collections.abc import Callable
 from pathlib import Path
 
+from pipelines.bundle.drafts import find_draft
 from pipelines.bundle.export import check_target, export_bundle
 from pipelines.bundle.resolve import Bundle, resolve
 from pipelines.errors import user_errors
@@ -51,7 +52,7 @@ class Host:
         with self._registering:
             self._models = [weakref.ref(model) for model in (*self.models, hosted)]
         if options.save_to_serialized_model_path is not None:
-            export_bundle(bundle, Path(options.save_to_serialized_model_path))
+            export_bundle(bundle, Path(options.save_to_serialized_model_path), find_draft(bundle, options))
         return hosted
 
     def start(self, on_failure: Callable[[], None]) -> None:

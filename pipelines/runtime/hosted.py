@@ -44,6 +44,9 @@ class Statistics:
     pages: int = 0
     pages_in_use: int = 0
     preemptions: int = 0
+    guessed_tokens: int = 0
+    """By a draft or by prompt lookup, and then checked."""
+    accepted_tokens: int = 0
 
 
 class HostedModel(ABC):

@@ -28,6 +28,8 @@ class _RuntimeFigures(Collector):
         yield CounterMetricFamily(
             "pipelines_preemptions", "Times that a sequence gave its pages back and waited.", now.preemptions
         )
+        yield CounterMetricFamily("pipelines_guessed_tokens", "Guesses that the model checked.", now.guessed_tokens)
+        yield CounterMetricFamily("pipelines_accepted_tokens", "Guesses that held.", now.accepted_tokens)
 
 
 class Metrics:

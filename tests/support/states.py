@@ -35,7 +35,11 @@ def expected(body, tokens):
 def read_keys(group, table, start, end):
     assert FREED not in table[start // PAGE_SIZE : (end - 1) // PAGE_SIZE + 1]
     positions = np.arange(start, end)
-    return group.views["keys"][np.array(table)[positions // PAGE_SIZE], 0, 0, positions % PAGE_SIZE, 0].astype(int).tolist()
+    return (
+        group.views["keys"][np.array(table)[positions // PAGE_SIZE], 0, 0, positions % PAGE_SIZE, 0]
+        .astype(int)
+        .tolist()
+    )
 
 
 def run_token(cache, tables, position, token):

@@ -47,7 +47,8 @@ class RaggedBatcher(Batcher):
         chunks = [[token] for token in tokens]
         return ModelInputs("decode", previous.sequences, chunks, previous.sources, row_offsets, arrays)
 
-    def advance(self, inputs: ModelInputs, tokens: Sequence[int]) -> None:
+    @staticmethod
+    def advance(inputs: ModelInputs, tokens: Sequence[int]) -> None:
         """As `next_inputs`, but in place: only the arrays change. The batch has one token for each sequence."""
         inputs.arrays["tokens"][:] = tokens
         inputs.arrays["positions"] += 1

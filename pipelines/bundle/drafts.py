@@ -1,0 +1,131 @@
+"""Chooses the bundle that guesses ahead for a model: the one exported with it, a quantized copy, or a smaller model."""
+
+import json
+import logging
+import os
+from pathlib import Path
+
+from pipelines.bundle.draft_copies import QuantizedCopy
+from pipelines.bundle.folder import Folder
+from pipelines.bundle.manifest import DRAFT, TOKENIZER, WEIGHTS
+from pipelines.bundle.resolve import Bundle, resolve
+from pipelines.errors import OptionError, PipelinesError
+from pipelines.machine import human_size, usable_cores
+from pipelines.options import DRAFT_TYPES, LoadOptions
+
+_SMALLEST_MODEL = 500 * 10**6
+"""Bytes of weights. Below that, the fixed cost of each pass takes what a copy would gain."""
+_LARGEST_SHARE = 0.35
+"""Of the model's weights, that the default draft may add."""
+_AMPLE_MEMORY = 3 * 2**30
+"""Beside the default draft. Two compilers run at once."""
+_SMALLER_MODELS_TYPE = "q8_0"
+_log = logging.getLogger("pipelines")
+
+
+def find_draft(bundle: Bundle, options: LoadOptions, spare_memory: int | None = None) -> Bundle | None:
+    """Builds it, if need be. Without a figure for the spare memory, as for an export, none is made unasked."""
+    choice = os.fspath(options.draft)
+    if choice == "none":
+        return None
+    if reason := _cannot_draft(bundle):
+        if choice == "auto":
+            return None
+        raise OptionError("draft", f"does not apply to {bundle.name}, which {reason}")
+    if choice == "auto":
+        if bundle.weights.manifest.has_draft:
+            return _exported(bundle, options)
+        return _default(bundle, options, spare_memory or 0)
+    draft = _copy(bundle, choice, options) if choice in DRAFT_TYPES else _smaller_model(bundle, choice, options)
+    size = draft.size if isinstance(draft, QuantizedCopy) else draft.weights.manifest.files[WEIGHTS].size
+    if spare_memory is not None and size > spare_memory:
+        raise OptionError("draft", f"{choice} needs {human_size(size)}, but {human_size(spare_memory)} is available")
+    return draft.build(beside=bundle) if isinstance(draft, QuantizedCopy) else draft
+
+
+def is_copy(draft: Bundle, bundle: Bundle) -> bool:
+    """Whether it can read the model's own keys and values."""
+    return draft.contents.fingerprint == bundle.contents.fingerprint and draft.plan.config == bundle.plan.config
+
+
+def _cannot_draft(bundle: Bundle) -> str | None:
+    if bundle.task != "generate":
+        return "does not generate"
+    if bundle.plan.architecture.kind != "decoder":
+        return "is an encoder-decoder"
+    if not bundle.plan.strategy.uses_kernels:
+        return "does not run on the continuous cache strategy"
+    if bundle.plan.body.cache.params.has_slots:
+        return "has recurrent state"
+    return None
+
+
+def _default(bundle: Bundle, options: LoadOptions, spare_memory: int) -> Bundle | None:
+    size = bundle.weights.manifest.files[WEIGHTS].size
+    may_build = bundle.source is not None and options.serialized_model_path is None
+    if not may_build or size < _SMALLEST_MODEL or bundle.pools or usable_cores() < 2:
+        return None
+    copy = QuantizedCopy(bundle, "q4_0")
+    if copy.size > _LARGEST_SHARE * size or copy.size + _AMPLE_MEMORY > spare_memory:
+        return None
+    try:
+        return copy.build(beside=bundle)
+    except (PipelinesError, OSError) as error:
+        bundle.graphs  # noqa: B018  # The fault may have been the model's own.
+        _log.warning("%s runs without a draft: %s.", bundle.name, error)
+        return None
+
+
+def _exported(bundle: Bundle, options: LoadOptions) -> Bundle:
+    path = bundle.weights.path / DRAFT
+    if not path.is_dir():
+        raise PipelinesError(f"the bundle {bundle.weights.path} lacks its folder {DRAFT}; copy or export it again")
+    return _checked(resolve(str(path), LoadOptions(verify=options.verify)), bundle)
+
+
+def _copy(bundle: Bundle, weight_type: str, options: LoadOptions) -> Bundle | QuantizedCopy:
+    if bundle.source is None:
+        draft = _exported(bundle, options) if bundle.weights.manifest.has_draft else None
+        if draft and is_copy(draft, bundle) and draft.weights.manifest.encoding == f"{weight_type} draft":
+            return draft
+        raise OptionError("draft", f"{weight_type} was not exported with {bundle.name}; export it again with that")
+    copy = QuantizedCopy(bundle, weight_type)
+    if not copy.shrinks_layers:
+        raise OptionError("draft", f"{weight_type} is no smaller than the weights of {bundle.name}")
+    return copy
+
+
+def _smaller_model(bundle: Bundle, name: str, options: LoadOptions) -> Bundle | QuantizedCopy:
+    try:
+        draft = resolve(name, LoadOptions(verify=options.verify))
+    except PipelinesError as error:
+        raise OptionError("draft", f"is auto, none, {', '.join(DRAFT_TYPES)} or a model, but {error}") from error
+    _checked(draft, bundle)
+    if draft.source is None:
+        return draft
+    if bundle.source is None:
+        raise OptionError("draft", f"{name} must be exported too, since the bundle {bundle.name} compiles nothing")
+    copy = QuantizedCopy(draft, _SMALLER_MODELS_TYPE)
+    return copy if copy.shrinks_layers else draft
+
+
+def _checked(draft: Bundle, bundle: Bundle) -> Bundle:
+    if reason := _cannot_draft(draft):
+        raise OptionError("draft", f"cannot be {draft.name}, which {reason}")
+    if not _share_vocabulary(draft.weights, bundle.weights):
+        raise OptionError("draft", f"{draft.name} has another vocabulary than {bundle.name}")
+    return draft
+
+
+def _share_vocabulary(first: Folder, second: Folder) -> bool:
+    """Sizes of one family may differ in their added tokens, and a GGUF file lists its padding as tokens."""
+    if first.manifest.files[TOKENIZER] == second.manifest.files[TOKENIZER]:
+        return True
+    shorter, longer = sorted((_pieces(first.path), _pieces(second.path)), key=len)
+    return len(shorter.items() & longer.items()) >= 0.99 * len(longer)
+
+
+def _pieces(folder: Path) -> dict[str, int]:
+    """Each token's id."""
+    vocabulary = json.loads((folder / TOKENIZER).read_bytes())["model"]["vocab"]
+    return vocabulary if isinstance(vocabulary, dict) else {piece: id for id, (piece, _) in enumerate(vocabulary)}

@@ -1,0 +1,71 @@
+"""What guesses cost and how often they hold. Both start from what is usual, and learn from this machine and model."""
+
+import bisect
+from dataclasses import dataclass
+
+_MARGINS = (0.25, 0.5, 1, 2, 4)
+"""The bounds between classes of guesses, by how far the draft's logits are from giving another token."""
+_USUAL_CHANCES = (0.5, 0.6, 0.78, 0.88, 0.95, 0.98)
+_FIRST_WEIGHT, _MOST_WEIGHT = 4, 100
+"""How many guesses a chance counts for, at first and at most."""
+
+
+class PassCosts:
+    """The time of a pass by its rows, in a unit that follows the machine's speed: about one of the model's passes."""
+
+    def __init__(self, draft_share: float) -> None:
+        self._draft_share = draft_share
+        self._seconds: float | None = None
+        self._model: dict[int, float] = {}
+        self._draft: dict[int, float] = {}
+
+    def model(self, rows: int) -> float:
+        """A few rows are bound by reading the weights, and more by arithmetic."""
+        return self._model.get(rows) or max(1 + 0.04 * (rows - 1), rows / 4.5)
+
+    def draft(self, rows: int) -> float:
+        return self._draft.get(rows) or 1.2 * self._draft_share * max(1 + 0.15 * (rows - 1), rows / 3)
+
+    def note_model(self, rows: int, seconds: float) -> None:
+        self._seconds = self._seconds or seconds / self.model(rows)
+        surprise = _bounded(seconds / self._seconds / self.model(rows))
+        self._seconds *= surprise**0.3
+        self._model[rows] = self.model(rows) * surprise**0.1
+
+    def note_draft(self, rows: int, seconds: float) -> None:
+        if self._seconds:
+            self._draft[rows] = self.draft(rows) * _bounded(seconds / self._seconds / self.draft(rows)) ** 0.1
+
+
+def _bounded(ratio: float) -> float:
+    """One pass that waits for the disk or another process must not decide."""
+    return min(max(ratio, 0.5), 2)
+
+
+@dataclass
+class Chance:
+    """That a guess of some class holds, if those before it do."""
+
+    value: float
+    weight: int = _FIRST_WEIGHT
+
+    def note(self, held: bool) -> None:
+        self.weight = min(self.weight + 1, _MOST_WEIGHT)
+        self.value += (held - self.value) / self.weight
+
+
+class Odds:
+    def __init__(self) -> None:
+        self.mean = 0.85
+        """The chance of a guess that is yet to be made."""
+        self._classes = {sampled: [Chance(value) for value in _USUAL_CHANCES] for sampled in (False, True)}
+
+    def rate(self, margin: float, *, sampled: bool) -> Chance:
+        """Takes note of a new guess."""
+        chance = self._classes[sampled][bisect.bisect(_MARGINS, margin)]
+        self.mean += 0.05 * (chance.value - self.mean)
+        return chance
+
+    def rest(self) -> None:
+        """Hope returns while nothing is guessed, so that a draft is tried again now and then."""
+        self.mean += 0.01 * (1 - self.mean)

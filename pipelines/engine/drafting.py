@@ -1,0 +1,152 @@
+"""Has a draft guess ahead for a batch that is decoding, for as long as the next guess is likely to save time."""
+
+import itertools
+import math
+import time
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+
+from pipelines.engine.decoding import SingleDecoding
+from pipelines.engine.draft_estimates import Chance, Odds, PassCosts
+from pipelines.engine.job import Job
+from pipelines.engine.sampling import Guesser
+from pipelines.errors import PipelinesError
+from pipelines.models.context import TextContext
+from pipelines.models.drafts import Draft
+from pipelines.models.logprobs import HeadOutputs
+
+_LONGEST_GUESS = 11
+_LEAST_GAIN = 1.05
+"""Steps without a draft run back to back, which the costs do not show."""
+
+
+@dataclass
+class _Chain:
+    """One sequence's guesses."""
+
+    job: Job
+    guesser: Guesser
+    text: TextContext
+    """A copy of the sequence, with the guesses."""
+    chances: list[Chance] = field(default_factory=list)
+    reached: list[float] = field(default_factory=list)
+    """For each guess, the chance that it and all before it hold."""
+    has_ended: bool = False
+
+
+class Drafter:
+    """It chooses only what is checked, so no decision here can change a token."""
+
+    def __init__(self, draft: Draft, *, looks_up: bool) -> None:
+        """With `looks_up`, it also tries prompt lookup, which the jobs otherwise do for themselves."""
+        self._draft = draft
+        self._looks_up = looks_up
+        self._costs = PassCosts(draft.share)
+        self._odds = Odds()
+        self._checking: dict[Job, list[Chance]] = {}
+
+    def guess(self, jobs: Sequence[Job]) -> None:
+        """Gives the jobs' sequences their drafts, and reserves the room to check them."""
+        self._checking = {}
+        price = self._price(len(jobs))
+        if price is None:
+            self._odds.rest()
+            return
+        if self._looks_up:
+            for job in jobs:
+                self._look_up(job)
+        rows = sum(1 + len(_context(job).draft) for job in jobs)
+        open_jobs = [job for job in jobs if not _context(job).draft and _single(job).longest_guess]
+        steps = min([_LONGEST_GUESS, *(_single(job).longest_guess for job in open_jobs)])
+        by_context = {_context(job): job for job in open_jobs if job.reserve([1 + steps])}
+        contexts = self._draft.prepare(list(by_context), steps) if by_context else []
+        if contexts:
+            chains = [_new_chain(by_context[context]) for context in contexts]
+            self._extend(chains, contexts, steps, rows, price)
+            self._offer(chains, rows, price)
+
+    def review(self, job: Job, held: int) -> None:
+        """The guesses after the first wrong one say nothing."""
+        for number, chance in enumerate(self._checking.pop(job, [])[: held + 1]):
+            chance.note(number < held)
+
+    def note_pass(self, rows: int, seconds: float) -> None:
+        self._costs.note_model(rows, seconds)
+
+    def _price(self, sequences: int) -> float | None:
+        """The time that a token takes with guesses of the best fixed length, or None if it is best to make none."""
+        costs, prices, tokens = self._costs, [], 1.0
+        for length in range(1, _LONGEST_GUESS + 1):
+            tokens += self._odds.mean**length
+            cost = length * costs.draft(sequences) + costs.model(sequences * (1 + length))
+            prices.append(cost / (sequences * tokens))
+        return min(prices) if min(prices) * _LEAST_GAIN < costs.model(sequences) / sequences else None
+
+    def _look_up(self, job: Job) -> None:
+        """Where the text repeats itself, that is free, and goes further."""
+        found = _single(job).look_up()
+        if found and job.reserve([1 + len(found)]):
+            _context(job).draft = found
+
+    def _extend(self, chains: list[_Chain], contexts: list[TextContext], steps: int, rows: int, price: float) -> None:
+        began = time.perf_counter()
+        head, next_pass = self._draft.begin(contexts)
+        for step in range(1, steps + 1):
+            for row, chain in enumerate(chains):
+                chain.has_ended = chain.has_ended or not self._add_guess(chain, head, row)
+            if not self._pays_to_go_on(chains, steps - step, rows, price):
+                break
+            head = next_pass([chain.text.tokens[-1] for chain in chains])
+        self._costs.note_draft(len(chains), (time.perf_counter() - began) / step)
+
+    def _add_guess(self, chain: _Chain, head: HeadOutputs, row: int) -> bool:
+        """Nothing follows the end of a text, so checking a guess of that would gain nothing."""
+        sampling = chain.job.request.sampling
+        if not math.isfinite(head.normalizers[row]):
+            return False
+        try:
+            token, margin = chain.guesser.guess(head, row, chain.text)
+        except PipelinesError:
+            return False
+        if token >= self._draft.model.config.vocab_size or sampling.ends(token):
+            return False
+        chance = self._odds.rate(margin, sampled=bool(sampling.temperature))
+        chain.text.tokens.append(token)
+        chain.chances.append(chance)
+        chain.reached.append(chance.value * (chain.reached[-1] if chain.reached else 1))
+        return True
+
+    def _pays_to_go_on(self, chains: list[_Chain], steps_left: int, rows: int, price: float) -> bool:
+        """Looks several guesses ahead, since the cost of rows rises in steps."""
+        costs, live = self._costs, [chain for chain in chains if not chain.has_ended]
+        rows += sum(len(chain.reached) for chain in chains)
+        reached, gain = sum(chain.reached[-1] for chain in live), 0.0
+        for more in range(1, steps_left + 1 if live else 0):
+            gain += price * reached * self._odds.mean**more - costs.draft(len(chains))
+            if gain > costs.model(rows + more * len(live)) - costs.model(rows):
+                return True
+        return False
+
+    def _offer(self, chains: list[_Chain], rows: int, price: float) -> None:
+        """Only the guesses that are worth their rows are checked."""
+        guesses = sorted(((reached, chain) for chain in chains for reached in chain.reached), key=lambda each: -each[0])
+        tokens = [0, *itertools.accumulate(reached for reached, _ in guesses)]
+        count = max(range(len(tokens)), key=lambda count: price * tokens[count] - self._costs.model(rows + count))
+        for chain in chains:
+            context, length = _context(chain.job), sum(owner is chain for _, owner in guesses[:count])
+            context.draft = chain.text.tokens[len(context.tokens) :][:length]
+            self._checking[chain.job] = chain.chances[:length]
+
+
+def _single(job: Job) -> SingleDecoding:
+    assert isinstance(job.decoding, SingleDecoding)
+    return job.decoding
+
+
+def _context(job: Job) -> TextContext:
+    return job.decoding.contexts[0]
+
+
+def _new_chain(job: Job) -> _Chain:
+    context = _context(job)
+    return _Chain(job, _single(job).guesser(), TextContext(list(context.tokens), context.prompt_length))

@@ -1,0 +1,166 @@
+"""The forward passes of a draft: a cheaper model, whose guesses the full one then checks."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Sequence
+from dataclasses import replace
+
+import numpy as np
+
+from architectures.strategies.base import ModelInputs
+from architectures.strategies.paged.batcher import RaggedBatcher
+from kvcache.manager import CachedSequence
+from kvcache.params import PREFILL_CHUNK
+from pipelines.bundle.drafts import is_copy
+from pipelines.bundle.resolve import Bundle
+from pipelines.models.compiled import CompiledGraphs
+from pipelines.models.context import TextContext
+from pipelines.models.decoder import DecoderModel
+from pipelines.models.logprobs import HeadOutputs
+from pipelines.options import LoadOptions
+
+NextPass = Callable[[Sequence[int]], HeadOutputs]
+"""Takes one more token for each sequence."""
+
+
+class Draft(ABC):
+    def __init__(self, model: DecoderModel, bundle: Bundle) -> None:
+        self.model = model
+        self.bundle = bundle
+        self.share = _weight_bytes(bundle) / _weight_bytes(model.bundle)
+        """The size of its weights, over the model's."""
+
+    @abstractmethod
+    def reset(self) -> None:
+        """Follows the model's `configure`."""
+
+    @abstractmethod
+    def prepare(self, contexts: Sequence[TextContext], steps: int) -> list[TextContext]:
+        """Those for which it can now run this many passes. The model has room reserved for them."""
+
+    @abstractmethod
+    def begin(self, contexts: Sequence[TextContext]) -> tuple[HeadOutputs, NextPass]:
+        """Runs the first pass. Each pass gives a row for each sequence."""
+
+
+class CopyDraft(Draft):
+    """Reads the model's keys and values, so it needs no prefill. The check overwrites those that it adds."""
+
+    def __init__(self, model: DecoderModel, bundle: Bundle) -> None:
+        super().__init__(model, bundle)
+        self._graphs = CompiledGraphs(bundle, None, model.allowance.threads, long_context=model.long_context)
+
+    def reset(self) -> None:
+        pass
+
+    def prepare(self, contexts: Sequence[TextContext], steps: int) -> list[TextContext]:
+        return list(contexts)
+
+    def begin(self, contexts: Sequence[TextContext]) -> tuple[HeadOutputs, NextPass]:
+        last_tokens = [context.tokens[-1:] for context in contexts]
+        inputs = self.model.prepare_initial_token_inputs([context.held for context in contexts], last_tokens)
+        rows = np.arange(len(contexts), dtype=np.int32)
+        execute = self._graphs.prepare(inputs.graph, inputs.arrays | {"head_rows": rows})
+
+        def run() -> HeadOutputs:
+            return HeadOutputs(*(result.to_numpy() for result in execute()[1:]))
+
+        def next_pass(tokens: Sequence[int]) -> HeadOutputs:
+            RaggedBatcher.advance(inputs, tokens)
+            return run()
+
+        return run(), next_pass
+
+
+class ModelDraft(Draft):
+    """Another model, with a cache of its own. It reads a prompt only once the reply has begun."""
+
+    def __init__(self, model: DecoderModel, own: DecoderModel) -> None:
+        super().__init__(model, own.bundle)
+        self._own = own
+        self._held: dict[TextContext, CachedSequence] = {}
+        self._known: dict[TextContext, int] = {}  # How many of its tokens were no guesses
+
+    def reset(self) -> None:
+        self._own.configure(self._own.max_length, self.model.max_batch_size)
+        self._held, self._known = {}, {}
+
+    def prepare(self, contexts: Sequence[TextContext], steps: int) -> list[TextContext]:
+        cache = self._own.cache
+        contexts = [context for context in contexts if self._can_read(context, steps)]
+        for context in self._held.keys() - set(contexts):
+            del self._known[context]
+            sequence = self._held.pop(context)
+            cache.publish(sequence)
+            cache.release(sequence)
+        ready, budget = [], PREFILL_CHUNK
+        for context in contexts:
+            sequence = self._without_wrong_guesses(context)
+            missing = len(context.tokens) - sequence.length
+            if missing > 2:  # After guesses that all held, the first pass takes two tokens.
+                chunk = context.tokens[sequence.length : -1][:budget]
+                if not chunk or not cache.reserve(sequence, len(chunk)):
+                    continue
+                self._own.extend(self._own.prepare_initial_token_inputs([sequence], [chunk]))
+                cache.slide_windows(sequence)
+                self._known[context] = sequence.length
+                budget -= len(chunk)
+                missing -= len(chunk)
+            if missing <= 2 and cache.reserve(sequence, missing + steps):
+                ready.append(context)
+        return ready
+
+    def begin(self, contexts: Sequence[TextContext]) -> tuple[HeadOutputs, NextPass]:
+        own, sequences = self._own, [self._held[context] for context in contexts]
+        chunks = [context.tokens[self._held[context].length :] for context in contexts]
+        inputs = own.prepare_initial_token_inputs(sequences, chunks)
+        self._known |= {context: len(context.tokens) for context in contexts}
+
+        def next_pass(tokens: Sequence[int]) -> HeadOutputs:
+            nonlocal inputs
+            inputs = own.prepare_next_token_inputs(tokens, inputs)
+            return self._run(inputs)
+
+        return self._run(inputs), next_pass
+
+    def _run(self, inputs: ModelInputs) -> HeadOutputs:
+        head = self._own.extend(inputs, (inputs.row_offsets[1:] - 1).tolist()).head
+        assert head is not None
+        lacking = self.model.config.vocab_size - head.logits.shape[1]
+        if lacking > 0:  # Options may name any of the model's tokens.
+            return replace(head, logits=np.pad(head.logits, ((0, 0), (0, lacking)), constant_values=-np.inf))
+        return head
+
+    def _can_read(self, context: TextContext, steps: int) -> bool:
+        unread = context.tokens[self._known.get(context, 0) :]
+        fits = len(context.tokens) + steps <= self._own.max_length
+        return fits and max(unread, default=0) < self._own.config.vocab_size
+
+    def _without_wrong_guesses(self, context: TextContext) -> CachedSequence:
+        cache, tokens = self._own.cache, context.tokens
+        if context not in self._held:
+            self._held[context] = cache.claim(tokens[:-1])
+            self._known[context] = self._held[context].length
+        sequence = self._held[context]
+        end = min(sequence.length, len(tokens) - 1)
+        first_wrong = next((i for i in range(self._known[context], end) if sequence.tokens[i] != tokens[i]), end)
+        self._known[context] = cache.rewind(sequence, first_wrong)
+        cache.slide_windows(sequence)
+        return sequence
+
+
+def load_draft(model: DecoderModel, bundle: Bundle) -> Draft:
+    if is_copy(bundle, model.bundle):
+        return CopyDraft(model, bundle)
+    options = LoadOptions(
+        max_length=min(model.max_length, bundle.plan.config.max_positions),
+        max_batch_size=model.max_batch_size,
+        kv_cache_dtype=model.options.kv_cache_dtype,
+        prefix_cache=model.options.prefix_cache,
+    )
+    own = DecoderModel(bundle, options, replace(model.allowance, memory=model.spare_memory - model.cache_bytes))
+    own.load_model()
+    return ModelDraft(model, own)
+
+
+def _weight_bytes(bundle: Bundle) -> int:
+    return sum(info.size for info in bundle.plan.tensors.values())
