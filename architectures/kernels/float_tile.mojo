@@ -2,7 +2,7 @@
 
 from std.math import fma
 
-from .common import Prefetch, BytePtr, FEW_REGISTERS, FloatPtr, Floats, W, prefetch_l1, prefetch_once, raw
+from .common import Prefetch, BytePtr, FEW_REGISTERS, FloatPtr, Floats, W, prefetch_l2, prefetch_once, raw
 from .formats import BLOCK, format_of
 from .panels import STRIPS, Strip
 
@@ -36,7 +36,7 @@ def float_tile[
                     if ROWS <= 2 and ahead.once:
                         prefetch_once(next + 64 * line)
                     else:
-                        prefetch_l1(next + 64 * line)
+                        prefetch_l2(next + 64 * line)
                 var weights = Array[Floats, COUNT * 2](fill=Floats(0))
                 comptime for s in range(COUNT):
                     weights[2 * s] = first.beside[s]().floats[weight_type, 0](block * BLOCK + pair + i)

@@ -50,11 +50,6 @@ struct Format(ImplicitlyCopyable):
         """That a block of 32 outputs takes, rounded up."""
         return ceildiv(self.span_bytes, 2 * self.span)
 
-    def is_read_in_order(self) -> Bool:
-        """A K type's span is not, so the processor foresees none of it. Our own requests then reach the memory's speed
-        only from further ahead, and into the second-level cache."""
-        return self.span == 1
-
     def run(self) -> Int:
         """Words whose products are added up before they are widened: a group, or as many as 16 bits hold."""
         var group = WORDS // self.groups

@@ -8,7 +8,7 @@ from std.math import fma
 from std.memory import bitcast
 
 from .blocks import Blocks
-from .common import Prefetch, BytePtr, FEW_REGISTERS, FloatPtr, Floats, Ints, W, prefetch_l2, prefetch_once, raw
+from .common import Prefetch, BytePtr, FEW_REGISTERS, FloatPtr, Floats, Ints, W, prefetch_l2, raw
 from .dots import as_multiplier, dot, in_order, offset_start, widen
 from .formats import BLOCK, Format, WORDS
 
@@ -55,13 +55,10 @@ def _multiplier[B: Blocks, //, half: Int](weights: B, block: Int, group: Int) ->
 
 
 @always_inline
-def _fetch_for_word[format: Format, LINES: Int, word: Int](ahead: Int):
+def _fetch_for_word[LINES: Int, word: Int](ahead: Int):
     """A block's lines are spread over its words: in a burst, many requests would find no room."""
     comptime for line in range(LINES * word // WORDS, LINES * (word + 1) // WORDS):
-        comptime if format.is_read_in_order():
-            prefetch_once(ahead + 64 * line)
-        else:
-            prefetch_l2(ahead + 64 * line)
+        prefetch_l2(ahead + 64 * line)
 
 
 @always_inline
@@ -81,7 +78,7 @@ def _add_block[
             comptime for i in range(ROWS * 2):
                 partials[i] = Ints(words[unsafe_offset=i // 2 * _RECORD + _GROUPS + group])
         comptime for word in range(first, first + RUN):
-            _fetch_for_word[B.FORMAT, LINES, word](ahead)
+            _fetch_for_word[LINES, word](ahead)
             var low = source.codes[0](block, word)
             var high = source.codes[1](block, word)
             comptime for r in range(ROWS):
@@ -104,7 +101,7 @@ def _add_signed_block[
     var low_multiplier = _multiplier[0](weights, block, 0)
     var high_multiplier = _multiplier[1](weights, block, 0)
     comptime for word in range(WORDS):
-        _fetch_for_word[B.FORMAT, LINES, word](ahead)
+        _fetch_for_word[LINES, word](ahead)
         var low = source.codes[0](block, word)
         var high = source.codes[1](block, word)
         comptime for r in range(ROWS):

@@ -17,7 +17,9 @@ from .norm import NO_NORM, Norm
 from .panels import PANEL, STRIPS, Strip
 from .unpacked import UNPACKED_BLOCKS, UNPACKED_WORDS, Unpacked
 
-comptime PREFETCH_BYTES = 4096
+comptime NEAR_BYTES = 4096
+comptime FAR_BYTES = 16384
+"""How far ahead weights are fetched: into the first-level cache, and into the second."""
 comptime MOST_ROWS = 384
 """That `multiply` takes: a multiple of every tile's height."""
 
@@ -37,8 +39,6 @@ struct Matmul[weight_type: StaticString](ImplicitlyCopyable):
     comptime FORMAT = format_of[Self.weight_type]()
     comptime QUANTIZED = Self.FORMAT.quantized
     comptime SPAN = Self.FORMAT.span
-    comptime IN_ORDER = Self.FORMAT.is_read_in_order()
-    comptime LEAD = PREFETCH_BYTES if Self.IN_ORDER else 4 * PREFETCH_BYTES
     comptime ROWS = INTEGER_ROWS if Self.QUANTIZED else FLOAT_ROWS
     comptime RECORD = INTEGER_RECORD if Self.QUANTIZED else FLOAT_RECORD
     comptime PAIRS = PAIRS_PANELS and not Self.QUANTIZED
@@ -83,8 +83,9 @@ struct Matmul[weight_type: StaticString](ImplicitlyCopyable):
     @always_inline
     def prefetch_start(self, panel: Int):
         """What `stream` will read before its own prefetches catch up."""
-        var start = Prefetch(Int(self.weights) + panel * self.panel_bytes, 0, Self.IN_ORDER)
-        start.fetch(start.address, Self.LEAD)
+        var is_near = self._fetches_near()
+        var start = Prefetch(Int(self.weights) + panel * self.panel_bytes, 0, is_near)
+        start.fetch(start.address, NEAR_BYTES if is_near else FAR_BYTES)
 
     @no_inline
     def stream(self, staged: BytePtr, low: Int, high: Int):
@@ -98,8 +99,10 @@ struct Matmul[weight_type: StaticString](ImplicitlyCopyable):
         var count = STRIPS if self.rows <= 2 else 1
         var share = self.panel_bytes * count // STRIPS
         var start = Int(self.weights) + low * self.panel_bytes
-        var lead = Self.LEAD if count == STRIPS else self.panel_bytes
-        var ahead = Prefetch(start + lead, share // self.blocks(), count == STRIPS)
+        var lead = NEAR_BYTES if self._fetches_near() else FAR_BYTES
+        if count < STRIPS:  # A panel's first strip reads lines from all of it.
+            lead += self.panel_bytes
+        var ahead = Prefetch(start + lead, share // self.blocks(), self._fetches_near())
         for strip in range(low * STRIPS, high * STRIPS, count):
             self._tile(staged, 0, self.rows, strip, count, ahead)
             ahead.address += share
@@ -111,6 +114,12 @@ struct Matmul[weight_type: StaticString](ImplicitlyCopyable):
             self._multiply_unpacked(staged, first_row, rows, panel, next_panel)
         else:
             self._multiply_floats(staged, first_row, rows, panel, panels, next_panel)
+
+    @always_inline
+    def _fetches_near(self) -> Bool:
+        """The more work a line takes, the less the processor foresees. Our own requests then reach the memory's speed
+        only from further ahead, and into the second-level cache."""
+        return not Self.QUANTIZED and self.rows <= 2
 
     @always_inline
     def _multiply_floats(self, staged: BytePtr, first_row: Int, rows: Int, panel: Int, panels: Int, next_panel: Int):

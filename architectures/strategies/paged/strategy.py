@@ -44,8 +44,8 @@ class PagedStrategy(Strategy):
         for number, group in enumerate(body.cache.params.groups):
             if not group.layers:
                 continue
-            shape = (f"units{number}", *group.shape[:-1], f"bytes{number}")  # The cache's type is not compiled in.
-            inputs[f"pool.{number}"] = Input(group.dtype, shape, mutable=True)
+            *sizes, _ = group.shape  # The last follows from the cache's type, which is not compiled in.
+            inputs[f"pool.{number}"] = Input(group.dtype, (f"units{number}", *sizes, f"bytes{number}"), mutable=True)
             inputs[f"table.{number}"] = Input("int32", ("batch", f"width{number}"))
             if has_source:
                 inputs[f"source_table.{number}"] = Input("int32", ("sources", f"source_width{number}"))
