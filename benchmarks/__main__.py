@@ -12,7 +12,7 @@ from benchmarks.report import HEADER, OURS, draw_chart, results, spread
 from benchmarks.rows import LLAMA_CPP, all_rows
 from benchmarks.workloads import THREADS
 
-_TABLES = {"scaling": scaling.report, "perplexity": accuracy.report}
+_TABLES = {"scaling": scaling.report, "perplexity": accuracy.report, "cache-perplexity": accuracy.report_caches}
 
 
 def _named_programs(_: click.Context, __: click.Parameter, values: tuple[str, ...]) -> dict[str, Path]:
@@ -56,7 +56,7 @@ def main(names: tuple[str, ...], rounds: int, forks: dict[str, Path], avx2: bool
         found = []
         for row in rows:
             contenders = {OURS: row.ours, **{name: peer for goal in row.goals for name, peer in goal.peers.items()}}
-            for result in results(row, race(contenders, 1 if row.cold else rounds, warm_up=not row.cold)):
+            for result in results(row, race(contenders, row.rounds(rounds), warm_up=not row.cold)):
                 found.append(result)
                 print(result, flush=True)
         draw_chart(found, STORE / "performance.png")

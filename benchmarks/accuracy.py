@@ -4,9 +4,9 @@ import math
 from pathlib import Path
 
 import pipelines
-from benchmarks import SMOL, STORE, llama_cpp
+from benchmarks import GRANITE, SMOL, STORE, llama_cpp
 from benchmarks.workloads import PROSE
-from pipelines.bundle.manifest import WEIGHTS
+from kvcache.types import CACHE_TYPES
 from pipelines.bundle.resolve import resolve
 from pipelines.options import ENCODINGS, LoadOptions
 
@@ -19,18 +19,18 @@ _KINDS = {
 _WINDOWS = {"135M": 16, "1.7B": 6}
 
 
-def _perplexity(model: str | Path, chunks: int, encoding: str | None = None) -> float:
+def _perplexity(model: str | Path, chunks: int, context: int = _CONTEXT, **options: str) -> float:
     """llama-perplexity scores what follows the middle of each window."""
-    loaded = pipelines.load(model, quantization_encoding=encoding)
+    loaded = pipelines.load(model, draft="none", **options)
     ids = loaded.tokenize(PROSE)
-    windows = [ids[i * _CONTEXT : (i + 1) * _CONTEXT] for i in range(chunks)]
+    windows = [ids[i * context : (i + 1) * context] for i in range(chunks)]
     scored = loaded.generate(windows, max_new_tokens=0, echo=True, logprobs=0)
-    values = [value for each in scored for value in each.logprobs.token_logprobs[_CONTEXT // 2 + 1 :]]
+    values = [value for each in scored for value in each.logprobs.token_logprobs[context // 2 + 1 :]]
     return math.exp(-sum(values) / len(values))
 
 
 def _packed_size(file: Path) -> int:
-    return resolve(str(file), LoadOptions()).weights.manifest.files[WEIGHTS].size
+    return resolve(str(file), LoadOptions()).weight_bytes
 
 
 def report() -> None:
@@ -44,7 +44,16 @@ def report() -> None:
         theirs = llama_cpp.perplexity(file, text, _CONTEXT, chunks)
         found = [_perplexity(file, chunks)]
         if kind.lower() in ENCODINGS:
-            found.append(_perplexity(SMOL.format(size), chunks, kind.lower()))
+            found.append(_perplexity(SMOL.format(size), chunks, quantization_encoding=kind.lower()))
         cells = [f"{each:.3f} ({each / theirs - 1:+.2%})" for each in found]
         growth = _packed_size(file) / file.stat().st_size
         print(f"| {size} {kind} | {growth:.2f} | {theirs:.3f} | {' | '.join([*cells, ''][:2])} |", flush=True)
+
+
+def report_caches() -> None:
+    """What each type of the KV cache costs, in longer windows."""
+    print(f"| Model | {' | '.join(CACHE_TYPES)} |\n|---|{'--:|' * len(CACHE_TYPES)}")
+    for name, model in (("135M", SMOL.format("135M")), ("Granite", GRANITE)):
+        exact, *others = (_perplexity(model, 3, context=2048, kv_cache_dtype=each) for each in CACHE_TYPES)
+        cells = [f"{each:.4f} ({each / exact - 1:+.3%})" for each in others]
+        print(f"| {name} | {exact:.4f} | {' | '.join(cells)} |", flush=True)

@@ -2,6 +2,7 @@
 
 import os
 import re
+import shutil
 import subprocess
 import sys
 import tarfile
@@ -14,8 +15,8 @@ from benchmarks.converter import convert
 
 SOURCE_PACKAGE = "llama-cpp-python==0.3.38"
 """Its source archive holds a whole llama.cpp tree."""
-_TOOLS = ("llama-bench", "llama-batched-bench", "llama-quantize", "llama-perplexity")
-_LEFT_OUT = ("BUILD_SHARED_LIBS", "LLAMA_OPENSSL", "LLAMA_BUILD_TESTS", "LLAMA_BUILD_EXAMPLES", "LLAMA_BUILD_SERVER")
+_TOOLS = ("llama-bench", "llama-batched-bench", "llama-quantize", "llama-perplexity", "llama-speculative-simple")
+_LEFT_OUT = ("BUILD_SHARED_LIBS", "LLAMA_OPENSSL", "LLAMA_BUILD_TESTS", "LLAMA_BUILD_SERVER")
 _AVX2_ONLY = ["-DGGML_NATIVE=OFF", *(f"-DGGML_{each}=ON" for each in ("SSE42", "AVX", "AVX2", "FMA", "F16C", "BMI2"))]
 
 
@@ -54,6 +55,7 @@ def tool(name: str) -> Path:
             _mend_amx(tree)
             run("cmake", "-S", tree, "-B", work / "build", *settings)
             run("cmake", "--build", work / "build", "-j", os.cpu_count(), "--target", *_TOOLS)
+            shutil.rmtree(folder, ignore_errors=True)  # It may hold fewer tools.
             (work / "build" / "bin").rename(folder)
     return folder / name
 

@@ -28,21 +28,21 @@ engine.InferenceSession(devices=[driver.CPU()]).compile(graph)
 """
 
 
-def _load(size: str = "135M", kind: str | None = None, draft: str = "none", **options: Any) -> pipelines.LanguageModel:
+def load(size: str = "135M", kind: str | None = None, draft: str = "none", **options: Any) -> pipelines.LanguageModel:
     """With a `kind`, the very file that llama.cpp reads."""
     model = llama_cpp.model_file(size, kind) if kind else SMOL.format(size)
     return pipelines.load(model, prefix_cache=False, draft=draft, **options)
 
 
-def _decoding(completion: pipelines.Completion) -> float:
+def decoding_speed(completion: pipelines.Completion) -> float:
     return (len(completion.token_ids) - 1) / (completion.timing.total_s - completion.timing.first_token_s)
 
 
 def decode(
     size: str = "135M", kind: str | None = None, *, depth: int = 1, speculate: bool = False, **options: Any
 ) -> Measure:
-    model, new = _load(size, kind, speculate=speculate), work.LENGTHS[size][1]
-    return lambda: _decoding(model.generate(token_ids(depth), max_new_tokens=new + 1, ignore_eos=True, **options))
+    model, new = load(size, kind, speculate=speculate), work.LENGTHS[size][1]
+    return lambda: decoding_speed(model.generate(token_ids(depth), max_new_tokens=new + 1, ignore_eos=True, **options))
 
 
 def call_tool(*, constrained: bool) -> Measure:
@@ -52,13 +52,13 @@ def call_tool(*, constrained: bool) -> Measure:
     cities = {"type": "array", "items": city | {"required": ["name", "people"]}, "minItems": new}
     tool = {"name": "save", "parameters": {"type": "object", "properties": {"cities": cities}, "required": ["cities"]}}
     options = {"tools": [tool], "tool_choice": "required"} if constrained else {"ignore_eos": True}
-    return lambda: _decoding(model.generate("Save the largest cities.", max_new_tokens=new + 1, **options))
+    return lambda: decoding_speed(model.generate("Save the largest cities.", max_new_tokens=new + 1, **options))
 
 
 def constrained() -> Measure:
     """Tokens a second within a JSON schema, on the model where a mask weighs most."""
-    model, schema = _load(), {"type": "array", "items": {"type": "string"}, "minItems": work.DECODE}
-    return lambda: _decoding(model.generate(token_ids(1), max_new_tokens=work.DECODE + 1, json_schema=schema))
+    model, schema = load(), {"type": "array", "items": {"type": "string"}, "minItems": work.DECODE}
+    return lambda: decoding_speed(model.generate(token_ids(1), max_new_tokens=work.DECODE + 1, json_schema=schema))
 
 
 def weights_read(size: str) -> Measure:
@@ -71,36 +71,48 @@ def weights_read(size: str) -> Measure:
 
 
 def prefill(size: str, kind: str) -> Measure:
-    model, prompt = _load(size, kind), token_ids(work.LENGTHS[size][0])
+    model, prompt = load(size, kind), token_ids(work.LENGTHS[size][0])
     return rate(len(prompt), lambda: model.generate(prompt, max_new_tokens=1))
 
 
+def long_prefill() -> Measure:
+    model = load(kind="F16", kv_cache_dtype="float16")
+    return rate(work.LONG_DEPTH, lambda: model.generate(token_ids(work.LONG_DEPTH), max_new_tokens=1))
+
+
+def long_decode() -> Measure:
+    """After the warm-up, the prompt comes from the prefix cache."""
+    model, prompt = pipelines.load(llama_cpp.model_file("135M", "F16"), kv_cache_dtype="float16"), work.LONG_DEPTH
+    return lambda: decoding_speed(model.generate(token_ids(prompt), max_new_tokens=work.DECODE + 1, ignore_eos=True))
+
+
 def score() -> Measure:
-    model = _load()
+    model = load()
     return rate(work.PREFILL, lambda: model.generate(token_ids(work.PREFILL), max_new_tokens=0, echo=True, logprobs=1))
 
 
 def rewrite(*, speculate: bool) -> Measure:
     """Tokens a second while it writes a file again with one name changed."""
     lines = [f"    total += price_{name} * count_{name}\n" for name in work.mixed_texts(20)[3].lower().split()]
-    model = _load(speculate=speculate)
+    model = load(speculate=speculate)
     file = model.detokenize(model.tokenize("def bill():\n    total = 0\n" + "".join(dict.fromkeys(lines)))[:300])
     file = file.rpartition("\n")[0]
     prompt = f"# Before\n{file}\n    return total\n\n# After renaming bill to invoice\ndef invoice():\n"
     options: dict[str, Any] = {"raw": True, "max_new_tokens": 280, "ignore_eos": True}
-    expected = _load().generate(prompt, **options).token_ids
+    expected = load().generate(prompt, **options).token_ids
 
     def measure() -> float:
         completion = model.generate(prompt, **options)
         assert completion.token_ids == expected
-        return _decoding(completion)
+        return decoding_speed(completion)
 
     return measure
 
 
-def _server(*flags: str) -> Any:
+def _server(*flags: str, size: str = "135M") -> Any:
     """Returns a function that posts to a new server's completions route."""
-    process = subprocess.Popen([*COMMAND, "serve", "--model", SMALL, "--port", "0", *flags], stderr=subprocess.PIPE)
+    command = [*COMMAND, "serve", "--model", SMOL.format(size), "--port", "0", *flags]
+    process = subprocess.Popen(command, stderr=subprocess.PIPE)
     atexit.register(process.terminate)
     assert process.stderr
     address = next(line for line in process.stderr if line.startswith(b"Serving")).split()[-1].decode()
@@ -114,13 +126,13 @@ def _server(*flags: str) -> Any:
     return post
 
 
-def clients() -> Measure:
-    post, pool = _server("--no-prefix-cache"), ThreadPoolExecutor(work.CLIENTS)
+def clients(size: str = "135M", *, new: int = work.DECODE, draft: str = "none") -> Measure:
+    post, pool = _server("--no-prefix-cache", "--draft", draft, size=size), ThreadPoolExecutor(work.CLIENTS)
 
     def client(seed: int) -> bytes:
-        return post(prompt=token_ids(1, seed), max_tokens=work.DECODE, temperature=0, ignore_eos=True, stream=True)
+        return post(prompt=token_ids(1, seed), max_tokens=new, temperature=0, ignore_eos=True, stream=True)
 
-    return rate(work.CLIENTS * work.DECODE, lambda: list(pool.map(client, range(work.CLIENTS))))
+    return rate(work.CLIENTS * new, lambda: list(pool.map(client, range(work.CLIENTS))))
 
 
 def four_choices(*flags: str) -> Measure:
@@ -166,8 +178,8 @@ def first_output(*command: str, empty_caches: bool = False) -> Measure:
     return measure
 
 
-def first_token(*, empty_caches: bool = False) -> Measure:
-    flags = ("--model", SMALL, "--prompt", "Hello", "--max-new-tokens", "1")
+def first_token(size: str = "135M", *, draft: str = "auto", empty_caches: bool = False) -> Measure:
+    flags = ("--model", SMOL.format(size), "--draft", draft, "--prompt", "Hello", "--max-new-tokens", "1")
     return first_output(*COMMAND, "generate", *flags, empty_caches=empty_caches)
 
 

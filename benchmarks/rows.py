@@ -1,14 +1,15 @@
 """What is compared with what, and the ratio that each row aims at."""
 
+import math
 import sys
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
 
-from benchmarks import limits, ours, peers
+from benchmarks import drafts, limits, ours, peers
 from benchmarks.llama_bench import at_best_settings
-from benchmarks.workloads import CLIENTS, DECODE, DEPTH, LENGTHS, MODERNBERT, Measure
+from benchmarks.workloads import CLIENTS, DECODE, DEPTH, LENGTHS, LONG_DEPTH, MODERNBERT, QUESTIONS, Measure
 
 Contender = Callable[[], Measure]
 Programs = Mapping[str, Path | None]
@@ -41,6 +42,11 @@ class Row:
     """In seconds, a target is the most that the ratio may be; otherwise the least."""
     cold: bool = False
     """Takes a minute each time, so it runs once, without a warm-up."""
+    cycle: int = 1
+    """Its measures go through so many inputs, one in each round."""
+
+    def rounds(self, wanted: int) -> int:
+        return 1 if self.cold else math.ceil(wanted / self.cycle) * self.cycle
 
 
 def _llama_benches(programs: Programs, size: str, kind: str, **lengths: int) -> dict[str, Contender]:
@@ -79,6 +85,7 @@ _BATCHED = {"llama.cpp F16": peers.llama_batched, **_ctranslate2("float32", new=
 _SCORERS = {"CTranslate2 float32": peers.ctranslate2_score, "transformers": peers.transformers_score}
 _EMBEDDERS = {"sentence-transformers": peers.sentence_transformers, "ONNX Runtime": peers.onnx_runtime}
 _SAMPLED = partial(ours.decode, temperature=1.0, top_p=0.9, seed=0)
+_IMPORT = Goal(2.5, {"import max.engine": partial(ours.first_output, sys.executable, "-c", "import max.engine")})
 
 _OTHER_ROWS = {
     "decode-1.7b": Row(
@@ -112,12 +119,7 @@ _OTHER_ROWS = {
     ),
     "t5": _flan("one greedy request", 1, 1),
     "t5-beams": _flan("16 requests with 4 beams", 16, 4),
-    "start": Row(
-        "Process start to first token",
-        ours.first_token,
-        [Goal(2.5, {"import max.engine": partial(ours.first_output, sys.executable, "-c", "import max.engine")})],
-        "s",
-    ),
+    "start": Row("Process start to first token", ours.first_token, [_IMPORT], "s"),
     "first-answer": Row(
         "First answer, empty caches",
         partial(ours.first_token, empty_caches=True),
@@ -140,6 +142,47 @@ _OTHER_ROWS = {
 }
 
 
+def _drafted(work: str, size: str, target: float, draft: str = "auto", temperature: float = 0) -> Row:
+    goals = [Goal(target, {"No draft": partial(drafts.answers, size, "none", temperature)})]
+    if draft != "auto":
+        goals.append(Goal(1.2, {"llama.cpp, same draft": partial(drafts.llama_cpp_answers, size, draft)}))
+    return Row(f"{size}, {work}", partial(drafts.answers, size, draft, temperature), goals, cycle=len(QUESTIONS))
+
+
+def _undisturbed(work: str, measure: Callable[..., Measure]) -> Row:
+    """Where the default draft has little to gain, and must cost nothing."""
+    return Row(work, partial(measure, draft="auto"), [Goal(0.97, {"No draft": partial(measure, draft="none")})])
+
+
+_DRAFT_ROWS = {
+    "draft-360m": _drafted("default draft", "360M", 1.5),
+    "draft-1.7b": _drafted("default draft", "1.7B", 1.7),
+    "draft-360m-sampled": _drafted("default draft, temperature 0.8", "360M", 1.35, temperature=0.8),
+    "draft-1.7b-sampled": _drafted("default draft, temperature 0.8", "1.7B", 1.35, temperature=0.8),
+    "draft-model": _drafted("with 135M as its draft", "1.7B", 2.3, draft="135M"),
+    "draft-135m": _drafted("by default", "135M", 0.97),
+    "draft-random": _undisturbed("360M, random tokens", drafts.random_tokens),
+    "draft-clients": _undisturbed("360M, 16 clients", partial(ours.clients, "360M", new=32)),
+    "draft-first-answer": Row(
+        "360M, first answer with its draft",
+        partial(ours.first_token, "360M", empty_caches=True),
+        [Goal(1.3, {"No draft": partial(ours.first_token, "360M", draft="none", empty_caches=True)})],
+        "s",
+        cold=True,
+    ),
+    "draft-start": Row("360M, start with its draft", partial(ours.first_token, "360M"), [_IMPORT], "s"),
+}
+
+
+def _long_rows(programs: Programs) -> dict[str, Row]:
+    prefill = Goal(1.2, _llama_benches(programs, "135M", "F16", prompt=LONG_DEPTH))
+    decode = Goal(1.3, _llama_benches(programs, "135M", "F16", new=DECODE, depth=LONG_DEPTH))
+    return {
+        "long-prefill": Row("Prefill to 8,000, float16 cache", ours.long_prefill, [prefill]),
+        "long-decode": Row("Decode at depth 8,000, float16 cache", ours.long_decode, [decode]),
+    }
+
+
 def all_rows(forks: Mapping[str, Path]) -> dict[str, Row]:
     """`forks` are further llama-bench programs, by name."""
     programs = {LLAMA_CPP: None, **forks}
@@ -151,4 +194,4 @@ def all_rows(forks: Mapping[str, Path]) -> dict[str, Row]:
     rows["decode-360m"] = Row("Decode, 360M F16", partial(ours.decode, "360M", "F16"), [medium])
     deep = Goal(1.5, _llama_benches(programs, "135M", "F16", new=DECODE, depth=DEPTH))
     rows["depth"] = Row("Decode at depth 2,048", partial(ours.decode, kind="F16", depth=DEPTH), [deep])
-    return rows | _OTHER_ROWS
+    return rows | _OTHER_ROWS | _DRAFT_ROWS | _long_rows(programs)

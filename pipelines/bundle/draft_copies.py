@@ -19,17 +19,16 @@ from pipelines.bundle.resolve import Bundle
 
 _ROUNDING_VERSION = 1
 """Raised when a copy would be rounded differently."""
-_HEAD_TYPE = "q4_0"
-"""The output head is up to a third of a small model, and a draft needs only its best tokens."""
 
 
 class QuantizedCopy:
     """Its size is known at once; its weights and graphs are made by `build`."""
 
-    def __init__(self, original: Bundle, weight_type: str) -> None:
+    def __init__(self, original: Bundle, weight_type: str, head_type: str = "q4_0") -> None:
+        """The head is up to a third of a small model. It may be coarse where `models/rescoring.py` corrects it."""
         self._original = original
         old = original.weights
-        recipes = {name: _shrunk(recipe, weight_type) for name, recipe in old.recipes.items()}
+        recipes = {name: _shrunk(recipe, weight_type, head_type) for name, recipe in old.recipes.items()}
         tensors = {name: recipe.info for name, recipe in recipes.items()}
         changed = [recipes[name].spec for name in tensors if tensors[name] != old.recipes[name].info]
         self.shrinks_layers = any(isinstance(spec, Matrix) and spec.role == "layer" for spec in changed)
@@ -37,13 +36,13 @@ class QuantizedCopy:
         manifest = msgspec.structs.replace(
             old.manifest,
             format_version=FORMAT_VERSION,
-            encoding=f"{weight_type} draft",
+            encoding=f"{weight_type}/{head_type} draft",
             tensors=tensors,
             offsets=offsets,
             graphs=None,
         )
         # The original's entry is named after its source, so each state of that has a copy of its own.
-        identity = old.path.name, old.manifest.files[WEIGHTS].sha256, weight_type, _ROUNDING_VERSION
+        identity = old.path.name, old.manifest.files[WEIGHTS].sha256, manifest.encoding, _ROUNDING_VERSION
         self._planned = Folder(cache.entry_path("weights", *identity), manifest, old.config, recipes)
 
     def build(self, beside: Bundle) -> Bundle:
@@ -51,11 +50,10 @@ class QuantizedCopy:
         planned, plan = self._planned, self._planned.plan()
         is_new = not planned.path.exists()
         with ThreadPoolExecutor() as threads:
-            graphs = threads.submit(find_graphs, planned, plan, planned, None)
+            graphs = threads.submit(find_graphs, planned, plan, planned, None, "the draft from ")
             weights = threads.submit(cache.fetch, planned.path, self._write)
             beside.graphs  # noqa: B018
-            folder = weights.result()
-            graphs.result()
+        folder = weights.result()
         if is_new:
             cache.remove_outdated(folder)
         return Bundle(self._original.name, folder, plan, graphs.result(), None)
@@ -78,9 +76,9 @@ class QuantizedCopy:
         cache.record_origin(target, cache.read_origin(old.path))
 
 
-def _shrunk(recipe: Recipe, weight_type: str) -> Recipe:
+def _shrunk(recipe: Recipe, weight_type: str, head_type: str) -> Recipe:
     """What is small enough already stays as it is."""
     if not isinstance(recipe.spec, Matrix):
         return recipe
-    info = replace(recipe.info, dtype=weight_type if recipe.spec.role == "layer" else _HEAD_TYPE)
+    info = replace(recipe.info, dtype=weight_type if recipe.spec.role == "layer" else head_type)
     return Recipe(recipe.spec, info) if info.size < recipe.info.size else recipe

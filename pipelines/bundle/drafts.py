@@ -7,7 +7,7 @@ from pathlib import Path
 
 from pipelines.bundle.draft_copies import QuantizedCopy
 from pipelines.bundle.folder import Folder
-from pipelines.bundle.manifest import DRAFT, TOKENIZER, WEIGHTS
+from pipelines.bundle.manifest import DRAFT, TOKENIZER
 from pipelines.bundle.resolve import Bundle, resolve
 from pipelines.errors import OptionError, PipelinesError
 from pipelines.machine import human_size, usable_cores
@@ -19,7 +19,6 @@ _LARGEST_SHARE = 0.35
 """Of the model's weights, that the default draft may add."""
 _AMPLE_MEMORY = 3 * 2**30
 """Beside the default draft. Two compilers run at once."""
-_SMALLER_MODELS_TYPE = "q8_0"
 _log = logging.getLogger("pipelines")
 
 
@@ -37,7 +36,9 @@ def find_draft(bundle: Bundle, options: LoadOptions, spare_memory: int | None = 
             return _exported(bundle, options)
         return _default(bundle, options, spare_memory or 0)
     draft = _copy(bundle, choice, options) if choice in DRAFT_TYPES else _smaller_model(bundle, choice, options)
-    size = draft.size if isinstance(draft, QuantizedCopy) else draft.weights.manifest.files[WEIGHTS].size
+    size = draft.size if isinstance(draft, QuantizedCopy) else draft.weight_bytes
+    if size >= bundle.weight_bytes:
+        raise OptionError("draft", f"{choice} is no smaller than {bundle.name}")
     if spare_memory is not None and size > spare_memory:
         raise OptionError("draft", f"{choice} needs {human_size(size)}, but {human_size(spare_memory)} is available")
     return draft.build(beside=bundle) if isinstance(draft, QuantizedCopy) else draft
@@ -61,7 +62,7 @@ def _cannot_draft(bundle: Bundle) -> str | None:
 
 
 def _default(bundle: Bundle, options: LoadOptions, spare_memory: int) -> Bundle | None:
-    size = bundle.weights.manifest.files[WEIGHTS].size
+    size = bundle.weight_bytes
     may_build = bundle.source is not None and options.serialized_model_path is None
     if not may_build or size < _SMALLEST_MODEL or bundle.pools or usable_cores() < 2:
         return None
@@ -86,7 +87,7 @@ def _exported(bundle: Bundle, options: LoadOptions) -> Bundle:
 def _copy(bundle: Bundle, weight_type: str, options: LoadOptions) -> Bundle | QuantizedCopy:
     if bundle.source is None:
         draft = _exported(bundle, options) if bundle.weights.manifest.has_draft else None
-        if draft and is_copy(draft, bundle) and draft.weights.manifest.encoding == f"{weight_type} draft":
+        if draft and is_copy(draft, bundle) and draft.weights.manifest.encoding.startswith(f"{weight_type}/"):
             return draft
         raise OptionError("draft", f"{weight_type} was not exported with {bundle.name}; export it again with that")
     copy = QuantizedCopy(bundle, weight_type)
@@ -105,7 +106,7 @@ def _smaller_model(bundle: Bundle, name: str, options: LoadOptions) -> Bundle | 
         return draft
     if bundle.source is None:
         raise OptionError("draft", f"{name} must be exported too, since the bundle {bundle.name} compiles nothing")
-    copy = QuantizedCopy(draft, _SMALLER_MODELS_TYPE)
+    copy = QuantizedCopy(draft, "q8_0", head_type="q8_0")
     return copy if copy.shrinks_layers else draft
 
 

@@ -57,7 +57,7 @@ def check_same_shape(contents: Folder, offered: Folder) -> None:
             )
 
 
-def find_graphs(contents: Folder, plan: GraphPlan, offered: Folder, gpu_target: str | None) -> Folder:
+def find_graphs(contents: Folder, plan: GraphPlan, offered: Folder, gpu_target: str | None, role: str = "") -> Folder:
     wanted = _wanted(plan, gpu_target)
     if offered.manifest.graphs:
         reason = _misfit(offered.manifest.graphs, wanted)
@@ -70,7 +70,7 @@ def find_graphs(contents: Folder, plan: GraphPlan, offered: Folder, gpu_target: 
     def fill(target: Path) -> None:
         from pipelines.bundle.compiler import compile_plan
 
-        with working(f"Compiling the graphs of {contents.manifest.source} (once)"):
+        with working(f"Compiling the graphs of {role}{contents.manifest.source} (once)"):
             compile_plan(plan, gpu_target, target / MEF)
         files = {MEF: FileRecord.of(target / MEF)}
         msgspec.structs.replace(contents.without_contents(), files=files, graphs=wanted).write(target)

@@ -14,7 +14,7 @@ from architectures.weights.types import FIRST_TYPES, WEIGHT_TYPES
 from pipelines.bundle import cache
 from pipelines.bundle.folder import Folder
 from pipelines.bundle.graphs import check_same_shape, find_graphs
-from pipelines.bundle.manifest import FORMAT_VERSION, MANIFEST, Contents
+from pipelines.bundle.manifest import FORMAT_VERSION, MANIFEST, WEIGHTS, Contents
 from pipelines.bundle.source import Source
 from pipelines.errors import OptionError, PipelinesError
 from pipelines.options import DEFAULT_MODEL, LoadOptions
@@ -44,6 +44,10 @@ class Bundle:
     def contents(self) -> Contents:
         assert self.weights.manifest.contents is not None
         return self.weights.manifest.contents
+
+    @property
+    def weight_bytes(self) -> int:
+        return self.weights.manifest.files[WEIGHTS].size
 
     @property
     def task(self) -> Task:

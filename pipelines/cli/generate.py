@@ -48,7 +48,8 @@ def command(
         run = _Run(hosted, options, streams=not batch.as_json)
         ending = "\n" if batch.count == 1 else "\n\n"
         template = hosted.model.chat_template, loading.chat_template_kwargs
-        identity = ("generate", hosted.weights.fingerprint, hosted.model.max_length, options, template)
+        numbers = hosted.weights.fingerprint, loading.kv_cache_dtype
+        identity = ("generate", numbers, hosted.model.max_length, options, template)
         failures = batch.run(run.process, lambda _: write(ending), identity)
         run.report()
         save_snapshot(hosted, save_cache)

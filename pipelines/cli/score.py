@@ -4,6 +4,7 @@ import math
 import os
 import sys
 from collections.abc import Iterator
+from dataclasses import replace
 from typing import TYPE_CHECKING, Any
 
 import click
@@ -47,6 +48,8 @@ def command(
     with Batch(given, text, "--text") as batch:
         batch.as_json |= logprobs is not None
         batch.open()
+        if loading.draft == "auto":  # Nothing is generated, so none is worth building.
+            loading = replace(loading, draft="none")
         hosted = load_generator(model, loading)
         from pipelines.runtime.scoring import score_texts
 
@@ -61,7 +64,8 @@ def command(
                     del record["logprobs"]
                 yield record
 
-        identity = ("score", hosted.weights.fingerprint, hosted.model.max_length, source, stride, logprobs)
+        numbers = hosted.weights.fingerprint, loading.kv_cache_dtype
+        identity = ("score", numbers, hosted.model.max_length, source, stride, logprobs)
         batch.conclude(batch.run(process, _show, identity))
 
 

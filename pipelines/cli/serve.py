@@ -94,7 +94,6 @@ def _serve_replicas(
     from pipelines.bundle.cache import cache_root
     from pipelines.bundle.drafts import find_draft
     from pipelines.bundle.export import export_bundle
-    from pipelines.bundle.manifest import WEIGHTS
     from pipelines.machine import available_memory
     from pipelines.serve.replicas import run_replicas
 
@@ -108,7 +107,7 @@ def _serve_replicas(
             path = stack.enter_context(workspace(cache_root() / "replicas")) / "bundle"
         if path is not None:
             # Replicas on one machine share the memory of the weights. A bundle that is kept gets no draft unasked.
-            spare = available_memory() - bundle.weights.manifest.files[WEIGHTS].size
+            spare = available_memory() - bundle.weight_bytes
             draft = find_draft(bundle, options, None if options.save_to_serialized_model_path else spare)
             export_bundle(bundle, Path(path), draft)
             options = replace(options, draft="auto")

@@ -49,7 +49,7 @@ class SingleDecoding(Decoding):
         super().__init__(request, cache)
         self._sampler = Sampler(request.sampling)
         self._speculate = speculate
-        self._speculator = Speculator()
+        self._speculator = Speculator(match=3 if speculate else 5)  # After a shorter match, a draft guesses better.
         self._looked_up = False  # Whether the draft in flight is the speculator's
 
     @property

@@ -49,10 +49,6 @@ class Chance:
     value: float
     weight: int = _FIRST_WEIGHT
 
-    def note(self, held: bool) -> None:
-        self.weight = min(self.weight + 1, _MOST_WEIGHT)
-        self.value += (held - self.value) / self.weight
-
 
 class Odds:
     def __init__(self) -> None:
@@ -66,6 +62,12 @@ class Odds:
         self.mean += 0.05 * (chance.value - self.mean)
         return chance
 
+    def note(self, chance: Chance, *, held: bool) -> None:
+        chance.weight = min(chance.weight + 1, _MOST_WEIGHT)
+        change = (held - chance.value) / chance.weight
+        chance.value += change
+        self.mean = min(max(self.mean + change / 2, 0), 1)  # A poor draft is found out sooner than by `rate` alone.
+
     def rest(self) -> None:
         """Hope returns while nothing is guessed, so that a draft is tried again now and then."""
-        self.mean += 0.01 * (1 - self.mean)
+        self.mean += 0.003 * (1 - self.mean)

@@ -68,7 +68,7 @@ class Drafter:
     def review(self, job: Job, held: int) -> None:
         """The guesses after the first wrong one say nothing."""
         for number, chance in enumerate(self._checking.pop(job, [])[: held + 1]):
-            chance.note(number < held)
+            self._odds.note(chance, held=number < held)
 
     def note_pass(self, rows: int, seconds: float) -> None:
         self._costs.note_model(rows, seconds)

@@ -16,6 +16,7 @@ from pipelines.models.compiled import CompiledGraphs
 from pipelines.models.context import TextContext
 from pipelines.models.decoder import DecoderModel
 from pipelines.models.logprobs import HeadOutputs
+from pipelines.models.rescoring import rescore
 from pipelines.options import LoadOptions
 
 NextPass = Callable[[Sequence[int]], HeadOutputs]
@@ -25,8 +26,7 @@ NextPass = Callable[[Sequence[int]], HeadOutputs]
 class Draft(ABC):
     def __init__(self, model: DecoderModel, bundle: Bundle) -> None:
         self.model = model
-        self.bundle = bundle
-        self.share = _weight_bytes(bundle) / _weight_bytes(model.bundle)
+        self.share = bundle.weight_bytes / model.bundle.weight_bytes
         """The size of its weights, over the model's."""
 
     @abstractmethod
@@ -62,7 +62,8 @@ class CopyDraft(Draft):
         execute = self._graphs.prepare(inputs.graph, inputs.arrays | {"head_rows": rows})
 
         def run() -> HeadOutputs:
-            return HeadOutputs(*(result.to_numpy() for result in execute()[1:]))
+            hidden, *head = (result.to_numpy() for result in execute())
+            return rescore(HeadOutputs(*head), hidden, self.model)
 
         def next_pass(tokens: Sequence[int]) -> HeadOutputs:
             RaggedBatcher.advance(inputs, tokens)
@@ -160,7 +161,3 @@ def load_draft(model: DecoderModel, bundle: Bundle) -> Draft:
     own = DecoderModel(bundle, options, replace(model.allowance, memory=model.spare_memory - model.cache_bytes))
     own.load_model()
     return ModelDraft(model, own)
-
-
-def _weight_bytes(bundle: Bundle) -> int:
-    return sum(info.size for info in bundle.plan.tensors.values())

@@ -73,7 +73,7 @@ def compile_all(target, path, *weight_types):
             settings |= {f"type{number}": dtype, f"outputs{number}": outputs}
         _add(module, kernels, f"joined_{name}", "joined_linear", inputs, settings)
     for name, settings in ATTENTIONS.items():
-        inputs = [Input("float32", ("pages", "layers", "heads", 2, "size"), mutable=True), _matrix("rows")]
+        inputs = [Input("uint8", ("pages", "layers", "heads", 2, "size"), mutable=True), _matrix("rows")]
         inputs += [_vector("offsets"), _vector("lengths"), _matrix("table", "int32")]
         inputs += [*map(_matrix, ("rotation", "norm", "bias")), _vector("layer")]
         settings = {"scale": 0.25, "stores": True, "norm": "none", "eps": EPS, "norms_values": False, **settings}

@@ -163,13 +163,20 @@ def test_a_weight_type_without_a_kernel_does_not_compile(tmp_path):
     assert "no kernel reads this weight type" in ended.stderr
 
 
-def expected_attention(rows, rotation, bias, heads, kv_heads, *, dim, causal, window, rotates, biased, cap):
+def as_cached(heads, cache_type):
+    if cache_type != "q8_0":
+        return heads.astype(cache_type)
+    rows = heads.reshape(-1, heads.shape[-1]).astype(np.float32)
+    return dequantize(quantize(rows, "q8_0"), "q8_0")[:, : rows.shape[1]].reshape(heads.shape)
+
+
+def expected_attention(rows, rotation, bias, heads, kv_heads, cache_type, *, dim, causal, window, rotates, biased, cap):
     queries, keys, values = np.split(rows.astype(np.float64).reshape(len(rows), -1, dim), [heads, heads + kv_heads], 1)
     if rotates:
         cos, sin = np.split(rotation[:, None], 2, axis=2)
         halves = (np.split(each, 2, axis=2) for each in (queries, keys))
         queries, keys = (np.concatenate([a * cos - b * sin, b * cos + a * sin], axis=2) for a, b in halves)
-    keys, values = (np.repeat(each, heads // kv_heads, axis=1) for each in (keys, values))
+    keys, values = (np.repeat(as_cached(each, cache_type), heads // kv_heads, axis=1) for each in (keys, values))
     scores = np.einsum("qhd,khd->hqk", queries, keys, optimize=True) * 0.25
     distance = np.arange(len(rows)) - np.arange(len(rows))[:, None]
     reach = bias.shape[1] // 2
@@ -184,10 +191,14 @@ def expected_attention(rows, rotation, bias, heads, kv_heads, *, dim, causal, wi
 
 @pytest.mark.parametrize("name", ATTENTIONS)
 @pytest.mark.parametrize(
-    ("heads", "kv_heads", "lengths"),
-    [(1, 1, [1, 33, 290, 7]), (9, 3, [1, 33, 290, 7]), (7, 1, [1, 33, 290, 7]), (3, 1, [1030, 530])],
+    ("heads", "kv_heads", "lengths", "cache_type"),
+    [
+        *((heads, kv_heads, [1, 33, 290, 7], "float32") for heads, kv_heads in ((1, 1), (9, 3), (7, 1))),
+        *((4, 2, [1, 33, 290, 7], cache_type) for cache_type in ("float16", "q8_0")),
+        *((3, 1, [1030, 530], cache_type) for cache_type in ("float32", "q8_0")),
+    ],
 )
-def test_attention(call, name, heads, kv_heads, lengths):
+def test_attention(call, name, heads, kv_heads, lengths, cache_type):
     rng, settings = np.random.default_rng(heads), ATTENTIONS[name]
     dim = settings["dim"]
     rows = [normal(rng, length, (heads + 2 * kv_heads) * dim) for length in lengths]
@@ -197,7 +208,7 @@ def test_attention(call, name, heads, kv_heads, lengths):
 
     def attend(cuts, threads):
         """Through scattered pages that hold NaN, each sequence in chunks that end at these shares of it."""
-        pool = np.full((33 * len(lengths), *PageSpec((0, 1), kv_heads, dim).shape), np.nan, np.float32)
+        pool = np.full((33 * len(lengths), *PageSpec((0, 1), kv_heads, dim, 0, cache_type).shape), 255, np.uint8)
         table, results = rng.permutation(len(pool)).astype(np.int32).reshape(-1, 33), [[] for _ in lengths]
         for low, high in itertools.pairwise(cuts):
             spans = {
@@ -216,9 +227,12 @@ def test_attention(call, name, heads, kv_heads, lengths):
 
     whole = attend([0, 1], 2)
     expected = [
-        expected_attention(*pair, bias, heads, kv_heads, **settings) for pair in zip(rows, rotations, strict=True)
+        expected_attention(*pair, bias, heads, kv_heads, cache_type, **settings)
+        for pair in zip(rows, rotations, strict=True)
     ]
-    np.testing.assert_allclose(whole, np.concatenate(expected), atol=2e-5 * max(dim / 128, 1))
+    errors, tolerance = np.abs(whole - np.concatenate(expected)), 2e-5 * max(dim / 128, 1)
+    assert np.quantile(errors, 0.8) < tolerance
+    assert errors.max() < (tolerance if cache_type == "float32" else 0.05)  # A key between two steps may take either.
     # Short chunks of long sequences are split by segments of keys. One of them crosses from a segment to the next.
     cuts = [0, 0.3, 0.31, 0.99, 0.999, 1] if settings["causal"] else [0, 1]
     assert all(np.array_equal(whole, attend(cuts, threads)) for threads in (1, 2))

@@ -67,7 +67,9 @@ def test_a_naive_bundle_runs_as_it_was_exported(tiny_llama, tmp_path):
     assert len({tuple(each.generate(PROMPTS[1], max_new_tokens=8).token_ids) for each in loaded}) == 1
 
 
-@pytest.mark.parametrize("option", [{"quantization_encoding": "q8_0"}, {"threads": 1}, {"speculate": True}])
+@pytest.mark.parametrize(
+    "option", [{"quantization_encoding": "q8_0"}, {"threads": 1}, {"speculate": True}, {"kv_cache_dtype": "q8_0"}]
+)
 def test_what_it_cannot_honour_is_refused(tiny_llama, option):
     with pytest.raises(pipelines.PipelinesError, match=next(iter(option))):
         pipelines.load(tiny_llama, cache_strategy="naive", **option)

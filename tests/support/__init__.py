@@ -4,6 +4,7 @@ import logging
 from pathlib import Path
 
 ROOT = Path(__file__).parents[2]
+FIXTURES = ROOT / "tests" / "fixtures"
 CACHE = ROOT / ".test_cache"
 """Kept between runs, since each compile takes half a minute."""
 

@@ -11,13 +11,12 @@ import numpy as np
 import pytest
 
 import pipelines
-from tests.support import MINILM, SMOL, reference
+from tests.support import FIXTURES, MINILM, SMOL, reference
 from tests.support.checkpoints import copy_of, edit_json, random_ids, tiny
 from tests.support.processes import records, run
 from tests.support.reference import assert_close, echoed
 
 IDS = random_ids(40)
-FIXTURES = Path(__file__).parents[2] / "fixtures"
 STALLING = """
 import pathlib, shutil, sys, time, pipelines
 

@@ -1,92 +1,15 @@
-"""The engine and scheduler on a stand-in model, whose every output depends on all that it reads from the cache."""
+"""The engine and scheduler on a stand-in model."""
 
 import itertools
 
-import numpy as np
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from architectures.strategies.paged.batcher import RaggedBatcher
-from dataprocessing.tokenizer import Tokenizer
 from pipelines.engine.engine import Engine
 from pipelines.engine.events import End, Error, Text
-from pipelines.engine.request import Request
-from pipelines.engine.sampling import Sampling
-from pipelines.models.base import ModelOutputs
-from pipelines.models.decoder import Seq2SeqModel
-from pipelines.models.logprobs import HeadOutputs
-from pipelines.options import LoadOptions
-from pipelines.runtime.replies import Reply
-from tests.support.checkpoints import byte_tokenizer
-from tests.support.states import BODIES, expected, make_cache, read_keys, run_token
-
-STATES = 1009
-LOGITS = np.random.default_rng(0).standard_normal((STATES, 24), np.float32)
-LOGITS[:, 3:5] += 2.5  # So that texts repeat themselves, and guesses sometimes hold.
-
-
-def state(seen, source):
-    return hash((*source, -1, *seen)) % STATES
-
-
-class StandIn(Seq2SeqModel):
-    def __init__(self, tokenizer, pages, batch_size=8, body=("full",), prefix_cache=True, slots=6, **options):
-        self.tokenizer, self.max_batch_size, self.options = tokenizer, batch_size, LoadOptions(**options)
-        self.batcher = RaggedBatcher(make_cache(body, pages, slots=slots, prefix_cache=prefix_cache))
-        self._single_token_offsets = np.arange(batch_size + 1, dtype=np.int32)
-        self.passes = []
-
-    def execute(self, inputs, batcher, head_rows):
-        assert len(inputs.sequences) <= self.max_batch_size
-        arrays, hidden = inputs.arrays, []
-        self.passes.append(len(arrays["tokens"]))
-        for i, (start, end) in enumerate(itertools.pairwise(arrays["row_offsets"])):
-            source = []
-            if inputs.sources:
-                shared = arrays["source_offsets"].searchsorted(start, "right") - 1
-                table, length = arrays["source_table.0"][shared], arrays["source_lengths"][shared]
-                source = read_keys(self.cache.primary, table.tolist(), 0, length)
-            tables = [arrays.get(f"table.{number}") for number in range(len(self.cache.groups))]
-            tables = [None if table is None else table[i].tolist() for table in tables]
-            for row in range(start, end):
-                seen = run_token(self.cache, tables, arrays["positions"][row], int(arrays["tokens"][row]))
-                hidden.append([state(seen, source)])
-        return ModelOutputs(np.array(hidden, np.float32))
-
-    def output_head(self, hidden):
-        return HeadOutputs.from_logits(LOGITS[hidden[:, 0].astype(int)])
-
-
-@pytest.fixture(scope="module")
-def tokenizer(tmp_path_factory):
-    path = tmp_path_factory.mktemp("tokenizer") / "tokenizer.json"
-    byte_tokenizer().save(str(path))
-    return Tokenizer(path, {})
-
-
-def request(tokens, new, *, source=(), echo=False, **sampling):
-    sampling = Sampling(max_new_tokens=new, **sampling)
-    return Request(
-        tokens=tokens, source=list(source), sampling=sampling, logprobs=1, echo=[b""] * len(tokens) if echo else None
-    )
-
-
-def drive(engine, arrivals, departures=(), owners=None):
-    """Each is a list of (step, request). Returns the replies of the requests that ended."""
-    replies, left = {each: Reply(each) for _, each in arrivals}, set()
-    for step in range(5000):
-        for each in (each for when, each in arrivals if when == step):
-            engine.add(each, owners[each] if owners else each)
-        for each in (each for when, each in departures if when == step):
-            engine.cancel(each)
-            left.add(each)
-        if all(reply.end or each in left for each, reply in replies.items()):
-            return {each: reply for each, reply in replies.items() if reply.end}
-        for event in engine.step():
-            assert not isinstance(event, Error)
-            replies[event.request].absorb(event)
-    raise AssertionError("the engine makes no progress")
+from tests.support.stand_in import LOGITS, StandIn, drive, request, state
+from tests.support.states import BODIES, expected
 
 
 @st.composite

@@ -1,0 +1,53 @@
+"""Guessing ahead: ours and llama.cpp's. Each call of a measure answers the next question."""
+
+import functools
+import itertools
+import re
+from collections.abc import Iterator
+
+from benchmarks import SMOL, llama_cpp
+from benchmarks.ours import decoding_speed, load
+from benchmarks.workloads import QUESTIONS, THREADS, Measure, fastest, token_ids
+
+_NEW_TOKENS = {"135M": 128, "360M": 128, "1.7B": 64}
+_CHAT = (
+    "<|im_start|>system\nYou are a helpful AI assistant named SmolLM, trained by Hugging Face<|im_end|>\n"
+    "<|im_start|>user\n{}<|im_end|>\n<|im_start|>assistant\n"
+)
+"""What SmolLM2's template writes. Both engines get this text."""
+
+
+def _prompts() -> Iterator[str]:
+    return itertools.cycle(map(_CHAT.format, QUESTIONS))
+
+
+def answers(size: str, draft: str, temperature: float) -> Measure:
+    """`draft` may be another size of SmolLM2."""
+    model, prompts = load(size, draft=SMOL.format(draft) if draft in _NEW_TOKENS else draft), _prompts()
+    generate = functools.partial(model.generate, raw=True, max_new_tokens=_NEW_TOKENS[size], temperature=temperature)
+    seeds = itertools.count()
+    return lambda: decoding_speed(generate(next(prompts), seed=next(seeds)))
+
+
+def random_tokens(draft: str) -> Measure:
+    """Sampled so hot that hardly any guess can hold."""
+    model, seeds = load("360M", draft=draft), itertools.count()
+    generate = functools.partial(model.generate, token_ids(32), max_new_tokens=128, temperature=3, ignore_eos=True)
+    return lambda: decoding_speed(generate(seed=next(seeds)))
+
+
+def llama_cpp_answers(size: str, draft: str) -> Measure:
+    """With the draft as Q8_0, as we have it, and at the best of three lengths of guess."""
+    files = "-m", llama_cpp.model_file(size, "F16"), "-md", llama_cpp.model_file(draft, "Q8_0")
+    work = "--spec-type", "draft-simple", "-t", THREADS, "-c", 512, "-n", _NEW_TOKENS[size], "--temp", 0
+
+    def speed(setting: tuple[int, float], prompt: str) -> float:
+        longest, least_chance = setting
+        guessing = "--spec-draft-n-max", longest, "--spec-draft-p-min", least_chance
+        output = llama_cpp.run(llama_cpp.tool("llama-speculative-simple"), *files, *work, *guessing, "-p", prompt)
+        return float(re.findall(r"decoded .* speed: *([\d.]+)", output)[0])
+
+    settings = (3, 0), (5, 0.4), (7, 0.6)
+    trials: list[Measure] = [functools.partial(speed, each, _CHAT.format(QUESTIONS[2])) for each in settings]
+    best, prompts = settings[trials.index(fastest(trials))], _prompts()
+    return lambda: speed(best, next(prompts))

@@ -1,0 +1,171 @@
+"""Drafts on the real kernels: how they are chosen, made, exported and refused."""
+
+import json
+import re
+import shutil
+
+import gguf
+import numpy as np
+import pytest
+
+import pipelines
+from architectures.weights.layouts import pack
+from architectures.weights.quantize import dequantize, quantize, widen
+from architectures.weights.requantize import requantize
+from architectures.weights.specs import TensorInfo
+from pipelines.bundle import cache, drafts
+from pipelines.bundle.resolve import resolve
+from pipelines.engine.draft_estimates import PassCosts
+from pipelines.models.context import TextContext
+from pipelines.options import LoadOptions
+from tests.support import FIXTURES, MINILM, SMOL, reference
+from tests.support.checkpoints import copy_of, random_ids, tiny
+from tests.support.processes import run, serving
+
+PROMPTS = [random_ids(count, count) for count in (5, 31, 70)]
+LONG = {"max_new_tokens": 60, "ignore_eos": True}
+STYLES = [
+    LONG | {"logprobs": 3, "echo": True},
+    LONG | {"temperature": 0.8, "seed": 1, "top_p": 0.9, "repetition_penalty": 1.2, "logprobs": 0},
+    {"max_new_tokens": 40, "temperature": 1.0, "seed": 2, "json_schema": {"type": "array", "minItems": 9}},
+]
+
+
+@pytest.fixture(autouse=True)
+def usual_costs(monkeypatch):
+    """By the clock, no draft pays for so small a model."""
+    monkeypatch.setattr(PassCosts, "note_model", lambda *_: None)
+
+
+def answers(model, prompts=PROMPTS):
+    replies = [reply for style in STYLES for reply in model.generate(prompts, **style)]
+    return [(reply.token_ids, reply.logprobs) for reply in replies]
+
+
+def accepted(model):
+    return model._hosted.statistics().accepted_tokens
+
+
+@pytest.mark.parametrize("source", ["float32", "float16", "bfloat16", "q8_0"])
+@pytest.mark.parametrize("layout", ["panels", "gated-panels"])
+def test_a_copy_is_rounded_as_gguf_would(source, layout):
+    values = np.random.default_rng(0).standard_normal((70, 96 * 50), np.float32)
+    values[3] = 0
+    info, rows = TensorInfo(source, layout, values.shape), quantize(values, source)
+    exact, small = dequantize(rows, source), TensorInfo("q4_0", layout, values.shape)
+    pieces = [piece.ravel() for piece in requantize(pack(rows, info), info, "q4_0")]
+    found = widen(np.concatenate(pieces).reshape(small.stored_shape), small)
+    wanted = dequantize(gguf.quantize(exact, gguf.GGMLQuantizationType.Q4_0), "q4_0")
+    assert np.mean(found == wanted) > 0.97  # Where two weights are furthest from zero, either may set the scale.
+    assert np.abs(found - exact).mean() < 1.002 * np.abs(wanted - exact).mean()
+
+
+@pytest.mark.parametrize("cache_type", ["float32", "q8_0"])
+@pytest.mark.parametrize("kind", ["copy", "smaller"])
+def test_the_bits_are_those_of_a_run_without(tiny_llama, tmp_path, kind, cache_type):
+    draft = "q4_0" if kind == "copy" else tiny(tmp_path / "other", rope_theta=9000.0)
+    plain, drafted = (pipelines.load(tiny_llama, draft=each, kv_cache_dtype=cache_type) for each in ("none", draft))
+    assert type(drafted._hosted.draft).__name__ == ("CopyDraft" if kind == "copy" else "ModelDraft")
+    for prompts in (PROMPTS[:1], PROMPTS):
+        assert answers(drafted, prompts) == answers(plain, prompts)
+    assert accepted(drafted) > 10
+
+
+def test_a_copys_best_logits_come_from_the_models_own_head(tiny_llama, monkeypatch):
+    hosted, seen = pipelines.load(tiny_llama, draft="q4_0")._hosted, []
+    rescore = pipelines.models.drafts.rescore
+    monkeypatch.setattr("pipelines.models.drafts.rescore", lambda *given: seen.append(given[1]) or rescore(*given))
+    context = TextContext([5], 1, hosted.model.cache.claim())
+    hosted.model.cache.reserve(context.held, 1)
+    head, _ = hosted.draft.begin([context])
+    exact = reference.model(tiny_llama).lm_head.weight.numpy() @ seen[0][0]
+    reference.assert_close(head.top_logits[0], np.sort(exact[head.top_ids[0]])[::-1], 1e-4)
+    assert np.array_equal(head.logits[0, head.top_ids[0]], head.top_logits[0])
+
+
+def test_the_default_needs_a_large_model_of_floats_and_ample_memory(tiny_llama, monkeypatch):
+    def default(memory=2**33, **options):
+        return drafts.find_draft(resolve(str(tiny_llama), LoadOptions(**options)), LoadOptions(**options), memory)
+
+    monkeypatch.setattr(drafts, "usable_cores", lambda: 2)
+    assert default() is None
+    monkeypatch.setattr(drafts, "_SMALLEST_MODEL", 0)
+    assert default().plan.tensors["embeddings"].dtype == "q4_0"
+    assert default(memory=2**30) is default(quantization_encoding="q8_0") is default(cache_strategy="naive") is None
+    real = resolve(SMOL, LoadOptions())
+    assert drafts.QuantizedCopy(real, "q4_0").size < 0.29 * real.weight_bytes
+
+
+def test_without_room_for_the_default_the_model_runs_alone(tiny_llama, tmp_path, monkeypatch, caplog):
+    def full(folder, size):
+        raise OSError(28, "No space left on device")
+
+    monkeypatch.setattr(
+        drafts, "_default", lambda bundle, options, _, usual=drafts._default: usual(bundle, options, 2**33)
+    )
+    monkeypatch.setattr(drafts, "usable_cores", lambda: 2)
+    monkeypatch.setattr(drafts, "_SMALLEST_MODEL", 0)
+    monkeypatch.setattr("pipelines.bundle.draft_copies.check_space", full)
+    assert pipelines.load(copy_of(tiny_llama, tmp_path / "copy"))._hosted.draft is None
+    assert "runs without a draft: [Errno 28]" in caplog.text
+
+
+def test_a_draft_that_does_not_fit_is_refused_by_name(tiny_llama, tmp_path):
+    for draft, options, message in (
+        (SMOL, {}, f"{SMOL} has another vocabulary"),
+        (MINILM, {}, f"cannot be {MINILM}, which does not generate"),
+        (tiny(tmp_path / "deep", num_hidden_layers=12), {}, "deep is no smaller than"),
+        (tmp_path / "absent", {}, "absent"),
+        ("q8_0", {"quantization_encoding": "q4_0"}, "q8_0 is no smaller than the weights"),
+        ("q4_0", {"cache_strategy": "naive"}, "continuous cache strategy"),
+        (4, {}, "must be"),
+    ):
+        with pytest.raises(pipelines.PipelinesError, match=f"draft.*{message}"):
+            pipelines.load(tiny_llama, draft=draft, **options)
+    with pytest.raises(pipelines.PipelinesError, match="draft does not apply"):
+        pipelines.load(MINILM, draft="q4_0")
+
+
+def test_a_bundle_drafts_only_if_it_was_exported_so(tiny_llama, model, bundle, tmp_path, monkeypatch):
+    monkeypatch.setattr(drafts, "_SMALLEST_MODEL", 0)
+    assert pipelines.load(bundle)._hosted.draft is None
+    with pytest.raises(pipelines.PipelinesError, match="q4_0 was not exported"):
+        pipelines.load(bundle, draft="q4_0")
+    with pytest.raises(pipelines.PipelinesError, match="draft has weights"):
+        pipelines.export(tiny_llama, bundle, draft="q4_0", weights=False)
+    for _ in range(2):
+        pipelines.export(tiny_llama, bundle, draft="q4_0")
+
+    monkeypatch.setenv("PIPELINES_CACHE_DIR", str(tmp_path / "empty"))
+    loaded = pipelines.load(bundle, verify=True)
+    assert answers(loaded, PROMPTS[:1]) == answers(model, PROMPTS[:1])
+    assert accepted(loaded)
+    assert not cache.entries()
+
+    (bundle / "draft" / "notes.txt").write_text("mine")
+    with pytest.raises(pipelines.PipelinesError, match=r"holds notes\.txt"):
+        pipelines.export(tiny_llama, bundle)
+    shutil.rmtree(bundle / "draft")
+    with pytest.raises(pipelines.PipelinesError, match="lacks its folder draft"):
+        pipelines.load(bundle)
+    assert pipelines.load(bundle, draft="none")._hosted.draft is None
+
+
+def test_the_command_and_the_server_count_guesses(tiny_llama):
+    flags = "--draft", "q4_0", "--kv-cache-dtype", "float16"
+    done = run("generate", "--model", tiny_llama, *flags, "--prompt", "Hi", "--max-new-tokens", 40, "--ignore-eos")
+    held, guessed = map(int, re.findall(r"(\d+) of (\d+) guesses held", done.stderr)[0])
+    assert held <= guessed > 0
+    with serving(tiny_llama, *flags) as server:
+        server.complete("Hi", max_tokens=40, extra={"ignore_eos": True})
+        assert server.metric("accepted_tokens_total") <= server.metric("guessed_tokens_total") > 0
+
+
+def test_version_5_files_still_open():
+    """Never regenerate these: a bundle with a draft, and a q8_0 snapshot of version 3. The values are transformers'."""
+    expected = json.loads((FIXTURES / "expected-v5.json").read_text())
+    loaded = pipelines.load(FIXTURES / "bundle-v5", verify=True, kv_cache_dtype="q8_0")
+    assert loaded.cache_load(FIXTURES / "snapshot-v3.safetensors") == len(expected["prompt"])
+    warm = loaded.generate(expected["prompt"], max_new_tokens=12)
+    assert (warm.usage.cached_tokens, warm.token_ids) == (len(expected["prompt"]) - 1, expected["continuation"])
+    assert accepted(loaded)
