@@ -55,7 +55,7 @@ def test_tiny(converted, family, caplog):
 @pytest.mark.parametrize(("name", "kind"), [(GRANITE, "bf16"), (PYTHIA, "f16")])
 def test_real(tmp_path, name, kind):
     convert(llama_cpp_tree(), {checkpoint_folder(name): tmp_path / "model.gguf"}, kind)
-    file, original = pipelines.load(tmp_path / "model.gguf"), pipelines.load(name)
+    file, original = (pipelines.load(each, draft="none") for each in (tmp_path / "model.gguf", name))
     ids = file.tokenize(TEXT)
     assert ids == reference.tokenizer(name).encode(TEXT)
     assert echoed(file, ids) == echoed(original, ids)

@@ -78,7 +78,9 @@ STYLES = [
 def requests(draw):
     tokens = [draw(st.integers(3, 4))] * draw(st.sampled_from([1, 30, 55, 60])) + [draw(st.integers(5, 9))]
     style = draw(st.sampled_from(STYLES))
-    return request(tokens, draw(st.sampled_from([1, 2, 9, 35])), echo=draw(st.booleans()), eos_ids=frozenset([2]), **style)
+    return request(
+        tokens, draw(st.sampled_from([1, 2, 9, 35])), echo=draw(st.booleans()), eos_ids=frozenset([2]), **style
+    )
 
 
 def test_no_draft_changes_a_bit(tokenizer):
