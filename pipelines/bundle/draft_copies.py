@@ -16,6 +16,7 @@ from pipelines.bundle.graphs import find_graphs
 from pipelines.bundle.manifest import FORMAT_VERSION, TOKENIZER, WEIGHTS, FileRecord
 from pipelines.bundle.progress import working
 from pipelines.bundle.resolve import Bundle
+from pipelines.options import LoadOptions
 
 _ROUNDING_VERSION = 1
 """Raised when a copy would be rounded differently."""
@@ -36,7 +37,7 @@ class QuantizedCopy:
         manifest = msgspec.structs.replace(
             old.manifest,
             format_version=FORMAT_VERSION,
-            encoding=f"{weight_type}/{head_type} draft",
+            encoding=f"{weight_type}/{head_type} draft from {old.manifest.encoding}",
             tensors=tensors,
             offsets=offsets,
             graphs=None,
@@ -45,13 +46,15 @@ class QuantizedCopy:
         identity = old.path.name, old.manifest.files[WEIGHTS].sha256, manifest.encoding, _ROUNDING_VERSION
         self._planned = Folder(cache.entry_path("weights", *identity), manifest, old.config, recipes)
 
-    def build(self, beside: Bundle) -> Bundle:
+    def build(self, beside: Bundle, options: LoadOptions) -> Bundle:
         """The compiler uses one core, so the copy is made while the graphs of the model that it serves compile."""
         planned, plan = self._planned, self._planned.plan()
         is_new = not planned.path.exists()
         with ThreadPoolExecutor() as threads:
             graphs = threads.submit(find_graphs, planned, plan, planned, None, "the draft from ")
-            weights = threads.submit(cache.fetch, planned.path, self._write)
+            weights = threads.submit(
+                cache.fetch, planned.path, self._write, verify=options.verify, rebuild=options.force_download
+            )
             beside.graphs  # noqa: B018
         folder = weights.result()
         if is_new:

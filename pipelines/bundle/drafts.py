@@ -8,7 +8,7 @@ from pathlib import Path
 from pipelines.bundle.draft_copies import QuantizedCopy
 from pipelines.bundle.folder import Folder
 from pipelines.bundle.manifest import DRAFT, TOKENIZER
-from pipelines.bundle.resolve import Bundle, resolve
+from pipelines.bundle.resolve import Bundle, is_bundle, resolve
 from pipelines.errors import OptionError, PipelinesError
 from pipelines.machine import human_size, usable_cores
 from pipelines.options import DRAFT_TYPES, LoadOptions
@@ -33,7 +33,7 @@ def find_draft(bundle: Bundle, options: LoadOptions, spare_memory: int | None = 
         raise OptionError("draft", f"does not apply to {bundle.name}, which {reason}")
     if choice == "auto":
         if bundle.weights.manifest.has_draft:
-            return _exported(bundle, options)
+            return _affordable(_exported(bundle, options), spare_memory)
         return _default(bundle, options, spare_memory or 0)
     draft = _copy(bundle, choice, options) if choice in DRAFT_TYPES else _smaller_model(bundle, choice, options)
     size = draft.size if isinstance(draft, QuantizedCopy) else draft.weight_bytes
@@ -41,7 +41,7 @@ def find_draft(bundle: Bundle, options: LoadOptions, spare_memory: int | None = 
         raise OptionError("draft", f"{choice} is no smaller than {bundle.name}")
     if spare_memory is not None and size > spare_memory:
         raise OptionError("draft", f"{choice} needs {human_size(size)}, but {human_size(spare_memory)} is available")
-    return draft.build(beside=bundle) if isinstance(draft, QuantizedCopy) else draft
+    return draft.build(bundle, options) if isinstance(draft, QuantizedCopy) else draft
 
 
 def is_copy(draft: Bundle, bundle: Bundle) -> bool:
@@ -70,11 +70,19 @@ def _default(bundle: Bundle, options: LoadOptions, spare_memory: int) -> Bundle 
     if copy.size > _LARGEST_SHARE * size or copy.size + _AMPLE_MEMORY > spare_memory:
         return None
     try:
-        return copy.build(beside=bundle)
+        return copy.build(bundle, options)
     except (PipelinesError, OSError) as error:
         bundle.graphs  # noqa: B018  # The fault may have been the model's own.
         _log.warning("%s runs without a draft: %s.", bundle.name, error)
         return None
+
+
+def _affordable(draft: Bundle, spare_memory: int | None) -> Bundle | None:
+    """A draft that is no copy needs room for its cache too."""
+    if spare_memory is None or 2 * draft.weight_bytes <= spare_memory:
+        return draft
+    _log.warning("Memory is short, so the draft in %s is not used.", draft.name)
+    return None
 
 
 def _exported(bundle: Bundle, options: LoadOptions) -> Bundle:
@@ -97,6 +105,8 @@ def _copy(bundle: Bundle, weight_type: str, options: LoadOptions) -> Bundle | Qu
 
 
 def _smaller_model(bundle: Bundle, name: str, options: LoadOptions) -> Bundle | QuantizedCopy:
+    if bundle.source is None and not is_bundle(Path(name).expanduser()):
+        raise OptionError("draft", f"{name} must be exported too, since the bundle {bundle.name} compiles nothing")
     try:
         draft = resolve(name, LoadOptions(verify=options.verify))
     except PipelinesError as error:
@@ -104,8 +114,6 @@ def _smaller_model(bundle: Bundle, name: str, options: LoadOptions) -> Bundle | 
     _checked(draft, bundle)
     if draft.source is None:
         return draft
-    if bundle.source is None:
-        raise OptionError("draft", f"{name} must be exported too, since the bundle {bundle.name} compiles nothing")
     copy = QuantizedCopy(draft, "q8_0", head_type="q8_0")
     return copy if copy.shrinks_layers else draft
 

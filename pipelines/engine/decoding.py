@@ -8,6 +8,7 @@ from pipelines.engine.beams import BeamSearch
 from pipelines.engine.request import Request
 from pipelines.engine.sampling import Guesser, Sampler
 from pipelines.engine.speculation import Speculator
+from pipelines.engine.transcript import check_finite
 from pipelines.models.context import TextContext
 from pipelines.models.logprobs import HeadOutputs
 
@@ -66,6 +67,7 @@ class SingleDecoding(Decoding):
         gained = 0
         # Each token is chosen exactly as it would be without a draft; a guess that equals it saves a pass.
         for guess in [*draft, None]:
+            check_finite(head.normalizers[row + gained])
             token = self._sampler.choose(head, row + gained, context)
             context.tokens.append(token)
             gained += 1
@@ -104,6 +106,7 @@ class BeamDecoding(Decoding):
         return not self.has_one_answer
 
     def advance(self, head: HeadOutputs, row: int) -> int:
+        check_finite(head.normalizers[row])
         cache, parents = self._cache, self.contexts
         prompt_length = parents[0].prompt_length
         childless = dict(enumerate(parents))

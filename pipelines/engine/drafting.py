@@ -10,7 +10,6 @@ from pipelines.engine.decoding import SingleDecoding
 from pipelines.engine.draft_estimates import Chance, Odds, PassCosts
 from pipelines.engine.job import Job
 from pipelines.engine.sampling import Guesser
-from pipelines.errors import PipelinesError
 from pipelines.models.context import TextContext
 from pipelines.models.drafts import Draft
 from pipelines.models.logprobs import HeadOutputs
@@ -106,7 +105,7 @@ class Drafter:
             return False
         try:
             token, margin = chain.guesser.guess(head, row, chain.text)
-        except PipelinesError:
+        except Exception:  # If it matters, the model meets the same fault, and fails only this request.
             return False
         if token >= self._draft.model.config.vocab_size or sampling.ends(token):
             return False

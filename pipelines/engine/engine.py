@@ -10,7 +10,6 @@ from pipelines.engine.job import Feed, Job
 from pipelines.engine.request import AnyRequest, PoolingRequest, Request
 from pipelines.engine.sampling import Sampling
 from pipelines.engine.scheduler import Batch, Scheduler
-from pipelines.engine.transcript import check_finite
 from pipelines.models.context import TextContext
 from pipelines.models.decoder import DecoderModel, Seq2SeqModel
 from pipelines.models.drafts import Draft
@@ -157,7 +156,6 @@ class Engine:
     def _choose(self, job: Job, head: HeadOutputs, row: int) -> None:
         guessed = len(job.decoding.contexts[0].draft)
         try:
-            check_finite(head.normalizers[row])
             gained = job.decoding.advance(head, row)
         except Exception as error:  # Whatever one request's options provoke, the others go on.
             job.error = error

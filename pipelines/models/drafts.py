@@ -82,13 +82,15 @@ class ModelDraft(Draft):
         self._known: dict[TextContext, int] = {}  # How many of its tokens were no guesses
 
     def reset(self) -> None:
-        self._own.configure(self._own.max_length, self.model.max_batch_size)
+        config = self._own.config
+        longest = (not self._own.long_context and config.short_positions) or config.max_positions
+        self._own.configure(min(self.model.max_length, longest), self.model.max_batch_size)
         self._held, self._known = {}, {}
 
     def prepare(self, contexts: Sequence[TextContext], steps: int) -> list[TextContext]:
         cache = self._own.cache
         contexts = [context for context in contexts if self._can_read(context, steps)]
-        for context in self._held.keys() - set(contexts):
+        for context in [each for each in self._held if each.cache is None]:  # Ended, or preempted
             del self._known[context]
             sequence = self._held.pop(context)
             cache.publish(sequence)

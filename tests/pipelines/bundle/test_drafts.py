@@ -131,6 +131,8 @@ def test_a_bundle_drafts_only_if_it_was_exported_so(tiny_llama, model, bundle, t
     assert pipelines.load(bundle)._hosted.draft is None
     with pytest.raises(pipelines.PipelinesError, match="q4_0 was not exported"):
         pipelines.load(bundle, draft="q4_0")
+    with pytest.raises(pipelines.PipelinesError, match="must be exported too"):
+        pipelines.load(bundle, draft=SMOL)
     with pytest.raises(pipelines.PipelinesError, match="draft has weights"):
         pipelines.export(tiny_llama, bundle, draft="q4_0", weights=False)
     for _ in range(2):

@@ -9,9 +9,10 @@ from hypothesis import strategies as st
 
 from pipelines.engine.draft_estimates import PassCosts
 from pipelines.engine.engine import Engine
+from pipelines.engine.events import Error
 from pipelines.models.drafts import CopyDraft, ModelDraft
 from pipelines.models.logprobs import HeadOutputs
-from tests.support.stand_in import LOGITS, StandIn, drive, request
+from tests.support.stand_in import LOGITS, StandIn, drive, request, state
 
 NOISE = np.random.default_rng(1).standard_normal(LOGITS.shape, np.float32)
 NOTE_MODEL = PassCosts.note_model
@@ -158,3 +159,15 @@ def test_costs_are_learned_while_the_machine_changes_speed(monkeypatch):
         costs.note_draft(1, 0.6 * seconds)
     found = np.array([costs.model(4), costs.model(6), costs.draft(1)]) / costs.model(2)
     np.testing.assert_allclose(found, [1.1, 2.0, 0.6], rtol=0.1)
+
+
+def test_an_output_that_is_not_finite_fails_after_a_guess_too(tokenizer):
+    first = request([3], 9)
+    tokens = drive(Engine(StandIn(tokenizer, 8)), [(0, first)])[first].token_ids
+    model, broken = StandIn(tokenizer, 8), LOGITS.copy()
+    broken[state([3, *tokens[:3]], [])] = np.nan
+    model.output_head = lambda hidden: HeadOutputs.from_logits(broken[hidden[:, 0].astype(int)])
+    engine = Engine(model, Copy(model, 0, 0.01))
+    engine.add(first, first)
+    (error,) = (event.error for _ in range(2) for event in engine.step() if isinstance(event, Error))
+    assert "not finite" in str(error)
