@@ -24,7 +24,7 @@ from tests.support.checkpoints import (
 from tests.support.reference import assert_close, assert_decoder_matches, echoed
 
 IDS = random_ids(40)
-slow = pytest.mark.slow
+slow, extra_compile = pytest.mark.slow, pytest.mark.extra_compile
 FINGERPRINT = "from architectures.plan import source_fingerprint as f; print(f())"
 
 
@@ -38,7 +38,7 @@ def add_differing(*names):
     return add
 
 
-@pytest.mark.parametrize("family", ["llama", "gpt2"])
+@pytest.mark.parametrize("family", ["llama", pytest.param("gpt2", marks=extra_compile)])
 def test_a_head_that_differs_unties_a_decoder(tmp_path, family):
     tied = tiny(tmp_path / "tied", family)
     folder = copy_of(tied, tmp_path / "copy", tensors=add_differing("lm_head.weight"))
@@ -58,6 +58,7 @@ def test_a_real_model_with_two_rows_of_its_head_swapped(tmp_path):
     assert pipelines.load(folder).generate("The capital of France is", raw=True, max_new_tokens=2).text == " Rome."
 
 
+@extra_compile
 @pytest.mark.parametrize(("family", "prefix"), [("t5", ""), ("bart", "model.")])
 def test_each_tensor_that_differs_is_untied_in_an_encoder_decoder(tmp_path, family, prefix):
     names = "lm_head.weight", f"{prefix}encoder.embed_tokens.weight", f"{prefix}decoder.embed_tokens.weight"
@@ -109,9 +110,9 @@ def test_a_head_that_does_not_run_is_announced(tmp_path, caplog):
     assert "has a head or other tensors that are not used (classifier.bias, classifier.weight)" in caplog.text
 
 
-def test_usual_checkpoints_announce_nothing(caplog):
-    for name in (SMOL, GPT2, T5, FLAN, MINILM, RERANKER):
-        pipelines.load(name)
+@pytest.mark.parametrize("name", [SMOL, GPT2, T5, pytest.param(FLAN, marks=extra_compile), MINILM, RERANKER])
+def test_usual_checkpoints_announce_nothing(name, caplog):
+    pipelines.load(name)
     assert caplog.messages == []
 
 

@@ -35,7 +35,7 @@ def assert_classifies_alike(name, *, pairs=True):
         ("bert", {**LABELS, "problem_type": "regression"}),
         ("bert", {"num_labels": 1}),
         ("roberta", LABELS),
-        ("mpnet", LABELS),
+        pytest.param("mpnet", LABELS, marks=pytest.mark.extra_compile),
         ("distilbert", LABELS),
         ("nomic_bert", LABELS),
         ("modernbert", LABELS),

@@ -48,7 +48,9 @@ def test_hidden_states(name):
         assert_close(states, reference.hidden_states(name, ids))
 
 
-@pytest.mark.parametrize("family", ["roberta", "xlm-roberta", "distilbert", "mpnet"])
+@pytest.mark.parametrize(
+    "family", ["roberta", "xlm-roberta", "distilbert", pytest.param("mpnet", marks=pytest.mark.extra_compile)]
+)
 def test_a_masked_language_model_runs_as_its_encoder(tmp_path, family):
     loaded = pipelines.load(tiny(tmp_path, family, auto="AutoModelForMaskedLM"))
     segments = [random_ids(512), [0, 7, 1, 9, 2]]

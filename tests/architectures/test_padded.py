@@ -26,6 +26,7 @@ def assert_strategies_agree(name, prompts=PROMPTS, **options):
         assert_close(ours.logprobs.token_logprobs[1:], theirs.logprobs.token_logprobs[1:])
 
 
+@pytest.mark.extra_compile
 @pytest.mark.parametrize("options", [{"echo": True}, {"num_beams": 3}])
 def test_llama(tiny_llama, options):
     assert_strategies_agree(tiny_llama, **options)
@@ -61,6 +62,7 @@ def test_encoder(minilm):
     assert_close(*states)
 
 
+@pytest.mark.extra_compile
 def test_a_naive_bundle_runs_as_it_was_exported(tiny_llama, tmp_path):
     pipelines.export(tiny_llama, tmp_path / "bundle", cache_strategy="naive")
     loaded = pipelines.load(tmp_path / "bundle", pad_to_multiple_of=4), pipelines.load(tiny_llama)

@@ -132,6 +132,7 @@ def test_weights_that_would_not_fit_are_not_written(tiny_llama, tmp_path, monkey
     assert (tmp_path / "for-a-larger-machine" / "weights.bin").stat().st_size > 1000
 
 
+@pytest.mark.extra_compile
 def test_what_was_stored_when_a_type_was_widened_still_fits_its_file(tiny_llama, tmp_path):
     """Before bundle format 3, Q5_1 was loaded as the float32 encoding loads it."""
     path = as_gguf(tiny_llama, tmp_path / "a.gguf", "Q5_1")

@@ -8,7 +8,7 @@ from tests.support import FLAN, T5, reference
 from tests.support.checkpoints import edit_json, random_ids, tiny
 from tests.support.reference import assert_close
 
-slow = pytest.mark.slow
+slow, extra_compile = pytest.mark.slow, pytest.mark.extra_compile
 SOURCES = ["translate English to German: The house is wonderful.", f"summarize: {PROSE[:1200]}"]
 
 
@@ -26,7 +26,9 @@ def bart(tmp_path):
     return tiny(tmp_path / "bart", "bart", auto="AutoModelForSeq2SeqLM")
 
 
-@pytest.mark.parametrize("name", [T5, FLAN, pytest.param("google/flan-t5-base", marks=slow)])
+@pytest.mark.parametrize(
+    "name", [T5, pytest.param(FLAN, marks=extra_compile), pytest.param("google/flan-t5-base", marks=slow)]
+)
 def test_greedy(name):
     completions = pipelines.load(name).generate(SOURCES, max_new_tokens=30, logprobs=0)
     for source, completion in zip(SOURCES, completions, strict=True):
@@ -115,6 +117,7 @@ def test_n_positions_is_a_default_and_not_a_limit():
     assert loaded.generate(source, max_new_tokens=12).token_ids == reference.translate(T5, ids, max_new_tokens=12)
 
 
+@extra_compile
 def test_an_id_without_a_piece_decodes():
     completion = pipelines.load(FLAN).generate("Hi", max_new_tokens=2, logit_bias={32127: 100}, logprobs=2)
     assert (completion.token_ids, completion.text) == ([32127, 32127], "")

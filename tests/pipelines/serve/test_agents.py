@@ -24,7 +24,7 @@ class City(pydantic.BaseModel):
 
 @pytest.fixture(scope="module")
 def granite():
-    with serving(GRANITE, key="secret") as running:
+    with serving(GRANITE, "--draft", "none", key="secret") as running:
         yield running
 
 
