@@ -18,7 +18,7 @@ from pipelines.bundle.resolve import resolve
 from pipelines.engine.draft_estimates import PassCosts
 from pipelines.models.context import TextContext
 from pipelines.options import LoadOptions
-from tests.support import FIXTURES, MINILM, SMOL, reference
+from tests.support import FIXTURES, GRANITE, MINILM, SMOL, agents, reference
 from tests.support.checkpoints import copy_of, random_ids, tiny
 from tests.support.processes import run, serving
 
@@ -68,6 +68,17 @@ def test_the_bits_are_those_of_a_run_without(tiny_llama, tmp_path, kind, cache_t
     assert type(drafted._hosted.draft).__name__ == ("CopyDraft" if kind == "copy" else "ModelDraft")
     for prompts in (PROMPTS[:1], PROMPTS):
         assert answers(drafted, prompts) == answers(plain, prompts)
+    assert accepted(drafted) > 10
+
+
+@pytest.mark.extra_compile
+def test_a_real_models_tool_calls_have_the_bits_of_a_run_without():
+    plain, drafted = (pipelines.load(GRANITE, draft=each) for each in ("none", "q4_0"))
+    options = {"tools": agents.TOOLS, "max_new_tokens": 60, "logprobs": 3}
+    for style in ({"temperature": 0}, {"temperature": 0.8, "seed": 1, "tool_choice": "required"}):
+        wanted, found = (model.generate(agents.TASK, **options, **style) for model in (plain, drafted))
+        assert found.tool_calls
+        assert (found.token_ids, found.logprobs) == (wanted.token_ids, wanted.logprobs)
     assert accepted(drafted) > 10
 
 
