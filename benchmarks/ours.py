@@ -161,6 +161,7 @@ def long_prompt(*, restores: bool) -> Measure:
 
 def first_output(*command: str, empty_caches: bool = False) -> Measure:
     """Seconds from a process's start to its first byte of output."""
+    os.environ.pop("PYTHONDONTWRITEBYTECODE", None)  # An installed package has its bytecode, as MAX's has.
 
     def measure() -> float:
         with tempfile.TemporaryDirectory(dir=STORE) as empty:

@@ -1,5 +1,8 @@
 """Loads the model of a command. The runtime is imported only then, so that `--help` does without it."""
 
+import functools
+import gc
+import importlib
 from pathlib import Path
 from typing import TYPE_CHECKING, cast
 
@@ -12,7 +15,19 @@ if TYPE_CHECKING:
     from pipelines.runtime.hosted import HostedModel
 
 
+@functools.cache
+def _import_runtime() -> None:
+    """What modules make lives as long as the process, so the garbage collector would search it in vain."""
+    gc.disable()
+    try:
+        importlib.import_module("pipelines.runtime.host")
+        gc.freeze()
+    finally:
+        gc.enable()
+
+
 def _load(model: str | None, options: LoadOptions, *, generates: bool) -> "HostedModel":
+    _import_runtime()
     from pipelines.runtime.host import HOST, find
 
     bundle = find(model, options)
