@@ -69,9 +69,7 @@ class ModelConfig:
 
     def __post_init__(self) -> None:
         sizes = ("hidden_size", "intermediate_size", "layers", "heads", "kv_heads", "head_dim", "max_positions")
-        for name in sizes:
-            if getattr(self, name) < 1:
-                raise CheckpointError(f"the config gives {name} = {getattr(self, name)}; it must be positive")
+        check_positive(self, *sizes)
         if self.vocab_size < TOP_SCORES:
             raise CheckpointError(f"a vocabulary of {self.vocab_size} is under the minimum of {TOP_SCORES}")
         if self.heads % self.kv_heads:
@@ -91,6 +89,11 @@ class ModelConfig:
     def short_positions(self) -> int:
         """With long RoPE, the longest context for the table `rope`. A longer one takes `host.long_rope`."""
         return 0
+
+    @property
+    def needs_kernels(self) -> str | None:
+        """What it has that stock ops do not run."""
+        return None
 
     @property
     def score_head(self) -> ScoreHead | None:
@@ -143,6 +146,19 @@ def parse_labels(hub: HubConfig) -> dict[str, Any]:
 def full_layers(hub: HubConfig) -> tuple[int, ...]:
     """The layers to which a window does not apply."""
     return tuple(i for i, kind in enumerate(hub.get("layer_types") or ()) if kind == "full_attention")
+
+
+def recurrent_layers(hub: HubConfig, kind: str = "linear_attention") -> tuple[int, ...]:
+    kinds = hub["layer_types"]
+    if len(kinds) != hub["num_hidden_layers"] or set(kinds) - {kind, "full_attention"}:
+        raise CheckpointError(f"layer_types must be {kind} or full_attention for each layer")
+    return tuple(i for i, each in enumerate(kinds) if each == kind)
+
+
+def check_positive(config: object, *names: str) -> None:
+    for name in names:
+        if getattr(config, name) < 1:
+            raise CheckpointError(f"the config gives {name} = {getattr(config, name)}; it must be positive")
 
 
 def parse_activation(name: str) -> str:

@@ -58,6 +58,8 @@ class Architecture(Generic[Config]):
     """The config of a checkpoint in which these tied tensors have values of their own."""
     spare: Callable[[Config], Collection[str]] = lambda config: ()
     """Tensors that a checkpoint may hold to no effect."""
+    interleaves_experts: bool = False
+    """How a checkpoint lays out an expert's fused matrices; see `weights/stacks.py`."""
 
     @property
     def kind(self) -> Kind:

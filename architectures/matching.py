@@ -9,11 +9,13 @@ from architectures.config import ModelConfig
 from architectures.errors import CheckpointError
 from architectures.family import Architecture
 from architectures.weights.checkpoint import Stored
+from architectures.weights.stacks import stack_experts
 
-# Older releases of transformers saved constants among the weights. BERT's pooler serves only its heads.
+# Older releases of transformers saved constants among the weights. BERT's pooler serves only its heads,
+# and Qwen's `mtp` layers only guess ahead.
 _WITHOUT_EFFECT = re.compile(
     r"(position_ids|token_type_ids|inv_freq|\.(attn|attention)\.bias|\.masked_bias|coder\.version)$"
-    r"|(^|\.)pooler\.|EncDecAttention\.relative_attention_bias"
+    r"|(^|\.)pooler\.|EncDecAttention\.relative_attention_bias|^mtp\."
 )
 _ADAPTER = re.compile(r"\.(lora_[AB]|lora_embedding_[AB]|base_layer|ia3_l)\b")
 ADAPTER_REMEDY = "adapters are not supported, so merge it into its base model with peft's merge_and_unload()"
@@ -32,6 +34,7 @@ def match_tensors(architecture: Architecture[Any], config: ModelConfig, stored: 
     """As in transformers, a tied tensor that is missing shares the others' values, and one that differs is untied."""
     if adapted := next(filter(_ADAPTER.search, stored), None):
         raise CheckpointError(f"the tensor {adapted} belongs to a peft adapter; {ADAPTER_REMEDY}")
+    stored = stack_experts(stored, interleaved=architecture.interleaves_experts)
     spellings = architecture.names(stored)
     apart = _sources(architecture, config) - set(architecture.ties[:1])
     tied = [name for name in architecture.ties if name in spellings and name not in apart]

@@ -11,11 +11,15 @@ from architectures.families import (
     gemma4,
     gpt2,
     gpt_neox,
+    gpt_oss,
     granite,
+    lfm2,
     llama,
     modernbert,
     nomic_bert,
     phi3,
+    qwen3_5,
+    qwen3_moe,
     t5,
 )
 from architectures.family import Architecture
@@ -25,9 +29,15 @@ ARCHITECTURES: dict[str, Architecture[Any]] = {
     "mistral": llama.LLAMA,
     "qwen2": llama.LLAMA,
     "qwen3": llama.LLAMA,
+    "qwen3_moe": qwen3_moe.QWEN3_MOE,
+    "qwen3_5_text": qwen3_5.QWEN3_5,
+    "qwen3_5_moe_text": qwen3_5.QWEN3_5,
     "smollm3": llama.LLAMA,
     "granite": granite.GRANITE,
+    "granitemoe": granite.GRANITE_MOE,
     "granitemoehybrid": granite.GRANITE_HYBRID,
+    "gpt_oss": gpt_oss.GPT_OSS,
+    "lfm2": lfm2.LFM2,
     "phi3": phi3.PHI3,
     "gemma2": gemma.GEMMA,
     "gemma3_text": gemma.GEMMA,
@@ -46,7 +56,7 @@ ARCHITECTURES: dict[str, Architecture[Any]] = {
     "nomic_bert": nomic_bert.NOMIC_BERT,
     "gemma3_text-encoder": gemma.GEMMA_ENCODER,
 }
-TEXT_HALVES = {"gemma3": "gemma3_text", "gemma4": "gemma4_text"}
+TEXT_HALVES = {name: f"{name}_text" for name in ("gemma3", "gemma4", "qwen3_5", "qwen3_5_moe")}
 """The multimodal models whose text half runs alone."""
 _GENERATING_CLASSES = ("ForCausalLM", "LMHeadModel", "ConditionalGeneration", "BartModel", "GPT2Model")
 
@@ -73,7 +83,9 @@ def identify(hub: HubConfig, *, pools: bool = False) -> str:
     if not known:
         described = f"{classes[0]} (model_type {model_type!r})" if classes else f"model_type {model_type!r}"
         raise CheckpointError(f"architecture {described} is not supported; these are: {', '.join(ARCHITECTURES)}")
-    if hub.get("quantization_config"):
+    quantization = hub.get("quantization_config")
+    is_mxfp4 = name == "gpt_oss" and isinstance(quantization, dict) and quantization.get("quant_method") == "mxfp4"
+    if quantization and not is_mxfp4:
         raise CheckpointError(
             "checkpoints with a quantization_config are not supported; use the unquantized model or a GGUF file"
         )

@@ -37,6 +37,9 @@ def _convert_here(tree: str, kind: str, *paths: str) -> None:
     TextModel.get_vocab_base_pre = tokenizer_name
     for folder, file in zip(paths[::2], paths[1::2], strict=True):
         sys.argv = ["convert", folder, "--outfile", file, "--outtype", kind]
+        config = json.loads(Path(folder, "config.json").read_bytes())
+        if config["model_type"].startswith("qwen3_5") and not config.get("mtp_num_hidden_layers"):
+            sys.argv.append("--no-mtp")  # It takes layers that guess ahead for granted.
         convert_hf_to_gguf.main()
 
 

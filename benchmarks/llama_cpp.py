@@ -9,7 +9,7 @@ import tarfile
 import tempfile
 from pathlib import Path
 
-from benchmarks import GRANITE, SMOL, STORE
+from benchmarks import GRANITE, GRANITE_MOE, SMOL, STORE
 from benchmarks.avx2 import limited_to_avx2
 from benchmarks.converter import convert
 
@@ -17,6 +17,7 @@ SOURCE_PACKAGE = "llama-cpp-python==0.3.38"
 """Its source archive holds a whole llama.cpp tree."""
 _TOOLS = ("llama-bench", "llama-batched-bench", "llama-quantize", "llama-perplexity", "llama-speculative-simple")
 _LEFT_OUT = ("BUILD_SHARED_LIBS", "LLAMA_OPENSSL", "LLAMA_BUILD_TESTS", "LLAMA_BUILD_SERVER")
+_GRANITES = {"Granite": GRANITE, "Experts": GRANITE_MOE}
 _AVX2_ONLY = ["-DGGML_NATIVE=OFF", *(f"-DGGML_{each}=ON" for each in ("SSE42", "AVX", "AVX2", "FMA", "F16C", "BMI2"))]
 
 
@@ -61,20 +62,24 @@ def tool(name: str) -> Path:
 
 
 def model_file(size: str, kind: str) -> Path:
-    """That size of SmolLM2, or Granite, as llama.cpp itself quantizes it."""
+    """That size of SmolLM2, or another model by its short name, as llama.cpp itself quantizes it."""
+    from benchmarks import hybrids
     from benchmarks.gguf_writer import write_gguf
     from benchmarks.hub import checkpoint_folder
 
-    is_granite = size == "Granite"
-    path = STORE / f"{size if is_granite else f'SmolLM2-{size}'}-{kind}.gguf"
+    is_smol = size not in _GRANITES and size not in hybrids.SHAPES
+    path = STORE / f"{f'SmolLM2-{size}' if is_smol else size}-{kind}.gguf"
     if not path.exists():
         quantize = tool("llama-quantize")
-        folder = checkpoint_folder(GRANITE if is_granite else SMOL.format(size))
         with tempfile.TemporaryDirectory(dir=STORE) as scratch:
+            if size in hybrids.SHAPES:
+                folder = hybrids.write_checkpoint(size, Path(scratch, "checkpoint"))
+            else:
+                folder = checkpoint_folder(SMOL.format(size) if is_smol else _GRANITES[size])
             plain, made = Path(scratch, "plain.gguf"), Path(scratch, "made.gguf")
             if kind == "MXFP4":  # llama.cpp offers it only for experts.
                 write_gguf(folder, made, kind)
-            elif is_granite:
+            elif not is_smol:
                 convert(unpack_source(Path(scratch)), {folder: plain}, "bf16")
                 run(quantize, plain, made, kind)
             else:

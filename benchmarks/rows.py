@@ -19,8 +19,10 @@ _FILES = {
     "135M": ("F16", "Q8_0", "Q4_0", "Q4_K_M"),
     "1.7B": ("F16", "Q4_K_M", "Q5_K_M", "IQ4_XS"),
     "Granite": ("F16", "Q4_K_M"),
+    "Experts": ("Q8_0", "Q4_K_M"),
+    "Mamba2": ("Q8_0", "Q4_K_M"),
+    "DeltaNet": ("Q8_0", "Q4_K_M"),
 }
-_DECODE_TARGETS = {"135M": 1.25, "1.7B": 1.05, "Granite": 1.05}
 _OVER_LLAMA_CPP = {"prefill-135m-f16": 1.4, "prefill-135m-q8_0": 1.8, "prefill-135m-q4_0": 1.5, "decode-135m-q8_0": 1.5}
 """Higher targets, beside llama.cpp alone."""
 _CTRANSLATE2_PRECISIONS = {"prefill-135m-f16": "float32", "prefill-135m-q8_0": "int8"}
@@ -59,7 +61,7 @@ def _file_rows(programs: Programs, size: str, kind: str) -> dict[str, Row]:
     found = {}
     for work, measure, target, lengths in (
         ("prefill", ours.prefill, 1.2, {"prompt": prompt}),
-        ("decode", ours.decode, _DECODE_TARGETS[size], {"new": new}),
+        ("decode", ours.decode, 1.25 if size == "135M" else 1.05, {"new": new}),
     ):
         name = f"{work}-{size}-{kind}".lower()
         benches = _llama_benches(programs, size, kind, **lengths)

@@ -14,7 +14,8 @@ THREADS = usable_cores()
 PREFILL, DECODE, DEPTH, CLIENTS = 512, 128, 2048, 16
 LONG_DEPTH = 8000
 LENGTHS = {"135M": (PREFILL, DECODE), "360M": (PREFILL, DECODE), "1.7B": (192, 32), "Granite": (256, 64)}
-"""For each size of SmolLM2, and for Granite, the tokens of a prefill and of a run of decoding."""
+LENGTHS |= dict.fromkeys(("Experts", "Mamba2", "DeltaNet"), (PREFILL, 64))
+"""For each size of SmolLM2, and for each other model, the tokens of a prefill and of a run of decoding."""
 FLAN, FLAN_IN, FLAN_OUT = "google/flan-t5-small", 115, 64
 MINILM = "sentence-transformers/all-MiniLM-L6-v2"
 MODERNBERT = "answerdotai/ModernBERT-base"

@@ -1,7 +1,9 @@
 """Checks a conversation, and puts its tool calls and results into the form that a chat template takes."""
 
 import hashlib
+import itertools
 import json
+from collections import deque
 from collections.abc import Mapping, Sequence
 from typing import Any
 
@@ -23,7 +25,7 @@ def read_messages(messages: Sequence[Any], *, short_ids: bool = False) -> list[M
             raise InputError("each message needs a 'role' and a 'content'")
         message = {key: value for key, value in given.items() if value is not None and key != "tool_calls"}
         message.setdefault("content", "" if calls or given["role"] == "assistant" else None)
-        for key in {"role", "content", "reasoning_content", "tool_call_id"} & message.keys():
+        for key in {"role", "content", "reasoning_content", "thinking", "tool_call_id"} & message.keys():
             check_text(message[key])
         if calls:
             if not isinstance(calls, list | tuple):
@@ -59,17 +61,47 @@ def _call_id(given: str, short: bool) -> str:
 
 
 def with_calls_as_text(messages: Sequence[Message], calls: CallFormat) -> list[Message]:
-    """For a template that would drop them. The format's notation is JSON."""
+    """For a template that would drop them. The format's notation is JSON or Python."""
+    spell = _keywords if calls.notation == "python" else _json
     written = []
     for message in messages:
         if functions := [call["function"] for call in message.get("tool_calls", ())]:
             texts = [
-                calls.head + each["name"] + calls.neck + _json(each["arguments"]) + calls.tail for each in functions
+                calls.head + each["name"] + calls.neck + spell(each["arguments"]) + calls.tail for each in functions
             ]
-            opening = f"{calls.marker}\n" if calls.marker and not calls.bare else ""
+            gap = "\n" if calls.notation == "json" else ""
+            opening = calls.marker + gap if calls.marker and not calls.bare else ""
             text = opening + calls.first + (calls.separator or "\n").join(texts) + calls.last
             message = {"role": message["role"], "content": f"{message['content']}\n{text}".lstrip("\n")}
         written.append(message)
+    return written
+
+
+def with_thinking(messages: Sequence[Message]) -> list[Message]:
+    """For a template that has this name for reasoning."""
+    return [
+        {"thinking": each["reasoning_content"], **each} if each.get("reasoning_content") else each for each in messages
+    ]
+
+
+def with_one_call_a_message(messages: Sequence[Message]) -> list[Message]:
+    """For gpt-oss's template, which shows only a message's first call, and takes only one text beside it."""
+    written, remaining = [], deque(messages)
+    while remaining:
+        message = remaining.popleft()
+        if "tool_calls" not in message:
+            written.append(message)
+            continue
+        results = []
+        while remaining and remaining[0]["role"] == "tool":
+            results.append(remaining.popleft())
+        places = {call["id"]: place for place, call in enumerate(message["tool_calls"])}
+        results.sort(key=lambda result: places.get(result.get("tool_call_id"), len(places)))
+        said = "\n\n".join(filter(None, (message.get("thinking"), message["content"])))
+        for call, result in itertools.zip_longest(message["tool_calls"], results):
+            written += [{"role": message["role"], "content": said, "tool_calls": [call]}] if call else []
+            written += [result] if result else []
+            said = ""
     return written
 
 
@@ -101,3 +133,9 @@ def with_tools_as_text(messages: Sequence[Message], tools: Sequence[Tool]) -> li
 
 def _json(value: object) -> str:
     return json.dumps(value, ensure_ascii=False)
+
+
+def _keywords(arguments: Mapping[str, Any]) -> str:
+    return ", ".join(
+        f"{key}={_json(value) if isinstance(value, str) else repr(value)}" for key, value in arguments.items()
+    )

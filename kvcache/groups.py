@@ -1,4 +1,4 @@
-"""The two kinds of state: pages of keys and values, and slots of recurrent state.
+"""What every kind of state has in common, and the first kind: pages of keys and values.
 
 A group has its own memory, pool and prefix index. What a sequence holds of a group is a list of numbers, its `table`,
 which the manager keeps and the group edits. `keys` are the sequence's prefix keys, one for each page of its tokens.
@@ -203,57 +203,3 @@ class PageGroup(Group):
         self.storage[target] = self.storage[source]
         for array in self._beside:
             array[target * PAGE_SIZE :][:filled] = array[source * PAGE_SIZE :][:filled]
-
-
-class SlotGroup(Group):
-    """A state that each token overwrites, so that it exists only at the sequence's end and at checkpoints.
-
-    A table has one entry. Publishing files that slot as a checkpoint, and the next write then goes to a copy.
-    """
-
-    def longest(self, sequences: int) -> int:
-        return UNLIMITED if self.pool.size >= sequences else 0
-
-    def reachable(self, keys: Sequence[bytes], tokens: Sequence[int]) -> int:
-        for number in reversed(range(pages_for(len(tokens)))):
-            wanted = page_tokens(tokens, number)
-            lengths = [len(held) for held, _ in self.index.children(keys[number]) if held == wanted[: len(held)]]
-            if lengths:
-                return number * PAGE_SIZE + max(lengths)
-        return 0
-
-    def claim(self, keys: Sequence[bytes], tokens: Sequence[int]) -> Table:
-        if not tokens:
-            return []
-        slot = self._checkpoint(keys, tokens)
-        assert slot is not None
-        self.pool.share(slot)
-        return [slot]
-
-    def publish(self, table: Table, keys: Sequence[bytes], tokens: Sequence[int], first_page: int) -> None:
-        if tokens and self._checkpoint(keys, tokens) is None:
-            last = pages_for(len(tokens)) - 1
-            self.index.add(keys[last], page_tokens(tokens, last), table[0])
-
-    def shortfall(self, table: Table, length: int, count: int) -> int:
-        return int(not table or self.pool.users(table[0]) > 1)
-
-    def reserve(self, table: Table, length: int, count: int) -> None:
-        if not table:
-            table.append(self.pool.allocate())
-            self.storage[table[0]] = 0
-            return
-        is_checkpoint = self.index.length(table[0]) > 0
-        original = self._make_writable(table, 0, filed=is_checkpoint, spare=self.pool.available > 0)
-        if original is not None:
-            self.storage[table[0]] = self.storage[original]
-
-    def can_rewind(self, table: Table, length: int, target: int) -> bool:
-        return target in (0, length)
-
-    def units_for(self, length: int) -> int:
-        return int(length > 0)
-
-    def _checkpoint(self, keys: Sequence[bytes], tokens: Sequence[int]) -> int | None:
-        last = pages_for(len(tokens)) - 1
-        return dict(self.index.children(keys[last])).get(page_tokens(tokens, last))

@@ -1,14 +1,16 @@
 """The owner of cache memory: what each sequence holds of each group, and what is kept beside its keys and values."""
 
-from collections.abc import Sequence
-from dataclasses import dataclass
+import copy
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass, field
 
 import numpy as np
 
-from kvcache.groups import FREED, Group, PageGroup, SlotGroup, Table
+from kvcache.groups import FREED, UNLIMITED, Group, PageGroup, Table
 from kvcache.memory import lazy_zeros
-from kvcache.params import PAGE_SIZE, TOP_SCORES, Capacity, KVCacheParams, PageSpec, pages_for
+from kvcache.params import CHECKPOINT_INTERVAL, PAGE_SIZE, TOP_SCORES, Capacity, KVCacheParams, PageSpec, pages_for
 from kvcache.prefix import chain, page_tokens, root_key
+from kvcache.slots import SlotGroup
 
 SCORE = np.dtype(
     [("token", "i4"), ("logprob", "f4"), ("top_ids", "i4", TOP_SCORES), ("top_logprobs", "f4", TOP_SCORES)]
@@ -27,6 +29,10 @@ class CachedSequence:
     """The prefix key of each page up to the first that is not yet filed whole."""
     tables: list[Table]
     """Its pages or its slot in each group."""
+    parts_at: int = 0
+    """Where it parted from the cached pages when it was claimed."""
+    checkpoints: list[int] = field(default_factory=list)
+    """The lengths at which the next pass leaves one."""
 
     @property
     def length(self) -> int:
@@ -47,11 +53,15 @@ class KVCacheManager:
         for spec in params.others:
             size = spec.units(capacity)
             self.groups.append(PageGroup(spec, size) if isinstance(spec, PageSpec) else SlotGroup(spec, size))
-        self._windowed = {
-            number: group
-            for number, group in enumerate(self.groups)
-            if isinstance(group, PageGroup) and group.spec.window
-        }
+        self._windowed = [group for group in self.groups if isinstance(group, PageGroup) and group.spec.window]
+        self.slot_groups = {number: group for number, group in enumerate(self.groups) if isinstance(group, SlotGroup)}
+
+    def without_slots(self) -> "KVCacheManager":
+        """A manager of the same pages, for a caller that brings the recurrent state separately."""
+        view = copy.copy(self)
+        view.groups = [group for group in self.groups if isinstance(group, PageGroup)]
+        view.slot_groups = {}
+        return view
 
     def longest(self, sequences: int = 1, source: int = 0) -> int:
         """How long this many sequences can grow side by side, next to a source of this length."""
@@ -83,6 +93,39 @@ class KVCacheManager:
         """As `reserve`, for a prompt that will be written in chunks: a group with a window takes only that much."""
         return self._reserve(sequence, [group.held_ahead(sequence.length, count) for group in self.groups])
 
+    def keep_states(self, sequence: CachedSequence, lengths: Iterable[int]) -> int:
+        """Has the coming passes copy any recurrent state at these lengths, so that the next `rewind` can reach them.
+
+        Comes after `reserve`. Returns how many of the first of them found room.
+        """
+        kept = 0
+        for length in lengths:
+            if not all(group.pool.available for group in self.slot_groups.values()):
+                break
+            for number, group in self.slot_groups.items():
+                group.reserve_copy(sequence.tables[number], length)
+            kept += 1
+        return kept
+
+    def until_checkpoint(self, sequence: CachedSequence) -> int:
+        """How many more tokens bring a sequence to its next regular checkpoint."""
+        if not (self.slot_groups and self.prefix_cache):
+            return UNLIMITED
+        return CHECKPOINT_INTERVAL - sequence.length % CHECKPOINT_INTERVAL
+
+    def plan_checkpoints(self, sequence: CachedSequence, count: int, wanted: Iterable[int] = ()) -> None:
+        """Has a pass of `count` tokens leave checkpoints, as far as there is room. Comes after `reserve`.
+
+        They lie at the `wanted` lengths, at regular intervals, and where the sequence parted from a cached one: what
+        two have in common, a third is likely to have too.
+        """
+        if not (self.slot_groups and self.prefix_cache):
+            return
+        start, end = sequence.length, sequence.length + count
+        regular = range(start + self.until_checkpoint(sequence), end + 1, CHECKPOINT_INTERVAL)
+        lengths = [each for each in dict.fromkeys([*wanted, sequence.parts_at, *regular]) if start < each <= end]
+        sequence.checkpoints = sorted(lengths[: self.keep_states(sequence, lengths)])
+
     def commit(self, sequence: CachedSequence, tokens: Sequence[int], hidden: np.ndarray) -> None:
         """Extends a sequence by the tokens of a forward pass, with their final hidden states."""
         start = sequence.length
@@ -90,9 +133,18 @@ class KVCacheManager:
         rows = self.rows(sequence, start, sequence.length)
         self.hidden[rows] = hidden
         self.scores["token"][rows] = UNSCORED
+        if sequence.checkpoints:
+            self.publish(sequence, goes_on=True)
+            for number, group in self.slot_groups.items():
+                for length in sequence.checkpoints:
+                    group.publish_copy(sequence.tables[number], sequence.keys, sequence.tokens[:length])
+            sequence.checkpoints = []
 
-    def publish(self, sequence: CachedSequence) -> None:
-        """Lets later sequences find what this one has computed. It must `reserve` again before it writes."""
+    def publish(self, sequence: CachedSequence, *, goes_on: bool = False) -> None:
+        """Lets later sequences find what this one has computed. It must `reserve` again before it writes.
+
+        If it `goes_on`, it keeps its recurrent state to itself, which would otherwise have to be copied.
+        """
         if not self.prefix_cache:
             return
         keys, tokens = sequence.keys, sequence.tokens
@@ -100,14 +152,15 @@ class KVCacheManager:
         for number in range(first_page, sequence.length // PAGE_SIZE):
             keys.append(chain(keys[-1], page_tokens(tokens, number)))
         for group, table in zip(self.groups, sequence.tables, strict=True):
-            group.publish(table, keys, tokens, first_page)
+            if not (goes_on and isinstance(group, SlotGroup)):
+                group.publish(table, keys, tokens, first_page)
 
     def slide_windows(self, sequence: CachedSequence) -> None:
         """Frees the pages that no later token attends to. They stay in the prefix cache until their room is needed."""
-        for number, group in self._windowed.items():
-            table = sequence.tables[number]
+        for group in self._windowed:
+            table = sequence.tables[self.groups.index(group)]
             if group.has_expired(table, sequence.length):
-                self.publish(sequence)
+                self.publish(sequence, goes_on=True)
                 group.free_expired(table, sequence.length)
 
     def fork(self, sequence: CachedSequence) -> CachedSequence:
@@ -125,12 +178,15 @@ class KVCacheManager:
         if all(group.can_rewind(table, sequence.length, target) for group, table in holdings):
             self._truncate(sequence, target)
         else:
-            found = self._claim(sequence.tokens[:target], sequence.keys[0])
-            self._truncate(sequence, 0)
-            sequence.tokens = found.tokens
-            sequence.keys = found.keys
-            sequence.tables = found.tables
+            self._claim_again(sequence, target)
         return sequence.length
+
+    def recover(self, sequence: CachedSequence, target: int) -> None:
+        """As `rewind`, after a pass that may have run without its `commit`, and so overwritten recurrent state."""
+        if self.slot_groups:
+            self._claim_again(sequence, target)
+        else:
+            self.rewind(sequence, target)
 
     def release(self, sequence: CachedSequence) -> None:
         self._truncate(sequence, 0)
@@ -171,6 +227,7 @@ class KVCacheManager:
 
     def _claim(self, tokens: Sequence[int], root: bytes) -> CachedSequence:
         keys, pages, length = self._match(tokens, root)
+        matched = length
         # A length that suits one group may be one that another has lost, so ask them until all agree.
         others = self.groups[1:]
         while others and (agreed := min(group.reachable(keys, tokens[:length]) for group in others)) < length:
@@ -178,10 +235,19 @@ class KVCacheManager:
 
         found = list(tokens[:length])
         tables = [self.primary.fork(pages, length), *(group.claim(keys, found) for group in others)]
-        return CachedSequence(found, keys[: length // PAGE_SIZE + 1], tables)
+        return CachedSequence(found, keys[: length // PAGE_SIZE + 1], tables, parts_at=matched)
+
+    def _claim_again(self, sequence: CachedSequence, target: int) -> None:
+        found = self._claim(sequence.tokens[:target], sequence.keys[0])
+        self._truncate(sequence, 0)
+        sequence.tokens = found.tokens
+        sequence.keys = found.keys
+        sequence.tables = found.tables
+        sequence.parts_at = found.parts_at
 
     def _truncate(self, sequence: CachedSequence, length: int) -> None:
         """Also gives back whatever was reserved beyond that length."""
+        sequence.checkpoints = []
         del sequence.tokens[length:]
         del sequence.keys[length // PAGE_SIZE + 1 :]
         for group, table in zip(self.groups, sequence.tables, strict=True):

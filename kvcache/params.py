@@ -14,6 +14,8 @@ TOP_SCORES = 20
 """Alternatives kept for each scored position."""
 PREFILL_CHUNK = 512
 """Prompt tokens in one forward pass: the longest that a prefill keeps other streams waiting."""
+CHECKPOINT_INTERVAL = 512
+"""Tokens between two checkpoints of recurrent state: the most that a prompt repeats where it parts from another."""
 _FLOAT_BYTES = 4
 
 

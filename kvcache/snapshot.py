@@ -10,13 +10,15 @@ import numpy as np
 from kvcache.errors import SnapshotError
 from kvcache.groups import PageGroup
 from kvcache.manager import SCORE, CachedSequence, KVCacheManager
-from kvcache.params import PAGE_SIZE
-from kvcache.prefix import Tokens, chain, root_key
+from kvcache.params import PAGE_SIZE, pages_for
+from kvcache.prefix import Tokens, chain, page_tokens, root_key
+from kvcache.slots import SlotGroup
 from kvcache.snapshot_file import SCORE_FIELDS, Shape, Snapshot
 
 
 @dataclass(frozen=True)
 class _Page:
+    key: bytes
     tokens: Tokens
     rows: slice
     """In the snapshot."""
@@ -27,18 +29,22 @@ class _Page:
 
 
 def _page_groups(cache: KVCacheManager) -> list[PageGroup]:
-    groups = [group for group in cache.groups if isinstance(group, PageGroup)]
-    if len(groups) < len(cache.groups):
-        raise SnapshotError("a snapshot holds keys and values, but this model keeps recurrent state too")
-    return groups
+    return [group for group in cache.groups if isinstance(group, PageGroup)]
+
+
+def _slot_group(cache: KVCacheManager) -> SlotGroup | None:
+    """No family has recurrent layers of two shapes."""
+    assert len(cache.slot_groups) <= 1
+    return next(iter(cache.slot_groups.values()), None)
 
 
 def shape_of(cache: KVCacheManager) -> Shape:
     specs = [group.spec for group in _page_groups(cache) if group.spec.layers]
     if len({(spec.kv_heads, spec.head_dim) for spec in specs}) > 1:
         raise SnapshotError("a snapshot holds keys and values of one shape, but this model's layers differ")
-    layers = sum(len(spec.layers) for spec in specs)
-    return Shape(layers, specs[0].kv_heads, specs[0].head_dim, cache.params.hidden_size, specs[0].cache_type)
+    layers, first = sum(len(spec.layers) for spec in specs), specs[0] if specs else cache.primary.spec
+    state = slots.storage.shape[1:] if (slots := _slot_group(cache)) else ()
+    return Shape(layers, first.kv_heads, first.head_dim, cache.params.hidden_size, first.cache_type, state)
 
 
 def _pages(cache: KVCacheManager, limit: float) -> Iterator[_Page]:
@@ -51,7 +57,7 @@ def _pages(cache: KVCacheManager, limit: float) -> Iterator[_Page]:
         if tokens:
             found = {group: group.index.find(key, tokens) for group in groups}
             numbers = {group: page for group, (page, matched) in found.items() if matched == len(tokens)}
-            yield _Page(tokens, slice(row, row + len(tokens)), parent, numbers)
+            yield _Page(key, tokens, slice(row, row + len(tokens)), parent, numbers)
             row += len(tokens)
         if len(tokens) == PAGE_SIZE:
             key = chain(key, tokens)
@@ -68,8 +74,19 @@ def dump(cache: KVCacheManager, path: Path, fingerprint: str, max_position: int 
         for group in page.numbers:
             kept[page.rows, list(group.spec.layers)] = 1
 
-    snapshot = Snapshot.empty(shape, kept)
+    slots = _slot_group(cache)
+    checkpoints: dict[int, int] = {}  # The row that each slot follows
+    if slots:
+        for page in pages:
+            within = slots.checkpoints_within(page.key, page.tokens)
+            checkpoints |= {slot: page.rows.start + length - 1 for length, slot in within}
+
+    snapshot = Snapshot.empty(shape, kept, len(checkpoints))
     tensors = snapshot.tensors
+    if slots:
+        tensors["state_rows"][:] = list(checkpoints.values())
+        for target, slot in zip(tensors["states"], checkpoints, strict=True):
+            target[:] = slots.storage[slot]
     tensors["parents"][:] = np.arange(count) - 1
     for page in pages:
         size = len(page.tokens)
@@ -97,6 +114,13 @@ def load(
     snapshot = Snapshot.read(path, shape_of(cache), [fingerprint, *former])
     if not snapshot.has(slice(None), cache.primary.spec.layers):
         raise SnapshotError(f"{path} is damaged: it lacks keys of a layer without a window")
+    added, dropped = _load_pages(cache.without_slots(), snapshot, max_position)
+    if slots := _slot_group(cache):
+        dropped = max(dropped, _load_checkpoints(slots, snapshot, max_position))
+    return added, dropped
+
+
+def _load_pages(cache: KVCacheManager, snapshot: Snapshot, max_position: int | None) -> tuple[int, int]:
     added = dropped = 0
     held = []  # Kept until the end, so that a late branch cannot push an early one out.
     try:
@@ -118,13 +142,36 @@ def load(
     return added, dropped
 
 
+def _load_checkpoints(slots: SlotGroup, snapshot: Snapshot, max_position: int | None) -> int:
+    """The earliest first. Returns how many positions lead only to checkpoints that found no room."""
+    tensors, parents = snapshot.tensors, snapshot.tensors["parents"].tolist()
+    paths = [_path_to(row, parents) for row in tensors["state_rows"].tolist()]
+    held, reached, missed = [], set[int](), set[int]()
+    for path, state in sorted(zip(paths, tensors["states"], strict=True), key=lambda each: len(each[0])):
+        if max_position is not None and len(path) > max_position:
+            break
+        tokens, keys = tensors["tokens"][path].tolist(), [root_key()]
+        for number in range(pages_for(len(tokens)) - 1):
+            keys.append(chain(keys[-1], page_tokens(tokens, number)))
+        table = slots.restore(keys, tokens, state)
+        held += table
+        (reached if table else missed).update(path)
+    for slot in held:
+        slots.pool.release(slot)
+    return len(missed - reached)
+
+
+def _path_to(row: int, parents: list[int]) -> list[int]:
+    """The rows from the root."""
+    rows = [row]
+    while parents[rows[-1]] >= 0:
+        rows.append(parents[rows[-1]])
+    return rows[::-1]
+
+
 def _branches(parents: list[int], max_position: int | None) -> Iterator[np.ndarray]:
-    """The rows from the root to each leaf."""
     for leaf in sorted(set(range(len(parents))) - set(parents)):
-        rows = [leaf]
-        while parents[rows[-1]] >= 0:
-            rows.append(parents[rows[-1]])
-        yield np.array(rows[::-1][:max_position], np.intp)
+        yield np.array(_path_to(leaf, parents)[:max_position], np.intp)
 
 
 def _fill(cache: KVCacheManager, sequence: CachedSequence, snapshot: Snapshot, part: np.ndarray) -> None:

@@ -21,6 +21,8 @@ _SPARSE_VERSION = "2"
 """Written only if some layer lacks the keys of some position, which version 1 cannot say."""
 _TYPED_VERSION = "3"
 """Written only if keys and values are not float32. It may be whole or sparse."""
+_RECURRENT_VERSION = "4"
+"""Written only for a model with recurrent state. It may be all of the above."""
 SCORE_FIELDS = {
     "token": "next_tokens",
     "logprob": "next_logprobs",
@@ -36,9 +38,13 @@ class Shape(NamedTuple):
     head_dim: int
     hidden_size: int
     cache_type: str
+    state: tuple[int, ...] = ()
+    """Of a checkpoint, if the model has recurrent layers."""
 
 
-def _tensor_types(shape: Shape, count: int, entries: int | None) -> dict[str, tuple[DTypeLike, tuple[int, ...]]]:
+def _tensor_types(
+    shape: Shape, count: int, entries: int | None, checkpoints: int
+) -> dict[str, tuple[DTypeLike, tuple[int, ...]]]:
     """With `entries`, the number of pairs of a position and a layer that have keys, those of the sparse version."""
     leading = (count, shape.layers) if entries is None else (entries,)
     cache_type = CACHE_TYPES[shape.cache_type]
@@ -58,6 +64,9 @@ def _tensor_types(shape: Shape, count: int, entries: int | None) -> dict[str, tu
         types["key_scales"] = types["value_scales"] = (np.float16, (*leading, shape.kv_heads, blocks))
     if entries is not None:
         types["kept"] = (np.int32, (count, shape.layers))
+    if shape.state:
+        types["state_rows"] = (np.int32, (checkpoints,))
+        types["states"] = (np.float32, (checkpoints, *shape.state))
     return types
 
 
@@ -77,10 +86,10 @@ class Snapshot:
             self._entries = np.cumsum(tensors["kept"] != 0).reshape(tensors["kept"].shape) - 1
 
     @classmethod
-    def empty(cls, shape: Shape, kept: np.ndarray) -> "Snapshot":
+    def empty(cls, shape: Shape, kept: np.ndarray, checkpoints: int) -> "Snapshot":
         """`kept` is [rows, layers], and 1 where there will be keys and values."""
         entries = None if kept.all() else int(kept.sum())
-        types = _tensor_types(shape, len(kept), entries)
+        types = _tensor_types(shape, len(kept), entries, checkpoints)
         tensors: dict[str, np.ndarray] = {name: np.empty(size, kind) for name, (kind, size) in types.items()}
         return cls(tensors if entries is None else tensors | {"kept": kept})
 
@@ -93,15 +102,16 @@ class Snapshot:
             metadata = file.metadata()
             sizes = {name: tuple(file.get_slice(name).get_shape()) for name in file.offset_keys()}
         version = metadata.get("version")
-        if version not in (_WHOLE_VERSION, _SPARSE_VERSION, _TYPED_VERSION):
-            raise SnapshotError(f"{path} has format version {version}; this release reads up to {_TYPED_VERSION}")
+        if version not in (_WHOLE_VERSION, _SPARSE_VERSION, _TYPED_VERSION, _RECURRENT_VERSION):
+            raise SnapshotError(f"{path} has format version {version}; this release reads up to {_RECURRENT_VERSION}")
         if metadata.get("fingerprint") not in fingerprints:
             raise SnapshotError(f"{path} was saved under other weights, another encoding or another config")
         if (saved := metadata.get("cache_type", "float32")) != shape.cache_type:
             raise SnapshotError(f"{path} holds a {saved} cache, not {shape.cache_type}; give --kv-cache-dtype {saved}")
 
         entries = math.prod(sizes.get("keys", ())[:1]) if "kept" in sizes else None
-        types = _tensor_types(shape, math.prod(sizes.get("tokens", ())), entries)
+        count, checkpoints = (math.prod(sizes.get(name, ())) for name in ("tokens", "state_rows"))
+        types = _tensor_types(shape, count, entries, checkpoints)
         memory = np.memmap(path, np.uint8, "r").data
         start = len(memory) - sum(np.dtype(kind).itemsize * math.prod(size) for kind, size in types.values())
         if sizes != {name: size for name, (_, size) in types.items()} or start < 0:
@@ -114,7 +124,8 @@ class Snapshot:
         parents = tensors["parents"]
         is_tree = np.all((parents >= -1) & (parents < np.arange(len(parents))))
         adds_up = entries is None or np.count_nonzero(tensors["kept"]) == entries
-        if _checksum(tensors) != metadata.get("xxh3") or not is_tree or not adds_up:
+        has_rows = all(0 <= row < count for row in tensors.get("state_rows", ()))
+        if _checksum(tensors) != metadata.get("xxh3") or not (is_tree and adds_up and has_rows):
             raise SnapshotError(f"{path} is damaged: it does not match its checksum")
         return cls(tensors)
 
@@ -123,6 +134,8 @@ class Snapshot:
         metadata = {"format": FORMAT, "version": version, "fingerprint": fingerprint, "xxh3": _checksum(self.tensors)}
         if cache_type != "float32":
             metadata |= {"version": _TYPED_VERSION, "cache_type": cache_type}
+        if "states" in self.tensors:
+            metadata["version"] = _RECURRENT_VERSION
         try:
             save_file(self.tensors, path, metadata)
         except SafetensorError as error:

@@ -9,7 +9,7 @@ from dataclasses import dataclass, field, replace
 from typing import TYPE_CHECKING, Any
 
 from architectures.config import NOT_IN_GRAPH, HubConfig, full_layers, parse_activation, parse_sizes, require
-from architectures.families import llama
+from architectures.families import blocks, llama
 from architectures.family import Architecture, decoder_names
 from architectures.layers.specs import Attention, Layers
 from architectures.weights.positions import Rope, parse_rope, rope_table
@@ -107,7 +107,11 @@ def block(net: Net, c: GemmaConfig, x: Value, i: int, *, factor: str | None = No
     mixed = net.attention(net.linear(x, f"{i}.qkv", norm=f"{i}.attention_norm"), f"{i}.attention")
     x = net.norm(net.linear(mixed, f"{i}.out"), f"{i}.out_norm", residual=x)
     inner = net.linear(x, f"{i}.up", norm=f"{i}.mlp_norm", activation=c.activation)
-    return net.norm(net.linear(inner, f"{i}.down"), f"{i}.down_norm", residual=x, factor=factor)
+    added = net.linear(inner, f"{i}.down")
+    if c.experts:  # Some Gemma 4 models have them beside the MLP.
+        routed = blocks.experts(net, c, x, i, router_norm=f"{i}.router_norm", norm=f"{i}.experts_norm", residual=None)
+        added = net.norm(routed, f"{i}.routed_norm", residual=net.norm(added, f"{i}.dense_norm"))
+    return net.norm(added, f"{i}.down_norm", residual=x, factor=factor)
 
 
 def forward(net: Net, c: GemmaConfig) -> Value:

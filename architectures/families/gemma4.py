@@ -9,7 +9,7 @@ import numpy as np
 
 from architectures.config import HubConfig, check_head_dim, require
 from architectures.errors import CheckpointError
-from architectures.families import gemma, llama
+from architectures.families import blocks, gemma, llama
 from architectures.family import Architecture, decoder_names
 from architectures.layers.specs import Attention, Layers
 from architectures.weights.positions import rope_table
@@ -47,12 +47,12 @@ class Gemma4Config(gemma.GemmaConfig):
 
 
 def parse(hub: HubConfig) -> Gemma4Config:
-    if hub.get("enable_moe_block"):
-        raise CheckpointError("this gemma4_text model is a mixture of experts, which is not supported")
     require(hub, is_causal=True, use_bidirectional_attention="vision")
     if hub["hidden_size_per_layer_input"]:
         require(hub, vocab_size_per_layer_input=hub["vocab_size"])
     fields = gemma.shared_fields(hub)
+    if hub.get("enable_moe_block"):
+        fields |= blocks.parse_experts(hub["num_experts"], hub["top_k_experts"], hub["moe_intermediate_size"])
     full = _full_layer_settings(hub, fields["full_layers"])
     return Gemma4Config(
         **fields,
@@ -99,6 +99,8 @@ def weights(c: Gemma4Config) -> dict[str, Spec]:
         specs |= linear(f"{i}.up", up, hidden, gated=True)
         specs |= linear(f"{i}.down", {f"{layer}.mlp.down_proj": hidden}, inner)
         specs[f"{i}.factor"] = stacked(1, f"{layer}.layer_scalar")
+        if c.experts:
+            specs |= _expert_weights(c, i)
     return specs | (_per_layer_weights(c) if c.per_layer_size else {})
 
 
@@ -116,6 +118,17 @@ def _attention_weights(c: Gemma4Config, i: int) -> dict[str, Spec]:
         **linear(f"{i}.qkv", projections, c.hidden_size, bias=c.qkv_bias),
         **linear(f"{i}.out", {f"{attn}.o_proj": c.hidden_size}, queries, bias=c.out_bias),
         f"{i}.head_norms": norms,
+    }
+
+
+def _expert_weights(c: Gemma4Config, i: int) -> dict[str, Spec]:
+    hidden, layer = c.hidden_size, f"model.layers.{i}"
+    return blocks.expert_weights(c, i, "experts", "router.proj") | {
+        f"{i}.router_norm": stacked(hidden, f"{layer}.router.scale", scale=hidden**-0.5),
+        f"{i}.experts.factors": stacked(c.experts, f"{layer}.router.per_expert_scale"),
+        f"{i}.experts_norm": stacked(hidden, f"{layer}.pre_feedforward_layernorm_2.weight"),
+        f"{i}.dense_norm": stacked(hidden, f"{layer}.post_feedforward_layernorm_1.weight"),
+        f"{i}.routed_norm": stacked(hidden, f"{layer}.post_feedforward_layernorm_2.weight"),
     }
 
 

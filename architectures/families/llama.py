@@ -10,6 +10,7 @@ from architectures.config import (
     HubConfig,
     ModelConfig,
     ScoreHead,
+    check_positive,
     full_layers,
     parse_activation,
     parse_labels,
@@ -25,7 +26,7 @@ from architectures.weights.specs import Spec, host_linear, linear, stacked, voca
 if TYPE_CHECKING:
     from architectures.layers.net import Net, Value
 
-_WITH_WINDOWS = ("mistral", "qwen2", "qwen3", "smollm3")
+_WITH_WINDOWS = ("mistral", "qwen2", "qwen3", "smollm3", "gpt_oss")
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -45,6 +46,26 @@ class LlamaConfig(ModelConfig):
     layers_without_rope: tuple[int, ...] = ()
     padding_id: int | None = field(default=None, metadata=NOT_IN_GRAPH)
     """A classifier scores the last token that is not this one."""
+    # The rest are for the families that build on this one.
+    experts: int = 0
+    chosen_experts: int = 0
+    expert_size: int = 0
+    normalizes_experts: bool = True
+    """Whether the weights of a token's experts add up to 1."""
+    recurrent_layers: tuple[int, ...] = ()
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        if self.experts:
+            check_positive(self, "chosen_experts", "expert_size")
+            if self.chosen_experts > self.experts:
+                raise CheckpointError(f"a token cannot have {self.chosen_experts} of {self.experts} experts")
+
+    @property
+    def needs_kernels(self) -> str | None:
+        if self.recurrent_layers:
+            return "recurrent layers"
+        return "a mixture of experts" if self.experts else None
 
     @property
     def score_head(self) -> ScoreHead | None:
@@ -59,8 +80,7 @@ def parse(hub: HubConfig) -> LlamaConfig:
     window = hub.get("sliding_window") or 0 if family in _WITH_WINDOWS else 0
     attention_bias = family not in ("mistral", "qwen2") and bool(hub.get("attention_bias"))
     rope = parse_rope(hub)
-    if rope.scaling == "yarn":  # Qwen's makers add it to a config and leave max_position_embeddings as it was.
-        sizes["max_positions"] = max(sizes["max_positions"], int(rope.factor * rope.original_positions))
+    sizes["max_positions"] = rope.reach(sizes["max_positions"])
     labels = parse_labels(hub)
     # SmolLM3's `no_rope_layers` is true for the layers that do have RoPE.
     rotates = hub["no_rope_layers"] if family == "smollm3" else ()
@@ -83,31 +103,46 @@ def parse(hub: HubConfig) -> LlamaConfig:
 
 
 def weights(c: LlamaConfig) -> dict[str, Spec]:
-    hidden, inner = c.hidden_size, c.intermediate_size
-    queries, keys = c.heads * c.head_dim, c.kv_heads * c.head_dim
+    specs = outer_weights(c)
+    for i in range(c.layers):
+        specs |= attention_weights(c, i) | mlp_weights(c, i)
+    return specs
+
+
+def outer_weights(c: LlamaConfig) -> dict[str, Spec]:
+    """Those around the layers, and the norms that start each layer's two blocks."""
+    hidden = c.hidden_size
     specs: dict[str, Spec] = {
         "embeddings": vocabulary("model.embed_tokens.weight", c),
         "rope": rope_table(c.rope, c.head_dim),
+        "norm": stacked(hidden, "model.norm.weight"),
     }
     for i in range(c.layers):
-        layer = f"model.layers.{i}"
-        attn, mlp = f"{layer}.self_attn", f"{layer}.mlp"
-        qkv = {f"{attn}.q_proj": queries, f"{attn}.k_proj": keys, f"{attn}.v_proj": keys}
-        up = {f"{mlp}.gate_proj": inner, f"{mlp}.up_proj": inner}
-        specs[f"{i}.attention_norm"] = stacked(hidden, f"{layer}.input_layernorm.weight")
-        specs[f"{i}.mlp_norm"] = stacked(hidden, f"{layer}.post_attention_layernorm.weight")
-        if c.head_norms:
-            specs[f"{i}.head_norms"] = stacked(c.head_dim, f"{attn}.q_norm.weight", f"{attn}.k_norm.weight")
-        specs |= linear(f"{i}.qkv", qkv, hidden, bias=c.qkv_bias)
-        specs |= linear(f"{i}.out", {f"{attn}.o_proj": hidden}, queries, bias=c.out_bias)
-        specs |= linear(f"{i}.up", up, hidden, bias=c.mlp_bias, gated=True)
-        specs |= linear(f"{i}.down", {f"{mlp}.down_proj": hidden}, inner, bias=c.mlp_bias)
-    specs["norm"] = stacked(hidden, "model.norm.weight")
+        specs[f"{i}.attention_norm"] = stacked(hidden, f"model.layers.{i}.input_layernorm.weight")
+        specs[f"{i}.mlp_norm"] = stacked(hidden, f"model.layers.{i}.post_attention_layernorm.weight")
     if not c.tied:
         specs["head"] = vocabulary("lm_head.weight", c)
     if c.labels:
         specs |= host_linear("classifier", len(c.labels), hidden, bias=False, module="score")
     return specs
+
+
+def attention_weights(c: LlamaConfig, i: int, *, gated: bool = False) -> dict[str, Spec]:
+    attn = f"model.layers.{i}.self_attn"
+    queries, keys = c.heads * c.head_dim, c.kv_heads * c.head_dim
+    qkv = {f"{attn}.q_proj": 2 * queries if gated else queries, f"{attn}.k_proj": keys, f"{attn}.v_proj": keys}
+    specs = linear(f"{i}.qkv", qkv, c.hidden_size, bias=c.qkv_bias)
+    specs |= linear(f"{i}.out", {f"{attn}.o_proj": c.hidden_size}, queries, bias=c.out_bias)
+    if c.head_norms:
+        specs[f"{i}.head_norms"] = stacked(c.head_dim, f"{attn}.q_norm.weight", f"{attn}.k_norm.weight")
+    return specs
+
+
+def mlp_weights(c: LlamaConfig, i: int, module: str = "mlp") -> dict[str, Spec]:
+    hidden, inner, mlp = c.hidden_size, c.intermediate_size, f"model.layers.{i}.{module}"
+    up = {f"{mlp}.gate_proj": inner, f"{mlp}.up_proj": inner}
+    specs = linear(f"{i}.up", up, hidden, bias=c.mlp_bias, gated=True)
+    return specs | linear(f"{i}.down", {f"{mlp}.down_proj": hidden}, inner, bias=c.mlp_bias)
 
 
 def layers(c: LlamaConfig) -> Layers:
@@ -122,14 +157,14 @@ def layers(c: LlamaConfig) -> Layers:
     }
 
 
-def decode(net: Net, c: LlamaConfig, *, embedding_scale: float = 1.0, residual_scale: float = 1.0) -> Value:
-    x = net.embed("embeddings", net.tokens, scale=embedding_scale)  # [tokens, hidden]
+def decode(net: Net, c: LlamaConfig) -> Value:
+    x = net.embed("embeddings", net.tokens)  # [tokens, hidden]
     for i in range(c.layers):
         qkv = net.linear(x, f"{i}.qkv", norm=f"{i}.attention_norm")  # [tokens, (heads + 2 kv_heads) head_dim]
         mixed = net.attention(qkv, f"{i}.attention")  # [tokens, heads * head_dim]
-        x = net.linear(mixed, f"{i}.out", scale=residual_scale, residual=x)
+        x = net.linear(mixed, f"{i}.out", residual=x)
         inner = net.linear(x, f"{i}.up", norm=f"{i}.mlp_norm", activation=c.activation)  # silu(gate) * up
-        x = net.linear(inner, f"{i}.down", scale=residual_scale, residual=x)
+        x = net.linear(inner, f"{i}.down", residual=x)
     return net.norm(x, "norm")
 
 

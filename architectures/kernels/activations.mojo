@@ -9,8 +9,10 @@ comptime RELU = 1
 comptime SILU = 2
 comptime GELU = 3
 comptime GELU_TANH = 4
-comptime SOFT_CAP = 5
-"""Takes a bound, so it has a function of its own."""
+comptime SIGMOID = 5
+comptime SOFT_CAP = 6
+comptime CLAMPED_SWIGLU = 7
+"""These two take a bound, so they have functions of their own."""
 
 
 def activation_named[name: StaticString]() -> Int:
@@ -23,6 +25,10 @@ def activation_named[name: StaticString]() -> Int:
         return SILU
     elif name == "soft_cap":
         return SOFT_CAP
+    elif name == "clamped_swiglu":
+        return CLAMPED_SWIGLU
+    elif name == "sigmoid":
+        return SIGMOID
     elif name == "gelu":
         return GELU
     else:
@@ -45,11 +51,20 @@ def soft_cap(x: Floats, bound: Float32) -> Floats:
 
 
 @always_inline
+def clamped_swiglu(gate: Floats, factor: Floats, bound: Float32) -> Floats:
+    """That of gpt-oss."""
+    var low = min(gate, bound)
+    return low * _sigmoid(1.702 * low) * (min(max(factor, -bound), bound) + 1)
+
+
+@always_inline
 def activate(x: Floats, kind: Int) -> Floats:
     if kind == IDENTITY:
         return x
     if kind == RELU:
         return max(x, 0)
+    if kind == SIGMOID:
+        return _sigmoid(x)
     if kind == GELU:
         return 0.5 * x * (1 + erf(x * 0.7071067811865476))
     # (1 + tanh(u)) / 2 is sigmoid(2u).

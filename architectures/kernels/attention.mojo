@@ -7,10 +7,10 @@ exactly zero: a query's bits depend neither on the queries beside it nor on whic
 
 from std.math import align_down, ceildiv, fma, iota
 
-from .activations import soft_cap
+from .activations import SIGMOID, activate, soft_cap
 from .cache_types import CACHE_TYPES, PAGE, Stored, block_bytes
 from .common import FEW_REGISTERS, FloatPtr, Floats, LOWEST, W, exp_nonpositive, on_stack
-from .common import prefetch_l2, prefetch_once, store_up_to, tile_height
+from .common import load_up_to, prefetch_l2, prefetch_once, store_up_to, tile_height
 from .formats import BLOCK
 from .pages import Heads, MAX_DIM, Pages, QUERY
 
@@ -87,6 +87,8 @@ struct Attention(ImplicitlyCopyable):
     var window: Int  # A query sees the keys that are nearer than this; 0 for all
     var bias: Optional[FloatPtr]  # [heads, 2 * reach + 1], by key position less query position
     var reach: Int  # The last PAGE entries at each end of a bias row are equal.
+    var sinks: Optional[FloatPtr]  # [heads]: the score of one more key, whose value is zero
+    var gated: Bool  # Each query head is followed by a gate, whose sigmoid multiplies its result.
 
     @always_inline
     def query_count(self, sequence: Int) -> Int:
@@ -102,6 +104,10 @@ struct Attention(ImplicitlyCopyable):
     @always_inline
     def _position(self, sequence: Int, query: Int) -> Int:
         return self.heads.length(sequence) - self.heads.count(sequence) + query // self.group
+
+    @always_inline
+    def _query_column(self, head: Int) -> Int:
+        return head * self.heads.dim * (2 if self.gated else 1)
 
     @always_inline
     def _first_key(self, position: Int) -> Int:
@@ -125,7 +131,7 @@ struct Attention(ImplicitlyCopyable):
         for q in range(padded):
             var query = queries.first + min(q, count - 1)
             var row = self.heads.first_row(sequence) + query // self.group
-            var column = (kv_head * self.group + query % self.group) * self.heads.dim
+            var column = self._query_column(kv_head * self.group + query % self.group)
             self.heads.read(records.unsafe_offset(q * _RECORD + _QUERY), row, column, QUERY)
 
         # A single tile reads a long sequence's pages once, and they would not stay cached until the next step.
@@ -172,11 +178,20 @@ struct Attention(ImplicitlyCopyable):
         for q in range(queries.count):
             var token, member = divmod(queries.first + q, self.group)
             var row = self.heads.first_row(queries.sequence) + token
-            var head = (row * self.pages.kv_heads + kv_head) * self.group + member
-            var share = 1 / sums.unsafe_load[width=W](q * SUMS + _TOTAL).reduce_add()
+            var head = kv_head * self.group + member
+            var total = sums.unsafe_load[width=W](q * SUMS + _TOTAL).reduce_add()
+            var share = 1 / total
+            if self.sinks:
+                var excess = self.sinks.value()[unsafe_offset=head] - sums[unsafe_offset=q * SUMS + _TOP]
+                var smaller = exp_nonpositive(Floats(-abs(excess)))[0]
+                share = smaller / fma(total, smaller, 1) if excess > 0 else 1 / (total + smaller)
+            var gates = self.heads.rows.unsafe_offset(row * self.heads.row_size + self._query_column(head) + dim)
+            var target = self.result.unsafe_offset((row * self.pages.kv_heads * self.group + head) * dim)
             for i in range(0, dim, W):
                 var value = sums.unsafe_load[width=W](q * SUMS + i) * share
-                store_up_to(self.result.unsafe_offset(head * dim + i), value, dim - i)
+                if self.gated:
+                    value *= activate(load_up_to(gates.unsafe_offset(i), dim - i), SIGMOID)
+                store_up_to(target.unsafe_offset(i), value, dim - i)
 
     @no_inline
     def _span[

@@ -122,6 +122,8 @@ struct AttentionOp:
         eps: Float32,
         norms_values: Bool,
         biased: Bool,
+        has_sinks: Bool,
+        gated: Bool,
     ](
         result: OutputTensor[dtype=DType.float32, rank=2, ...],
         pool: MutableInputTensor[dtype=DType.uint8, rank=5, ...],
@@ -132,6 +134,7 @@ struct AttentionOp:
         rotation: InputTensor[dtype=DType.float32, rank=2, ...],
         norm_weights: InputTensor[dtype=DType.float32, rank=2, ...],
         bias: InputTensor[dtype=DType.float32, rank=2, ...],
+        sinks: InputTensor[dtype=DType.float32, rank=2, ...],
         layer: InputTensor[dtype=DType.int32, rank=1, ...],
         threads: InputTensor[dtype=DType.int64, rank=1, ...],
     ):
@@ -139,7 +142,7 @@ struct AttentionOp:
         var heads = Heads(
             raw[DType.float32](rows.unsafe_ptr()),
             rows.dim_size(1),
-            result.dim_size(1),
+            result.dim_size(1) * (2 if gated else 1),
             dim,
             raw[DType.int32](offsets.unsafe_ptr()),
             raw[DType.int32](lengths.unsafe_ptr()),
@@ -159,5 +162,7 @@ struct AttentionOp:
             window,
             Optional(raw[DType.float32](bias.unsafe_ptr())) if biased else None,
             bias.dim_size(1) // 2,
+            Optional(raw[DType.float32](sinks.unsafe_ptr())) if has_sinks else None,
+            gated,
         )
         _parallelize(attention, lengths.dim_size(0), stores, ThreadPool(threads))

@@ -124,6 +124,12 @@ def copy(target: FloatPtr, source: FloatPtr, size: Int):
 
 
 @always_inline
+def clear(target: FloatPtr, size: Int):
+    for i in range(0, size, W):
+        store_up_to(target.unsafe_offset(i), Floats(0), size - i)
+
+
+@always_inline
 def exp_nonpositive(x: Floats) -> Floats:
     """`exp(x)` for x <= 0: exactly 1 at 0, and exactly 0 where it would soon be subnormal."""
     comptime ROUNDER = Float32(12582912)  # Adding 1.5 * 2**23 leaves an integer in the low bits.

@@ -1,8 +1,11 @@
 """Finishes a tile's sums while they are hot: bias, activation, scale, gate and residual."""
 
-from .activations import IDENTITY, SOFT_CAP, activate, soft_cap
+from std.math import fma
+
+from .activations import CLAMPED_SWIGLU, IDENTITY, SOFT_CAP, activate, clamped_swiglu, soft_cap
 from .common import FloatPtr, Floats, W, load_up_to, prefetch_for_write, prefetch_l2, store_up_to
 from .panels import HALF, PANEL, STRIPS
+from .routing import ChoicePtr
 
 
 @fieldwise_init
@@ -13,10 +16,12 @@ struct Epilogue(ImplicitlyCopyable):
     var biased: Bool
     var adds: Bool
     var activation: Int
-    var scale: Float32  # Multiplies the activated value. For a soft cap, it is the bound.
+    var scale: Float32  # Multiplies the activated value. For an activation with a bound, it is that.
     var gated: Bool  # A panel's activated low half multiplies its high half.
     var outputs: Int
     var stride: Int  # More than `outputs` where other matmuls fill the rest of each row
+    # If set, each row is weighted and added to its token's row of the result, which has room for whole panels.
+    var tokens: Optional[ChoicePtr]
 
     @always_inline
     def move_on(mut self, outputs: Int, bias: FloatPtr):
@@ -28,6 +33,8 @@ struct Epilogue(ImplicitlyCopyable):
     @always_inline
     def prefetch(self, first_row: Int, rows: Int, panel: Int, panels: Int):
         """Rows lie too far apart for the processor to foresee what `finish` will touch."""
+        if self.tokens:
+            return
         var width = HALF if self.gated else PANEL
         var start = first_row * self.stride + panel * width
         for _ in range(rows):
@@ -42,6 +49,9 @@ struct Epilogue(ImplicitlyCopyable):
         """`sums` are [rows, 2, W]."""
         var panel, part = divmod(UInt(strip), UInt(STRIPS))
         var column = Int(panel) * (HALF if self.gated else PANEL) + Int(part) * W
+        if self.tokens:
+            self._add_to_tokens(sums, first_row, rows, column)
+            return
         for half in range(1 if self.gated else 2):
             var room = self.outputs - column
             # The usual cases get loops of their own, without branches.
@@ -52,6 +62,20 @@ struct Epilogue(ImplicitlyCopyable):
             else:
                 self._columns(sums.unsafe_offset(half * W), first_row, rows, column, W, self.activation)
             column += HALF
+
+    @always_inline
+    def _add_to_tokens(self, sums: FloatPtr, first_row: Int, rows: Int, column: Int):
+        var tokens = self.tokens.value().unsafe_offset(first_row)
+        var stride = self.stride
+        comptime for half in range(2):
+            var at = column + half * HALF
+            var result = self.result.unsafe_offset(at)
+            var bias = load_up_to(self.bias.unsafe_offset(at), self.outputs - at) if self.biased else Floats(0)
+            for r in range(rows):
+                var token = tokens[unsafe_offset=r]
+                var target = result.unsafe_offset(Int(token.number) * stride)
+                var value = sums.unsafe_load[width=W]((2 * r + half) * W) + bias
+                target.unsafe_store(fma(value, Floats(token.weight), target.unsafe_load[width=W]()))
 
     @always_inline
     def _columns(self, sums: FloatPtr, first_row: Int, rows: Int, column: Int, count: Int, activation: Int):
@@ -69,9 +93,12 @@ struct Epilogue(ImplicitlyCopyable):
                 factor_bias = load_up_to(self.bias.unsafe_offset(self.outputs + column), count)
         for r in range(rows):
             var value = sums.unsafe_load[width=W](2 * r * W) + bias
-            value = soft_cap(value, scale) if activation == SOFT_CAP else activate(value, activation) * scale
-            if gated:
-                value *= sums.unsafe_load[width=W]((2 * r + 1) * W) + factor_bias
+            if activation == CLAMPED_SWIGLU:
+                value = clamped_swiglu(value, sums.unsafe_load[width=W]((2 * r + 1) * W) + factor_bias, scale)
+            else:
+                value = soft_cap(value, scale) if activation == SOFT_CAP else activate(value, activation) * scale
+                if gated:
+                    value *= sums.unsafe_load[width=W]((2 * r + 1) * W) + factor_bias
             var at = (first_row + r) * stride + column
             if adds:
                 value += load_up_to(residual.unsafe_offset(at), count)

@@ -67,6 +67,7 @@ struct LinearOp:
             gated=gated,
             outputs=result.dim_size(1),
             stride=result.dim_size(1),
+            tokens=None,
         )
         var normalize = Norm(norm_named[norm](), raw[DType.float32](norm_weights.unsafe_ptr()), eps)
         _multiply[weight_type](x, weights, normalize, epilogue, ThreadPool(threads))
@@ -113,6 +114,7 @@ struct JoinedLinearOp:
             gated=False,
             outputs=outputs0,
             stride=result.dim_size(1),
+            tokens=None,
         )
         _multiply[type0](x, weights0, normalize, epilogue, pool)
         epilogue.move_on(outputs1, raw[DType.float32](bias1.unsafe_ptr()))

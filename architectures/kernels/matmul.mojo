@@ -95,17 +95,23 @@ struct Matmul[weight_type: StaticString](ImplicitlyCopyable):
                 for panel in range(low, high):
                     self.multiply(staged, 0, self.rows, panel, 1, panel + 1)
                 return
-        # One or two rows leave registers for a whole panel.
-        var count = STRIPS if self.rows <= 2 else 1
-        var share = self.panel_bytes * count // STRIPS
-        var start = Int(self.weights) + low * self.panel_bytes
         var lead = NEAR_BYTES if self._fetches_near() else FAR_BYTES
-        if count < STRIPS:  # A panel's first strip reads lines from all of it.
+        if STRIPS > 1 and self.rows > 2:  # A panel's first strip reads lines from all of it.
             lead += self.panel_bytes
-        var ahead = Prefetch(start + lead, share // self.blocks(), self._fetches_near())
-        for strip in range(low * STRIPS, high * STRIPS, count):
-            self._tile(staged, 0, self.rows, strip, count, ahead)
-            ahead.address += share
+        self._stream(staged, low, high, low * self.panel_bytes + lead, self._fetches_near())
+
+    @no_inline
+    def multiply_run(self, staged: BytePtr, low: Int, high: Int, then: Int):
+        """All rows times a short run of panels. The next run starts at `then`, which may lie outside this matrix."""
+        if self.rows <= (2 if Self.UNPACKS_EARLY else Self.ROWS):
+            var lead = min(ceildiv(FAR_BYTES, self.panel_bytes), high - low)
+            self._stream(staged, low, high - lead, (low + lead) * self.panel_bytes, False)
+            self._stream(staged, high - lead, high, then * self.panel_bytes, False)
+            return
+        comptime STEP = 2 if Self.PAIRS else 1
+        for panel in range(low, high, STEP):
+            var end = min(panel + STEP, high)
+            self.multiply(staged, 0, self.rows, panel, end - panel, end if end < high else then)
 
     @no_inline
     def multiply(self, staged: BytePtr, first_row: Int, rows: Int, panel: Int, panels: Int, next_panel: Int):
@@ -114,6 +120,29 @@ struct Matmul[weight_type: StaticString](ImplicitlyCopyable):
             self._multiply_unpacked(staged, first_row, rows, panel, next_panel)
         else:
             self._multiply_floats(staged, first_row, rows, panel, panels, next_panel)
+
+    @staticmethod
+    @always_inline
+    def stage_blocks(target: BytePtr, height: Int, source: FloatPtr, blocks: Int):
+        """Whole spans of one row, into its records in a tile of this height."""
+        for block in range(0, blocks, Self.SPAN):
+            var values = source.unsafe_offset(block * BLOCK)
+            var record = target.unsafe_offset(block * height * Self.RECORD)
+            comptime if Self.QUANTIZED:
+                quantize_span[Self.FORMAT](record, height * Self.RECORD, values)
+            else:
+                raw[DType.float32](record).unsafe_store(values.unsafe_load[width=BLOCK]())
+
+    @always_inline
+    def _stream(self, staged: BytePtr, low: Int, high: Int, fetched: Int, once: Bool):
+        """Meanwhile fetches as many bytes as it reads, from this offset in the weights."""
+        # One or two rows leave registers for a whole panel.
+        var count = STRIPS if self.rows <= 2 else 1
+        var share = self.panel_bytes * count // STRIPS
+        var ahead = Prefetch(Int(self.weights) + fetched, share // self.blocks(), once)
+        for strip in range(low * STRIPS, high * STRIPS, count):
+            self._tile(staged, 0, self.rows, strip, count, ahead)
+            ahead.address += share
 
     @always_inline
     def _fetches_near(self) -> Bool:
@@ -177,13 +206,7 @@ struct Matmul[weight_type: StaticString](ImplicitlyCopyable):
             elif self.inputs % (Self.SPAN * BLOCK):
                 copy(spare, source, self.inputs)
                 source = spare
-            for block in range(0, self.blocks(), Self.SPAN):
-                var values = source.unsafe_offset(block * BLOCK)
-                var record = target.unsafe_offset((block * height + r) * Self.RECORD)
-                comptime if Self.QUANTIZED:
-                    quantize_span[Self.FORMAT](record, height * Self.RECORD, values)
-                else:
-                    raw[DType.float32](record).unsafe_store(values.unsafe_load[width=BLOCK]())
+            self.stage_blocks(target.unsafe_offset(r * Self.RECORD), height, source, self.blocks())
 
     @no_inline
     def _tile(self, inputs: BytePtr, first_row: Int, rows: Int, strip: Int, count: Int, ahead: Prefetch):

@@ -21,6 +21,12 @@ comptime _COUNTER_BYTES = 128
 """No two parts' counters share a cache line."""
 
 
+@always_inline
+def block_rows(row_bytes: Int) -> Int:
+    """The most rows for one job."""
+    return min(max(BLOCK_BYTES // row_bytes, 2 * MIN_BLOCK_ROWS), MOST_ROWS)
+
+
 @fieldwise_init
 struct _Parts[weight_type: StaticString](Jobs):
     var matmul: Matmul[Self.weight_type]
@@ -78,7 +84,7 @@ def run_matmul[weight_type: StaticString](matmul: Matmul[weight_type], threads: 
             stream_in_shares(matmul, threads)
         return
     var slices = min(threads.size, matmul.panels)
-    var blocks = ceildiv(matmul.rows, min(max(BLOCK_BYTES // matmul.row_bytes(), 2 * MIN_BLOCK_ROWS), MOST_ROWS))
+    var blocks = ceildiv(matmul.rows, block_rows(matmul.row_bytes()))
     if matmul.rows >= MIN_BLOCK_ROWS * threads.size:
         blocks = align_up(blocks, threads.size)
         slices = 1

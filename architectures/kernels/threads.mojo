@@ -131,6 +131,11 @@ struct ThreadPool(TrivialRegisterPassable):
         history[unsafe_offset=number % HISTORY] = matrix
         queue.coming = history[unsafe_offset=(number + 1) % HISTORY] if looks_ahead else Region(0, 0)
 
+    @always_inline
+    def expect_matrix(self, matrix: Region):
+        """Has idle threads fetch this one instead."""
+        _queue(self.address)[].coming = matrix
+
     @no_inline
     def _submit(self, run: def(Int, Int, Int) thin -> None, address: Int, count: Int):
         ref queue = _queue(self.address)[]

@@ -39,7 +39,7 @@ def lay_out_cache(layers: Layers, hidden_size: int, *, frees_windows: bool = Tru
             places[name] = places[layer.shares]
             continue
         group = groups.index(kinds[name])
-        sees = layer.sees if isinstance(layer, Attention) else "past"
+        sees = layer.sees if isinstance(layer, Attention) else "state"
         numbers = members[group, sees]
         if sees != "all" or not numbers:
             numbers.append(counts[sees])
@@ -47,7 +47,7 @@ def lay_out_cache(layers: Layers, hidden_size: int, *, frees_windows: bool = Tru
         places[name] = Place(group, len(numbers) - 1)
 
     def layers_of(group: int) -> tuple[int, ...]:
-        longest = max((members[group, sees] for sees in ("past", "source", "all")), key=len)
+        longest = max((members[group, sees] for sees in ("past", "source", "all", "state")), key=len)
         return tuple(longest)
 
     others = tuple(replace(kind, layers=layers_of(group)) for group, kind in enumerate(groups) if group)

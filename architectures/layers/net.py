@@ -57,7 +57,7 @@ class Net(ABC):
 
     @abstractmethod
     def multiply(self, x: Value, factors: Value, first_column: int) -> Value:
-        """By as many columns of `factors` as `x` has."""
+        """By as many columns of `factors` as `x` has, or by its only column."""
 
     def linear(
         self,
@@ -85,6 +85,31 @@ class Net(ABC):
         For a layer that sees the source or shares another's keys, they hold only queries.
         """
         return self._attention(rows, *self._attention_layer(name))
+
+    def recurrent(self, rows: Value, name: str) -> Value:
+        """Rows hold what the layer's rule takes."""
+        raise NotImplementedError("this strategy has no recurrent layers")
+
+    def experts(
+        self,
+        x: Value,
+        logits: Value,
+        name: str,
+        *,
+        chosen: int,
+        normalizes: bool,
+        norm: str,
+        activation: str,
+        bound: float = 1.0,
+        scale: float = 1.0,
+        residual: Value | None = None,
+    ) -> Value:
+        """`scale * sum(weight * expert(norm(x))) + residual`, over the `chosen` experts with the highest logits.
+
+        An expert is the gated matrix `name.up`, and then `name.down`. The weights are a softmax of the logits: if it
+        `normalizes`, only of those that were chosen. Any tensor `name.factors` multiplies them.
+        """
+        raise NotImplementedError("this strategy has no experts")
 
     def store_source(self, keys_and_values: Value, name: str) -> None:
         """Keeps what this cross-attention layer will read. Comes after the encoder's own attention."""

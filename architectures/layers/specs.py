@@ -1,10 +1,13 @@
 """How a family declares the layers that look beyond their own token, and so the state that they keep."""
 
+import math
 from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any, Literal
 
-from architectures.config import ModelConfig
+from architectures.config import ModelConfig, check_positive
+from architectures.errors import CheckpointError
+from architectures.weights.specs import PANEL
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -31,6 +34,10 @@ class Attention:
     """An earlier layer, whose keys and values this one reads. It keeps none of its own."""
     bias: str | None = None
     """A table of scores by head and distance."""
+    sinks: str | None = None
+    """For each head, the score of one more key, whose value is zero."""
+    gated: bool = False
+    """Each query head is followed by a gate of its size, whose sigmoid multiplies the head's result."""
 
     @classmethod
     def of(cls, config: ModelConfig, **options: Any) -> "Attention":
@@ -40,11 +47,40 @@ class Attention:
         return cls(**{"scale": settled["head_dim"] ** -0.5, **settled})
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, kw_only=True)
 class Recurrent:
-    """A layer that folds all earlier tokens into one state."""
+    """A layer that folds all earlier tokens into one state. `kernels/recurrent.mojo` has the rules.
 
-    state_shape: tuple[int, ...]
+    Its tensors are its own name with `.filters`, `.filters.bias`, `.dynamics` and `.norm`.
+    """
+
+    rule: Literal["convolution", "mamba2", "delta"]
+    channels: int
+    taps: int
+    """These two are of the convolution. The rest are of the scan, if one follows it."""
+    heads: int = 0
+    head_dim: int = 0
+    key_heads: int = 0
+    key_dim: int = 0
+    tiled: bool = False
+    """Head i has key head `i % key_heads`, as in GGUF files; otherwise neighbours share one."""
+
+    def check(self) -> None:
+        """For a layer with a scan."""
+        check_positive(self, "taps", "heads", "head_dim", "key_heads", "key_dim")
+        if self.heads % self.key_heads:
+            raise CheckpointError(f"{self.heads} recurrent heads do not divide among {self.key_heads} key heads")
+
+    @property
+    def outputs(self) -> int:
+        return self.heads * self.head_dim or self.channels
+
+    @property
+    def state_shape(self) -> tuple[int, ...]:
+        """Each head's matrix in whole panels, then the convolution's last inputs, padded to a multiple of 32."""
+        matrices = self.heads * math.ceil(self.head_dim / PANEL) * PANEL * self.key_dim
+        history = (self.taps - 1) * self.channels
+        return (matrices + math.ceil(history / PANEL) * PANEL,)
 
 
 Layers = Mapping[str, Attention | Recurrent]

@@ -1,6 +1,6 @@
 """A checkpoint's tensors, read one at a time; and the reader for safetensors files."""
 
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
@@ -22,11 +22,27 @@ class Stored:
     """None for a type that cannot hold weights."""
     shape: tuple[int, ...]
     load: Callable[[], np.ndarray]
+    load_item: Callable[[int], np.ndarray] | None = None
+    """One index of the first axis, where that is cheaper than loading all."""
 
     @classmethod
     def of(cls, array: np.ndarray) -> "Stored":
         name = array.dtype.name
         return cls(name if name in _SAFETENSORS_TYPES.values() else None, array.shape, lambda: array)
+
+    @classmethod
+    def stack(cls, dtype: str | None, shape: tuple[int, ...], load_item: Callable[[int], np.ndarray]) -> "Stored":
+        return cls(dtype, shape, lambda: np.stack([load_item(index) for index in range(shape[0])]), load_item)
+
+    def item(self, index: int) -> "Stored":
+        load = partial(self.load_item, index) if self.load_item else lambda: self.load()[index]
+        return Stored(self.dtype, self.shape[1:], load)
+
+    def items(self) -> Iterator["Stored"]:
+        return map(self.item, range(self.shape[0]))
+
+    def some(self, rows: slice) -> "Stored":
+        return Stored(self.dtype, (len(range(self.shape[0])[rows]), *self.shape[1:]), lambda: self.load()[rows])
 
     def rows(self) -> np.ndarray:
         """[rows, bytes]; a vector is one row."""
@@ -53,7 +69,8 @@ def read_safetensors(paths: Iterable[Path]) -> dict[str, Stored]:
                 for name in file.keys():  # noqa: SIM118
                     header = file.get_slice(name)
                     dtype = _SAFETENSORS_TYPES.get(header.get_dtype())
-                    tensors[name] = Stored(dtype, tuple(header.get_shape()), partial(_load, path, name))
+                    load = partial(_load, path, name)
+                    tensors[name] = Stored(dtype, tuple(header.get_shape()), load, load)
         except (SafetensorError, OSError) as error:
             raise CheckpointError(
                 f"{path} is missing, truncated or not a safetensors file ({error}); download or copy it again"
@@ -61,7 +78,7 @@ def read_safetensors(paths: Iterable[Path]) -> dict[str, Stored]:
     return tensors
 
 
-def _load(path: Path, name: str) -> np.ndarray:
+def _load(path: Path, name: str, index: int | None = None) -> np.ndarray:
     # Opened anew each time, so that what has been read leaves this process's memory.
     with safe_open(path, framework="numpy") as file:
-        return np.asarray(file.get_tensor(name))
+        return np.asarray(file.get_tensor(name) if index is None else file.get_slice(name)[index])

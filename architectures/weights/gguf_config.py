@@ -21,7 +21,7 @@ def hub_config(file: GGUFFile) -> Settings:
         "model_type": FAMILIES[file.architecture],
         "vocab_size": int(file.tensors["token_embd.weight"].shape[1]),
         "hidden_size": hidden,
-        "num_hidden_layers": file.setting("block_count"),
+        "num_hidden_layers": file.layers,
         "num_attention_heads": heads,
         "head_dim": file.setting("attention.key_length", hidden // heads),
         "hidden_act": "silu",
@@ -31,19 +31,43 @@ def hub_config(file: GGUFFile) -> Settings:
     }
     config["rope_parameters"] = _rope(file, config["head_dim"])
     if file.architecture != "gemma4":  # It sets these for each layer.
-        config["intermediate_size"] = file.setting("feed_forward_length")
-        config["num_key_value_heads"] = file.setting("attention.head_count_kv", heads)
+        config["intermediate_size"] = file.setting("feed_forward_length", 0 if _experts(file) else None)
+        config["num_key_value_heads"] = file.kv_heads
     if file.architecture != "gptneox":
         config["rms_norm_eps"] = shortest(file.setting("attention.layer_norm_rms_epsilon"))
+    config |= _experts(file)
     own = _OWN_SETTINGS.get(file.architecture)
     return config | own(file, config) if own else config
 
 
-def biases(file: GGUFFile) -> dict[str, bool]:
-    """Fields of the config. A file has no setting for them: a bias that it holds is used."""
+def own_fields(file: GGUFFile) -> dict[str, bool]:
+    """Fields of the config that no `config.json` has. A file has no setting for biases: one that it holds is used."""
     if file.architecture == "gptneox":
         return {}
-    return {field: f"blk.0.{module}.bias" in file.tensors for field, module in _BIASES.items()}
+    fields = {field: _has(file, f"{module}.bias") for field, module in _BIASES.items()}
+    return fields | {"tiled_heads": True} if file.architecture.startswith("qwen35") else fields
+
+
+def _has(file: GGUFFile, tensor: str) -> bool:
+    """In any layer."""
+    return any(f"blk.{i}.{tensor}" in file.tensors for i in range(file.layers))
+
+
+def _layer_types(file: GGUFFile, tensor: str, kind: str) -> list[str]:
+    """The layers that have this tensor are of this kind."""
+    return [kind if f"blk.{i}.{tensor}" in file.tensors else "full_attention" for i in range(file.layers)]
+
+
+def _experts(file: GGUFFile) -> Settings:
+    """In the spellings of all families."""
+    if not (count := file.setting("expert_count", 0)):
+        return {}
+    chosen = file.setting("expert_used_count")
+    return {
+        **dict.fromkeys(("num_experts", "num_local_experts"), count),
+        **dict.fromkeys(("num_experts_per_tok", "top_k_experts"), chosen),
+        "moe_intermediate_size": file.setting("expert_feed_forward_length", 0),
+    }
 
 
 def _rope(file: GGUFFile, head_dim: int) -> Settings:
@@ -81,6 +105,72 @@ def _granite(file: GGUFFile, config: Settings) -> Settings:
         "residual_multiplier": shortest(file.setting("residual_scale", 1.0)),
         "logits_scaling": shortest(file.setting("logit_scale")),
         "position_embedding_type": "rope" if file.setting("rope.scaling.finetuned", True) else "nope",
+    }
+
+
+def _granite_moe(file: GGUFFile, config: Settings) -> Settings:
+    size, count = config["intermediate_size"], config.get("num_local_experts", 0)
+    return _granite(file, config) | {
+        "num_local_experts": count,
+        "intermediate_size": size,
+        "shared_intermediate_size": file.setting("expert_shared_feed_forward_length", 0 if count else size),
+    }
+
+
+def _granite_hybrid(file: GGUFFile, config: Settings) -> Settings:
+    heads = file.setting("ssm.time_step_rank")
+    file.setting("expert_used_count", 0)  # It has no effect without experts.
+    return _granite_moe(file, config) | {
+        "layer_types": _layer_types(file, "ssm_a", "linear_attention"),
+        "mamba_n_heads": heads,
+        "mamba_d_head": file.setting("ssm.inner_size") // heads,
+        "mamba_n_groups": file.setting("ssm.group_count"),
+        "mamba_d_state": file.setting("ssm.state_size"),
+        "mamba_d_conv": file.setting("ssm.conv_kernel"),
+        "mamba_conv_bias": _has(file, "ssm_conv1d.bias"),
+        "mamba_proj_bias": _has(file, "ssm_in.bias"),
+    }
+
+
+def _qwen3_moe(file: GGUFFile, config: Settings) -> Settings:
+    dense = [i for i in range(file.layers) if f"blk.{i}.ffn_up.weight" in file.tensors]
+    return {"mlp_only_layers": dense, "decoder_sparse_step": 1, "norm_topk_prob": True}
+
+
+def _qwen3_5(file: GGUFFile, config: Settings) -> Settings:
+    heads = file.setting("ssm.time_step_rank")
+    # The tensors say the same as the first two, and text has one position on all of RoPE's axes.
+    for key in ("full_attention_interval", "attention.recurrent_layers", "rope.dimension_sections"):
+        file.get(f"{file.architecture}.{key}")
+    return {
+        "layer_types": _layer_types(file, "ssm_a", "linear_attention"),
+        "shared_expert_intermediate_size": file.setting("expert_shared_feed_forward_length", 0),
+        "linear_conv_kernel_dim": file.setting("ssm.conv_kernel"),
+        "linear_num_value_heads": heads,
+        "linear_value_head_dim": file.setting("ssm.inner_size") // heads,
+        "linear_num_key_heads": file.setting("ssm.group_count"),
+        "linear_key_head_dim": file.setting("ssm.state_size"),
+    }
+
+
+def _gpt_oss(file: GGUFFile, config: Settings) -> Settings:
+    """The published models do not round YaRN's ramp, and their files do not say so."""
+    return {
+        "intermediate_size": file.setting("expert_feed_forward_length"),
+        "sliding_window": file.setting("attention.sliding_window"),
+        "layer_types": ["full_attention" if i % 2 else "sliding_attention" for i in range(file.layers)],
+        "rope_parameters": config["rope_parameters"] | {"truncate": file.setting("rope.scaling.yarn_truncate", False)},
+        "swiglu_limit": 7.0,
+    }
+
+
+def _lfm2(file: GGUFFile, config: Settings) -> Settings:
+    return {
+        "norm_eps": config["rms_norm_eps"],
+        "block_auto_adjust_ff_dim": False,
+        "layer_types": _layer_types(file, "shortconv.conv.weight", "conv"),
+        "conv_L_cache": file.setting("shortconv.l_cache"),
+        "conv_bias": _has(file, "shortconv.conv.bias"),
     }
 
 
@@ -142,6 +232,7 @@ def _gemma4(file: GGUFFile, config: Settings) -> Settings:
     )
     return settings | {
         "intermediate_size": widths[0],
+        "enable_moe_block": "num_experts" in config,
         "use_double_wide_mlp": widths[-1] != widths[0],
         "head_dim": head_dim,
         "num_key_value_heads": kv_heads[local[0]],
@@ -155,6 +246,13 @@ def _gemma4(file: GGUFFile, config: Settings) -> Settings:
 _OWN_SETTINGS: dict[str, Callable[[GGUFFile, Settings], Settings]] = {
     "smollm3": _smollm3,
     "granite": _granite,
+    "granitemoe": _granite_moe,
+    "granitehybrid": _granite_hybrid,
+    "qwen3moe": _qwen3_moe,
+    "qwen35": _qwen3_5,
+    "qwen35moe": _qwen3_5,
+    "gpt-oss": _gpt_oss,
+    "lfm2": _lfm2,
     "phi3": _phi3,
     "gptneox": _gptneox,
     "gemma2": _gemma,

@@ -12,8 +12,15 @@ FAMILIES = {
     "llama": "llama",
     "qwen2": "qwen2",
     "qwen3": "qwen3",
+    "qwen3moe": "qwen3_moe",
+    "qwen35": "qwen3_5_text",
+    "qwen35moe": "qwen3_5_moe_text",
     "smollm3": "smollm3",
     "granite": "granite",
+    "granitemoe": "granitemoe",
+    "granitehybrid": "granitemoehybrid",
+    "gpt-oss": "gpt_oss",
+    "lfm2": "lfm2",
     "phi3": "phi3",
     "gemma2": "gemma2",
     "gemma3": "gemma3_text",
@@ -21,6 +28,7 @@ FAMILIES = {
     "gptneox": "gpt_neox",
 }
 """Each architecture's `model_type`."""
+_WITH_EXPERTS = ("qwen3moe", "qwen35moe", "granitemoe", "granitehybrid", "gpt-oss", "gemma4")
 # The tensors' shapes say the same as these, or they describe only the training, or layers that the model lacks.
 _WITHOUT_EFFECT = ("vocab_size", "attention.value_length", "rope.scaling.finetuned", "tensor_data_layout", "ssm.")
 
@@ -46,8 +54,22 @@ class GGUFFile:
             raise CheckpointError(
                 f"GGUF architecture {self.architecture!r} is not supported; these are: {', '.join(FAMILIES)}"
             )
-        if self.setting("expert_count", 0):
-            raise CheckpointError(f"{path} holds a mixture of experts, which is not supported")
+        if self.setting("expert_count", 0) and self.architecture not in _WITH_EXPERTS:
+            raise CheckpointError(f"{path} holds a mixture of experts, which is not supported in a {self.architecture}")
+
+    @property
+    def layers(self) -> int:
+        """Without those at the end that only guess ahead."""
+        return int(self.setting("block_count") - self.setting("nextn_predict_layers", 0))
+
+    @property
+    def kv_heads(self) -> int:
+        """A hybrid may give 0 for its recurrent layers."""
+        counts = set(self.each_layer("attention.head_count_kv") or ()) - {0}
+        if len(counts) == 1:
+            return int(counts.pop())
+        heads = self.setting("attention.head_count")
+        return int(self.setting("attention.head_count_kv", heads) or heads)
 
     def get(self, key: str, default: Any = None) -> Any:
         self._asked.add(key)

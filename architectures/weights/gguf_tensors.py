@@ -1,82 +1,86 @@
 """A GGUF file's tensors as a checkpoint on the hub has them: the same names, row order and values."""
 
+import re
 from functools import partial
 
 import numpy as np
 
 from architectures.weights.checkpoint import Stored
 from architectures.weights.gguf_file import GGUFFile
+from architectures.weights.gguf_modules import hub_name
 
 _FLOATS = {"F64": "float64", "F32": "float32", "F16": "float16", "BF16": "bfloat16"}
 _IN_CONFIG = ("rope_freqs", "rope_factors_long", "rope_factors_short")
-_PAIRS_ROWS = ("llama", "smollm3", "granite")
-_LLAMA = {
-    "token_embd": "model.embed_tokens",
-    "output_norm": "model.norm",
-    "output": "lm_head",
-    "attn_norm": "input_layernorm",
-    "attn_q": "self_attn.q_proj",
-    "attn_k": "self_attn.k_proj",
-    "attn_v": "self_attn.v_proj",
-    "attn_output": "self_attn.o_proj",
-    "attn_q_norm": "self_attn.q_norm",
-    "attn_k_norm": "self_attn.k_norm",
-    "ffn_norm": "post_attention_layernorm",
-    "ffn_gate": "mlp.gate_proj",
-    "ffn_up": "mlp.up_proj",
-    "ffn_down": "mlp.down_proj",
-}
-_GEMMA = _LLAMA | {
-    "post_attention_norm": "post_attention_layernorm",
-    "ffn_norm": "pre_feedforward_layernorm",
-    "post_ffw_norm": "post_feedforward_layernorm",
-}
-_MODULES = {
-    "phi3": _LLAMA | {"attn_qkv": "self_attn.qkv_proj", "ffn_up": "mlp.gate_up_proj"},
-    "gemma2": _GEMMA,
-    "gemma3": _GEMMA,
-    "gemma4": {
-        **_GEMMA,
-        "per_layer_token_embd": "model.embed_tokens_per_layer",
-        "per_layer_model_proj": "model.per_layer_model_projection",
-        "per_layer_proj_norm": "model.per_layer_projection_norm",
-        "inp_gate": "per_layer_input_gate",
-        "proj": "per_layer_projection",
-        "post_norm": "post_per_layer_input_norm",
-        "layer_output_scale": "layer_scalar",
-    },
-    "gptneox": {
-        **_LLAMA,
-        "token_embd": "embed_in",
-        "output_norm": "final_layer_norm",
-        "attn_qkv": "attention.query_key_value",
-        "attn_output": "attention.dense",
-        "ffn_up": "mlp.dense_h_to_4h",
-        "ffn_down": "mlp.dense_4h_to_h",
-    },
-}
+_PAIRS_ROWS = ("llama", "smollm3", "granite", "granitemoe", "granitehybrid")
+_GAINS_LESS_ONE = ("gemma2", "gemma3", "qwen35", "qwen35moe")
+"""On the hub."""
+_NAME = re.compile(r"(?:blk\.([0-9]+)\.)?(.*?)(\.weight|\.bias|)")
 
 
 def hub_tensors(file: GGUFFile) -> dict[str, Stored]:
-    modules = _MODULES.get(file.architecture, _LLAMA)
     layers = "layers" if file.architecture == "gptneox" else "model.layers"
+    guessing = range(file.layers, file.setting("block_count"))
     found = {}
     for name, tensor in file.tensors.items():
-        *layer, module, suffix = name.split(".") if "." in name else (name, "")
-        if module in _IN_CONFIG:
+        parts = _NAME.fullmatch(name)
+        layer, module, suffix = parts.groups() if parts else (None, name, "")
+        if module in _IN_CONFIG or (layer and int(layer) in guessing):
             continue
-        prefix = f"{layers}.{layer[1]}." if len(layer) == 2 else ""
-        spelled = f"{prefix}{modules[module]}.{suffix}" if module in modules else name
         kind = tensor.tensor_type.name
         stored = Stored(
             None if kind[1:].isdigit() and kind[0] == "I" else _FLOATS.get(kind, kind.lower()),
             tuple(int(size) for size in reversed(tensor.shape)),
             partial(_regrouped, tensor.data, _row_groups(file, module)),
         )
-        if file.architecture in ("gemma2", "gemma3") and module.endswith("norm") and stored.dtype:
-            stored = Stored.of(stored.floats() - 1)  # The hub has each gain less one.
-        found[spelled.replace("layer_scalar.weight", "layer_scalar")] = stored
+        spelled = hub_name(file.architecture, module, suffix)
+        if spelled and layer:
+            spelled = f"{layers}.{layer}.{spelled}"
+        found[spelled or name] = _as_on_hub(file, module + suffix, stored) if stored.dtype else stored
+    _split_projections(file, found)
+    _join_shared_experts(found)
     return found
+
+
+def _as_on_hub(file: GGUFFile, name: str, stored: Stored) -> Stored:
+    """The small tensors that the converter reshapes, or works out beforehand."""
+    if name == "ssm_a":
+        with np.errstate(divide="ignore"):
+            return Stored.of(np.log(-stored.floats().ravel()))
+    if name in ("ssm_d", "ssm_norm.weight"):
+        return Stored.of(stored.floats().ravel())
+    if name in ("ssm_conv1d.weight", "shortconv.conv.weight"):
+        return Stored.of(stored.floats()[:, None])
+    if name == "ffn_gate_inp_shexp.weight":
+        return Stored.of(stored.floats().reshape(1, -1))
+    if name.endswith("norm.weight") and file.architecture in _GAINS_LESS_ONE:
+        return Stored.of(stored.floats() - 1)
+    return stored
+
+
+def _split_projections(file: GGUFFile, tensors: dict[str, Stored]) -> None:
+    """Those that some of Qwen3.5's files have joined."""
+    for name in list(tensors):
+        module, _, joined = name.removesuffix(".weight").rpartition(".in_proj_")
+        if module and joined in ("qkvz", "ba"):
+            whole = tensors.pop(name)
+            last = file.setting("ssm.inner_size" if joined == "qkvz" else "ssm.time_step_rank")
+            tensors[f"{module}.in_proj_{joined[:-1]}.weight"] = whole.some(slice(-last))
+            tensors[f"{module}.in_proj_{joined[-1]}.weight"] = whole.some(slice(-last, None))
+
+
+def _join_shared_experts(tensors: dict[str, Stored]) -> None:
+    """On the hub, Granite's gate and what it multiplies are one matrix."""
+    for name in list(tensors):
+        other = name.replace("shared_mlp.gate_proj", "shared_mlp.up_proj")
+        if other != name and other in tensors and tensors[name].shape == tensors[other].shape:
+            tensors[name.replace("gate_proj", "input_linear")] = _joined(tensors.pop(name), tensors.pop(other))
+
+
+def _joined(first: Stored, second: Stored) -> Stored:
+    shape = (2 * first.shape[0], *first.shape[1:])
+    if first.dtype == second.dtype:
+        return Stored(first.dtype, shape, lambda: np.concatenate([first.load(), second.load()]))
+    return Stored("float32", shape, lambda: np.concatenate([first.floats(), second.floats()]))
 
 
 def _row_groups(file: GGUFFile, module: str) -> tuple[int, int, int] | None:
@@ -84,7 +88,7 @@ def _row_groups(file: GGUFFile, module: str) -> tuple[int, int, int] | None:
     heads = file.setting("attention.head_count")
     # GGUF keeps the two rows of a rotary pair side by side; the hub, half a head apart.
     if file.architecture in _PAIRS_ROWS and module in ("attn_q", "attn_k"):
-        return heads if module == "attn_q" else file.setting("attention.head_count_kv", heads), -1, 2
+        return heads if module == "attn_q" else file.kv_heads, -1, 2
     # GGUF has all queries first; the hub has each head's query, key and value together.
     if file.architecture == "gptneox" and module == "attn_qkv":
         return 1, 3, heads

@@ -1,7 +1,8 @@
 """Checks a checkpoint against a family's weights, chooses each tensor's type, and packs it."""
 
 import itertools
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
+from dataclasses import replace
 
 import numpy as np
 
@@ -15,6 +16,8 @@ from architectures.weights.types import FIRST_TYPES, WEIGHT_TYPES
 
 _FALLBACK = "q8_0"
 """For quantized tensors that cannot stay as they are."""
+_MOST_PIECES = 3
+"""Of different types, that one op joins."""
 _CONVERTED_ROWS = 1024
 """At once, so that a large matrix is never whole in float32."""
 
@@ -47,6 +50,8 @@ def choose_recipes(
         if spec.gated and dtypes[0] != dtypes[-1]:  # A gate shares its panels with what it multiplies.
             quantized = all(WEIGHT_TYPES[dtype].quantized for dtype in dtypes)
             dtypes = [_FALLBACK if quantized and not widen else "float32"] * 2
+        if len(list(itertools.groupby(dtypes))) > _MOST_PIECES:
+            dtypes[_MOST_PIECES - 1 :] = ["float32"] * (len(dtypes) + 1 - _MOST_PIECES)
         recipes |= matrix_recipes(name, spec, [(dtype, len(list(run))) for dtype, run in itertools.groupby(dtypes)])
     return recipes
 
@@ -59,7 +64,7 @@ def _choose_type(spec: Matrix, stored: str, encoding: str, widen: bool) -> str:
     if encoding == "auto":
         return as_stored
     wanted = WEIGHT_TYPES[encoding]
-    if spec.role == "table" and wanted.quantized:
+    if spec.role in ("table", "router") and wanted.quantized:
         return as_stored
     if spec.role == "vocabulary" and wanted.vocabulary_type:
         return wanted.vocabulary_type
@@ -77,8 +82,22 @@ def conversions(recipes: Mapping[str, Recipe], checkpoint: Mapping[str, Stored])
     return found
 
 
-def make_tensor(recipe: Recipe, checkpoint: Mapping[str, Stored]) -> np.ndarray:
-    """The tensor's bytes, in its stored shape."""
+def each_expert(recipe: Recipe, checkpoint: Mapping[str, Stored]) -> Iterator[tuple[Recipe, Mapping[str, Stored]]]:
+    """A stack as one recipe for each expert, with its sources; any other tensor as it is."""
+    if not isinstance(recipe.spec, Matrix) or not recipe.spec.experts:
+        yield recipe, checkpoint
+        return
+    single = Recipe(replace(recipe.spec, experts=0), replace(recipe.info, experts=0))
+    for expert in range(recipe.spec.experts):
+        yield single, {name: checkpoint[name].item(expert) for name in recipe.spec.parts}
+
+
+def make_pieces(recipe: Recipe, checkpoint: Mapping[str, Stored]) -> Iterator[np.ndarray]:
+    """The rows of the tensor's stored shape, in order. Only one expert is in memory at a time."""
+    return itertools.starmap(_make_tensor, each_expert(recipe, checkpoint))
+
+
+def _make_tensor(recipe: Recipe, checkpoint: Mapping[str, Stored]) -> np.ndarray:
     spec, info = recipe.spec, recipe.info
     if isinstance(spec, Array):
         sources = [

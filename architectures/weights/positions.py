@@ -32,6 +32,10 @@ class Rope:
     share: float = 1.0
     """Of a head's values, those that turn. They are its first ones; if `proportional`, its fastest pairs."""
 
+    def reach(self, declared: int) -> int:
+        """Qwen's makers add YaRN to a config and leave max_position_embeddings as it was."""
+        return max(declared, int(self.factor * self.original_positions)) if self.scaling == "yarn" else declared
+
 
 def parse_rope(hub: HubConfig, layer_type: str | None = None, *, partial: bool = False) -> Rope:
     """`layer_type` is for configs that set RoPE by layer. Only some families can turn a `partial` head."""

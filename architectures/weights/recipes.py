@@ -26,10 +26,13 @@ def matrix_recipes(name: str, spec: Matrix, runs: Sequence[tuple[str, int]]) -> 
         rows = sum(parts.values())
         layout: Literal["panels", "gated-panels"] = "gated-panels" if spec.gated else "panels"
         piece = piece_name(name, index)
-        recipes[piece] = Recipe(replace(spec, parts=parts, biases=()), TensorInfo(dtype, layout, (rows, spec.inputs)))
+        info = TensorInfo(dtype, layout, (rows, spec.inputs), spec.experts)
+        recipes[piece] = Recipe(replace(spec, parts=parts, biases=()), info)
         if spec.biases:
             sources = {bias: spec.sources[bias] for bias in spec.biases[start : start + count]}
-            joined = Array(sources, (1, rows), lambda *biases: spec.in_order(np.concatenate(biases))[None])
+            joined = Array(
+                sources, (spec.experts or 1, rows), lambda *each: np.atleast_2d(spec.in_order(np.hstack(each)))
+            )
             recipes[f"{piece}.bias"] = array_recipe(joined)
         start += count
     return recipes

@@ -21,6 +21,8 @@ class TensorInfo:
     layout: Literal["plain", "panels", "gated-panels"]
     shape: tuple[int, int]
     """Before packing. A matrix is [outputs, inputs]."""
+    experts: int = 0
+    """If set, it is a stack of so many such matrices, each packed by itself."""
 
     @property
     def gated(self) -> bool:
@@ -34,7 +36,7 @@ class TensorInfo:
             return rows, columns * 4
         weight_type = WEIGHT_TYPES[self.dtype]
         blocks = -(-columns // weight_type.block_weights)
-        return -(-rows // PANEL), blocks * weight_type.block_bytes * PANEL
+        return -(-rows // PANEL) * (self.experts or 1), blocks * weight_type.block_bytes * PANEL
 
     @property
     def size(self) -> int:
@@ -48,7 +50,7 @@ class Matrix:
     parts: Mapping[str, int]
     """Each one's name and number of outputs."""
     inputs: int
-    role: Literal["layer", "vocabulary", "table"] = "layer"
+    role: Literal["layer", "vocabulary", "table", "router"] = "layer"
     gated: bool = False
     transposed: bool = False
     """The checkpoint holds [inputs, outputs]."""
@@ -56,6 +58,8 @@ class Matrix:
     """None, or one name for each part."""
     interleaved_heads: int = 0
     """If set, the checkpoint has this many heads one after another, each with its query, key and value."""
+    experts: int = 0
+    """If set, each part and each bias is a stack, with one for each expert."""
 
     def in_order(self, rows: np.ndarray) -> np.ndarray:
         """A part's rows or its bias, as the matmul gives its outputs."""
@@ -67,7 +71,8 @@ class Matrix:
     def sources(self) -> dict[str, tuple[int, ...]]:
         order = -1 if self.transposed else 1
         shapes: dict[str, tuple[int, ...]] = {name: (n, self.inputs)[::order] for name, n in self.parts.items()}
-        return shapes | {name: (n,) for name, n in zip(self.biases, self.parts.values(), strict=False)}
+        shapes |= {name: (n,) for name, n in zip(self.biases, self.parts.values(), strict=False)}
+        return {name: (self.experts, *shape) for name, shape in shapes.items()} if self.experts else shapes
 
 
 @dataclass(frozen=True)
@@ -95,10 +100,12 @@ def linear(
     gated: bool = False,
     transposed: bool = False,
     interleaved_heads: int = 0,
+    experts: int = 0,
+    role: Literal["layer", "router"] = "layer",
 ) -> dict[str, Spec]:
     parts = {f"{module}.weight": outputs for module, outputs in modules.items()}
     biases = tuple(f"{module}.bias" for module in modules) if bias else ()
-    return {name: Matrix(parts, inputs, "layer", gated, transposed, biases, interleaved_heads)}
+    return {name: Matrix(parts, inputs, role, gated, transposed, biases, interleaved_heads, experts)}
 
 
 def vocabulary(source: str, config: ModelConfig) -> Matrix:
@@ -117,6 +124,12 @@ def table(source: str, rows: int, width: int) -> Matrix:
 def stacked(size: int, *sources: str, scale: float = 1.0, offset: float = 0.0) -> Array:
     shapes = dict.fromkeys(sources, (size,))
     return Array(shapes, (len(sources), size), lambda *rows: np.stack(rows) * scale, offset=offset)
+
+
+def convolution(name: str, module: str, channels: int, taps: int, *, bias: bool) -> dict[str, Spec]:
+    """A filter for each channel, as [taps, channels]."""
+    filters = Array({f"{module}.weight": (channels, 1, taps)}, (taps, channels), lambda weight: weight[:, 0].T)
+    return {name: filters, f"{name}.bias": stacked(channels, f"{module}.bias")} if bias else {name: filters}
 
 
 def layer_norm(module: str, size: int, *, bias: bool = True) -> Array:

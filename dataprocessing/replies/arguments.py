@@ -106,3 +106,39 @@ def read_gemma(cursor: Cursor, schema: Schema) -> Reading[None]:
         cursor.give(end)
     else:
         cursor.give(_PYTHON_WORDS.get(start, start))
+
+
+def read_python(cursor: Cursor, schema: Schema) -> Reading[None]:
+    """Keyword arguments up to the closing parenthesis. Values are Python's literals, or JSON's."""
+    cursor.give("{")
+    separator = ""
+    while (key := (yield from cursor.take(r"\)|(?:, )?([^=]+)="))[1]) is not None:
+        cursor.give(f"{separator}{_quoted(key)}: ")
+        separator = ", "
+        yield from _python_value(cursor)
+    cursor.give("}")
+
+
+def _python_value(cursor: Cursor) -> Reading[None]:
+    depth = 0
+    while True:
+        token = (yield from cursor.take(r"""["'\[\]{},: ]|[-+.\w]+(?=[,)\]}])"""))[0]
+        if token in ('"', "'"):
+            yield from _python_string(cursor, token)
+        else:
+            cursor.give(_PYTHON_WORDS.get(token, token))
+        depth += (token in ("[", "{")) - (token in ("]", "}"))
+        if not depth:
+            return
+
+
+def _python_string(cursor: Cursor, quote: str) -> Reading[None]:
+    """Its escapes are JSON's, and one for the single quote."""
+    cursor.give('"')
+    while True:
+        yield from cursor.give_until(rf"(?=[{quote}\\])", lambda text: _quoted(text)[1:-1])
+        mark = (yield from cursor.take(rf"{quote}|\\."))[0]
+        if mark == quote:
+            break
+        cursor.give("'" if mark == "\\'" else mark)
+    cursor.give('"')

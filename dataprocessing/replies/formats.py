@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 from typing import Literal
 
-Notation = Literal["json", "xml", "gemma"]
+Notation = Literal["json", "xml", "gemma", "python"]
 
 
 @dataclass(frozen=True)
@@ -12,6 +12,8 @@ class Thinking:
     closing: str
     markers: tuple[str, ...]
     """The parts of those that a tokenizer may have as single tokens."""
+    has_channels: bool = False
+    """A reply is several messages, each with a header that says what it is; see `channels.py`."""
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -27,6 +29,7 @@ class CallFormat:
     other_head: str = ""
     id_marker: str = ""
     neck: str
+    other_necks: tuple[str, ...] = ()
     notation: Notation = "json"
     tail: str = ""
     separator: str | None = None
@@ -44,6 +47,17 @@ class CallFormat:
     @property
     def heads(self) -> tuple[str, ...]:
         return (self.head, self.other_head) if self.other_head else (self.head,)
+
+    @property
+    def necks(self) -> tuple[str, ...]:
+        return self.neck, *self.other_necks
+
+    @property
+    def before_name(self) -> tuple[str, ...]:
+        """The texts that a tool's name may follow."""
+        if self.head:
+            return self.heads
+        return tuple(filter(None, (self.first or self.marker, self.separator)))
 
 
 _NAME, _ARGUMENTS = '{"name": "', '", "arguments": '
@@ -96,7 +110,28 @@ _LLAMA = CallFormat(
     endings=("<|eom_id|>",),
     bare=True,
 )
+_LFM2 = CallFormat(
+    marker="<|tool_call_start|>",
+    first="[",
+    neck="(",
+    notation="python",
+    tail=")",
+    separator=", ",
+    last="]<|tool_call_end|>",
+    markers=("<|tool_call_end|>",),
+)
+
+START, CHANNEL, CONSTRAIN, MESSAGE, END = "<|start|>", "<|channel|>", "<|constrain|>", "<|message|>", "<|end|>"
+NEXT_MESSAGE = f"{START}assistant"
+_CONTENT_TYPES = ("", " json", f" {CONSTRAIN}json", f"{CONSTRAIN}json")
+FINAL_HEADERS = tuple(f"{CHANNEL}final{kind}{MESSAGE}" for kind in _CONTENT_TYPES)
+# The recipient comes before the channel or after it.
+_ADDRESSED = tuple(channel + kind + MESSAGE for channel in ("", f"{CHANNEL}commentary") for kind in _CONTENT_TYPES)
+_GPT_OSS = CallFormat(marker="to=functions.", neck=_ADDRESSED[0], other_necks=_ADDRESSED[1:], endings=("<|call|>",))
 _CALL_FORMATS = (
+    ((CHANNEL, "<|call|>", "functions."), _GPT_OSS),
+    ((_LFM2.marker,), _LFM2),
+    (("List of tools: ", "<|im_start|>"), _LFM2),  # Its first templates do not write calls themselves.
     (("<|tool_call>call:",), _GEMMA),
     ((_TAG, "<function=", "<parameter="), _QWEN_XML),
     ((_TAG, '"arguments'), TAGGED_JSON),
@@ -107,6 +142,7 @@ _CALL_FORMATS = (
     (("<|start_header_id|>ipython", '"parameters": '), _LLAMA),
 )
 """The first whose texts are all in a template counts."""
+_CHANNELS = Thinking(f"{CHANNEL}analysis{MESSAGE}", END, (START, CHANNEL, CONSTRAIN, MESSAGE, END), has_channels=True)
 _THINKING = (
     Thinking("<think>", "</think>", ("<think>", "</think>")),
     Thinking("<|channel>thought\n", "<channel|>", ("<|channel>", "<channel|>")),
@@ -119,4 +155,6 @@ def call_format(template: str) -> CallFormat | None:
 
 
 def thinking_format(template: str) -> Thinking | None:
+    if _CHANNELS.opening in template:  # Other families use some of its markers.
+        return _CHANNELS
     return next((found for found in _THINKING if any(marker in template for marker in found.markers)), None)

@@ -5,12 +5,13 @@ from typing import Protocol
 
 import regex
 
-from dataprocessing.replies.arguments import read_gemma, read_json, read_xml
+from dataprocessing.replies.arguments import read_gemma, read_json, read_python, read_xml
+from dataprocessing.replies.channels import splitter_for
 from dataprocessing.replies.cursor import Cursor, Part, Reading
-from dataprocessing.replies.sections import Markup, Piece, Splitter
+from dataprocessing.replies.sections import Markup, Piece
 from dataprocessing.tools import NAME
 
-_READERS = {"json": read_json, "xml": read_xml, "gemma": read_gemma}
+_READERS = {"json": read_json, "xml": read_xml, "gemma": read_gemma, "python": read_python}
 
 
 class ReplyParser(Protocol):
@@ -32,7 +33,7 @@ class MarkupParser:
 
     def __init__(self, markup: Markup) -> None:
         self._markup = markup
-        self._splitter = Splitter(markup)
+        self._splitter = splitter_for(markup)
         self._cursor = Cursor()
         self._calls = self._read_calls()
 
@@ -65,11 +66,11 @@ class MarkupParser:
         calls, cursor = self._markup.calls, self._cursor
         assert calls
         schemas = {tool.name: tool.parameters for tool in self._markup.tools}
-        before = "|".join(regex.escape(head or calls.marker) for head in calls.heads)
+        before = "|".join(map(regex.escape, calls.before_name))
         call_id = rf"(?:{regex.escape(calls.id_marker)}\w+)?" if calls.id_marker else ""
-        after = regex.escape(calls.neck) or r"(?=\{)"
+        after = "|".join(map(regex.escape, calls.necks)) or r"(?=\{)"
         while True:
-            name = (yield from cursor.take(f".*?(?:{before})({NAME}){call_id}{after}"))[1]
+            name = (yield from cursor.take(f".*?(?:{before})({NAME}){call_id}(?:{after})"))[1]
             cursor.parts.append(Part("call", name))
             yield from _READERS[calls.notation](cursor, schemas[name])
             cursor.parts.append(Part("call_end"))

@@ -28,6 +28,10 @@ class Markup:
     """A grammar holds the whole answer, so calls can only be at its start."""
 
     @property
+    def has_channels(self) -> bool:
+        return self.thinking is not None and self.thinking.has_channels
+
+    @property
     def markers(self) -> list[str]:
         found = list(self.thinking.markers) if self.thinking else []
         if self.calls:

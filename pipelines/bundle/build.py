@@ -12,7 +12,7 @@ import msgspec
 
 from architectures.config import ModelConfig
 from architectures.weights.checkpoint import Stored
-from architectures.weights.packing import choose_recipes, conversions, make_tensor
+from architectures.weights.packing import choose_recipes, conversions, make_pieces
 from architectures.weights.recipes import Recipe
 from dataprocessing.chat import BrokenTemplateError, ChatTemplate
 from pipelines.atomic import check_space
@@ -41,7 +41,7 @@ def write_contents(checkpoint: Checkpoint, name: str, encoding: str, target: Pat
     with working(f"Packing the weights of {name}"):
         with (target / WEIGHTS).open("wb") as file:
             for recipe in recipes.values():
-                file.write(make_tensor(recipe, checkpoint.tensors).data)
+                file.writelines(piece.data for piece in make_pieces(recipe, checkpoint.tensors))
                 file.write(bytes(-recipe.info.size % ALIGNMENT))
         vocabulary = checkpoint.vocabulary
         (target / TOKENIZER).write_text(vocabulary.tokenizer.to_str(), encoding="utf-8")
@@ -80,9 +80,11 @@ def _template_notices(source: str | None) -> list[str]:
 def fingerprint(config: ModelConfig, recipes: Mapping[str, Recipe], tensors: Mapping[str, Stored]) -> str:
     """Snapshots name their model by this, so it depends neither on layouts nor on fields left at their default."""
     digest = hashlib.sha256(json.dumps(_chosen_fields(config), sort_keys=True).encode())
-    for name in sorted({name for recipe in recipes.values() for name in recipe.spec.sources} & tensors.keys()):
+    is_stack = {name: recipe.info.experts > 0 for recipe in recipes.values() for name in recipe.spec.sources}
+    for name in sorted(is_stack.keys() & tensors.keys()):
         digest.update(f"{name} {tensors[name].dtype}".encode())
-        digest.update(tensors[name].rows().data)
+        for part in tensors[name].items() if is_stack[name] else [tensors[name]]:
+            digest.update(part.rows().data)
     return digest.hexdigest()
 
 

@@ -13,7 +13,7 @@ from architectures.family import Kind, without_own_head
 from architectures.matching import has_tensors, match_tensors, name_some
 from architectures.registry import ARCHITECTURES, TEXT_HALVES, generates
 from architectures.weights.checkpoint import Stored, read_safetensors
-from architectures.weights.gguf_config import biases, hub_config
+from architectures.weights.gguf_config import hub_config, own_fields
 from architectures.weights.gguf_file import FAMILIES, GGUFFile
 from architectures.weights.gguf_names import all_parts
 from architectures.weights.gguf_tensors import hub_tensors
@@ -99,7 +99,7 @@ class _Files:
 
 def _read_gguf(file: GGUFFile, name: str) -> Checkpoint:
     family = FAMILIES[file.architecture]
-    held: Any = biases(file)
+    held: Any = own_fields(file)
     config = replace(description.parse_config(family, hub_config(file), name), **held)
     match = match_tensors(ARCHITECTURES[family], config, hub_tensors(file))
     # llama.cpp leaves no tensor unused, so one that we lack is part of the model. A classifier's head is not.

@@ -80,8 +80,8 @@ class QuantizedCopy:
 
 
 def _shrunk(recipe: Recipe, weight_type: str, head_type: str) -> Recipe:
-    """What is small enough already stays as it is."""
-    if not isinstance(recipe.spec, Matrix):
+    """What is small enough already stays as it is. So does a router, where a small error changes much."""
+    if not isinstance(recipe.spec, Matrix) or recipe.spec.role == "router":
         return recipe
     info = replace(recipe.info, dtype=weight_type if recipe.spec.role == "layer" else head_type)
     return Recipe(recipe.spec, info) if info.size < recipe.info.size else recipe

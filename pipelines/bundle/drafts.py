@@ -56,8 +56,6 @@ def _cannot_draft(bundle: Bundle) -> str | None:
         return "is an encoder-decoder"
     if not bundle.plan.strategy.uses_kernels:
         return "does not run on the continuous cache strategy"
-    if bundle.plan.body.cache.params.has_slots:
-        return "has recurrent state"
     return None
 
 

@@ -13,7 +13,13 @@ from pipelines.bundle.vocabulary import Vocabulary, start_with
 _KINDS = ("gpt2", "llama", "gemma4")
 _ROLES = {"bos_token": "bos", "eos_token": "eos", "unk_token": "unknown", "pad_token": "padding"}
 _TURN_ENDS = ("<|im_end|>", "<|eot_id|>", "<|eom_id|>", "<|end_of_text|>", "<|endoftext|>", "<|EOT|>")
-_OWN_TURN_ENDS = {"gemma2": "<end_of_turn>", "gemma3": "<end_of_turn>", "gemma4": "<turn|>", "phi3": "<|end|>"}
+_OWN_TURN_ENDS = {
+    "gemma2": "<end_of_turn>",
+    "gemma3": "<end_of_turn>",
+    "gemma4": "<turn|>",
+    "phi3": "<|end|>",
+    "gpt-oss": "<|call|>",
+}
 _KEEP_SPACES = ("<unk>", "<s>", "<|endoftext|>")
 """Phi-3's other special tokens swallow the white space after them, which its file does not record."""
 _SAMPLING = {"temp": "temperature", "top_k": "top_k", "top_p": "top_p", "min_p": "min_p"}

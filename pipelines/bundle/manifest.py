@@ -11,8 +11,8 @@ from architectures.strategies.base import StrategyName
 from architectures.weights.specs import TensorInfo
 from pipelines.errors import PipelinesError
 
-FORMAT_VERSION = 5
-_READABLE_VERSIONS = (1, 2, 3, 4, 5)
+FORMAT_VERSION = 6
+_READABLE_VERSIONS = (1, 2, 3, 4, 5, 6)
 """Each only adds families, weight types, or fields whose defaults are what the one before it meant."""
 MANIFEST = "manifest.json"
 WEIGHTS = "weights.bin"

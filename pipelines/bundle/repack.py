@@ -2,16 +2,18 @@
 
 import logging
 from collections.abc import Mapping
+from dataclasses import replace
 
 import numpy as np
 
 from architectures.plan import GraphPlan
 from architectures.weights.checkpoint import Stored
 from architectures.weights.layouts import unpack
-from architectures.weights.packing import check_sources, make_tensor
+from architectures.weights.packing import check_sources, each_expert, make_pieces
 from architectures.weights.quantize import widen
 from architectures.weights.recipes import Recipe
 from architectures.weights.specs import Array
+from architectures.weights.stacks import stack_experts
 from pipelines.bundle.checkpoint import read_checkpoint
 from pipelines.bundle.folder import ALIGNMENT
 from pipelines.bundle.resolve import open_repository
@@ -35,7 +37,9 @@ def matching_checkpoint(plan: GraphPlan, name: str) -> Tensors:
 def named_arrays(plan: GraphPlan, recipes: Mapping[str, Recipe], given: Mapping[str, np.ndarray]) -> Tensors:
     """Under the family's own names. Any tensor that is tied to the embeddings stands for them."""
     known = {name for recipe in recipes.values() for name in recipe.spec.sources}
-    spellings = plan.architecture.names(given)
+    arrays = {name: Stored.of(np.asarray(array)) for name, array in given.items()}
+    stored = stack_experts(arrays, interleaved=plan.architecture.interleaves_experts)
+    spellings = plan.architecture.names(stored)
     if "lm_head.weight" not in given:  # T5 would let the embeddings stand in for it.
         spellings.pop("lm_head.weight", None)
     used: dict[str, str] = {}
@@ -46,7 +50,7 @@ def named_arrays(plan: GraphPlan, recipes: Mapping[str, Recipe], given: Mapping[
         first = used.setdefault(plan.architecture.ties[0] if tied else name, spelling)
         if first != spelling and not np.array_equal(given[first], given[spelling]):
             raise PipelinesError(f"{first} and {spelling} are tied in this model, but they are given different values")
-    return {name: Stored.of(np.asarray(given[spelling])) for name, spelling in used.items()}
+    return {name: stored[spelling] for name, spelling in used.items()}
 
 
 def repack(
@@ -59,21 +63,25 @@ def repack(
         if current and not recipe.spec.sources.keys() <= tensors.keys():
             sources = {**_parts(recipe, current[name]), **tensors}
         check_sources(recipe.spec, sources)
-        packed[name] = _aligned(make_tensor(recipe, sources))
-        rounded = rounded or _loses_precision(recipe, sources, packed[name])
+        packed[name] = _aligned(np.concatenate(list(make_pieces(recipe, sources))))
+        pieces = zip(each_expert(recipe, sources), np.split(packed[name], recipe.info.experts or 1), strict=True)
+        rounded = rounded or any(_loses_precision(*expert, piece) for expert, piece in pieces)
     if rounded:
         _log.warning("The new weights were rounded to the model's encoding; load it as float32 to keep them exact.")
     return packed
 
 
 def _parts(recipe: Recipe, stored: np.ndarray) -> dict[str, Stored]:
-    shapes = recipe.spec.sources
-    *cuts, end = np.cumsum([shape[0] for shape in shapes.values()])
-    if isinstance(recipe.spec, Array):
-        values = stored.view(np.float32).ravel()[:end] - np.float32(recipe.spec.offset)
-        return dict(zip(shapes, map(Stored.of, np.split(values, cuts)), strict=True))
-    parts = zip(shapes.items(), np.split(unpack(stored, recipe.info), cuts), strict=True)
-    return {name: Stored(recipe.info.dtype, shape, part.view) for (name, shape), part in parts}
+    spec, info, shapes = recipe.spec, recipe.info, recipe.spec.sources
+    if isinstance(spec, Array):
+        sizes = [shape[-1] for shape in shapes.values()]
+        stack = next(iter(shapes.values()))[:-1]  # The biases of experts have a row for each.
+        values = stored.view(np.float32).reshape(*stack, -1) - np.float32(spec.offset)
+        return dict(zip(shapes, map(Stored.of, np.split(values, np.cumsum(sizes), axis=-1)), strict=False))
+    matrices = [unpack(each, replace(info, experts=0)) for each in np.split(stored, info.experts or 1)]
+    rows = np.stack(matrices) if info.experts else matrices[0]
+    parts = zip(shapes.items(), np.split(rows, np.cumsum(list(spec.parts.values())), axis=-2), strict=False)
+    return {name: Stored(info.dtype, shape, part.view) for (name, shape), part in parts}
 
 
 def _aligned(array: np.ndarray) -> np.ndarray:

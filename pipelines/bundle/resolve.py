@@ -7,6 +7,7 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Literal
 
+from architectures.config import ModelConfig
 from architectures.plan import Device, GraphPlan
 from architectures.strategies.base import Strategy
 from architectures.strategies.table import STRATEGIES, usual_strategy
@@ -97,13 +98,15 @@ def resolve(model: str | None, options: LoadOptions, gpu_target: str | None = No
         model = DEFAULT_MODEL if model is None else model
         encoding = options.quantization_encoding or (offered.manifest.encoding if offered else "auto")
         source = Source.parse(model, options.revision, options.weight_paths)
-        widen = source.is_gguf and _needs_floats(chosen, offered, device)
-        weights = _cached_contents(source, encoding, options, widen=widen, runs=runs)
+        strategy = chosen or _compiled_for(offered, device) or usual_strategy(device)
+        widen = source.is_gguf and _needs_floats(strategy, offered)
+        weights = _cached_contents(source, encoding, options, strategy, widen=widen, runs=runs)
     if offered:
         check_same_shape(weights, offered)
     offered = offered or weights
 
     plan = weights.plan(chosen or _compiled_for(offered, device), device)
+    _check_layers(plan.strategy, plan.config, model)
     _check_strategy(plan.strategy, options, [info.dtype for info in plan.tensors.values()])
     bundle = Bundle(model, weights, plan, offered, gpu_target, source)
     for notice in bundle.contents.notices:
@@ -117,8 +120,9 @@ def for_new_weights(bundle: Bundle) -> Bundle:
     if bundle.source is None or types <= FIRST_TYPES:
         return bundle
     _log.warning("To take new weights, %s is packed again, with float32 for most quantized types.", bundle.name)
-    weights = _cached_contents(bundle.source, bundle.weights.manifest.encoding, LoadOptions(), widen=True, runs=True)
-    return replace(bundle, weights=weights, plan=weights.plan(bundle.plan.strategy), offered=weights)
+    encoding, strategy = bundle.weights.manifest.encoding, bundle.plan.strategy
+    weights = _cached_contents(bundle.source, encoding, LoadOptions(), strategy, widen=True, runs=True)
+    return replace(bundle, weights=weights, plan=weights.plan(strategy), offered=weights)
 
 
 def _compiled_for(offered: Folder | None, device: Device) -> Strategy | None:
@@ -126,9 +130,8 @@ def _compiled_for(offered: Folder | None, device: Device) -> Strategy | None:
     return STRATEGIES[graphs.strategy] if graphs and graphs.device == device else None
 
 
-def _needs_floats(chosen: Strategy | None, offered: Folder | None, device: Device) -> bool:
+def _needs_floats(strategy: Strategy, offered: Folder | None) -> bool:
     """Whether the graphs take float32 for the GGUF types that came with format 3."""
-    strategy = chosen or _compiled_for(offered, device) or usual_strategy(device)
     return not strategy.uses_kernels or (offered is not None and offered.manifest.format_version < 3)
 
 
@@ -139,6 +142,14 @@ def _local_gpu(number: int) -> str:
         found = f"MAX finds {count or 'no'} GPUs on this machine"
         raise OptionError("devices", f"asks for GPU {number}, but {found}; use cpu, or export with a target")
     return str(driver.accelerator_architecture_name())
+
+
+def _check_layers(strategy: Strategy, config: ModelConfig, name: str) -> None:
+    if config.needs_kernels and not strategy.uses_kernels:
+        raise OptionError(
+            "cache_strategy",
+            f"{strategy.name} cannot run {name}, which has {config.needs_kernels}; use continuous, on the CPU",
+        )
 
 
 def _check_strategy(strategy: Strategy, options: LoadOptions, dtypes: Iterable[str]) -> None:
@@ -174,7 +185,9 @@ def open_repository(source: Source, *, force: bool = False) -> "Repository | Non
     return Repository(source, force=force)
 
 
-def _cached_contents(source: Source, encoding: str, options: LoadOptions, *, widen: bool, runs: bool) -> Folder:
+def _cached_contents(
+    source: Source, encoding: str, options: LoadOptions, strategy: Strategy, *, widen: bool, runs: bool
+) -> Folder:
     """Imports the hub client and transformers only if there is something to build."""
     force = options.force_download
     if force and source.local is not None:
@@ -188,7 +201,9 @@ def _cached_contents(source: Source, encoding: str, options: LoadOptions, *, wid
         from pipelines.bundle.build import write_contents
         from pipelines.bundle.checkpoint import read_checkpoint
 
-        write_contents(read_checkpoint(source, connect()), source.name, encoding, target, widen=widen, runs=runs)
+        checkpoint = read_checkpoint(source, connect())
+        _check_layers(strategy, checkpoint.config, source.name)
+        write_contents(checkpoint, source.name, encoding, target, widen=widen, runs=runs)
         cache.record_origin(target, source.origin())
 
     path = entry(None if source.local else source.known_commit())

@@ -2,7 +2,9 @@
 
 import copy
 import json
-from typing import Any
+import re
+from abc import ABC, abstractmethod
+from typing import Any, ClassVar
 
 from llguidance import LLMatcher
 
@@ -30,9 +32,10 @@ _FREE_KEY = r"[\w.-]{1,64}"
 _XML_KEY = "<parameter={}>\n"
 _XML_CLOSING = "\n</parameter>"
 _XML_END = f"{_XML_CLOSING}\n"
-_NEVER_CLOSING = {_XML_CLOSING: r"([^\n]|\n+[^<\n]|\n+<[^/\n])*\n*", GEMMA_QUOTE: "([^<]|<+[^<|])*"}
+_NEVER_CLOSING = {_XML_CLOSING: r"([^\n]|\n+[^<\n]|\n+<[^/\n])*\n*", GEMMA_QUOTE: "([^<]|<+[^<|])*", "'": r"[^'\\]*"}
 """Text without the start of a closing mark. An exact negation beside a count of characters overwhelms llguidance."""
-_XML_WORDS = {"boolean": ("true", "false", "True", "False"), "null": ("null", "None")}
+_IN_SINGLE_QUOTES = r"""'([^'\\]|\\[\\'"nrt])*'"""
+_WORDS = {"boolean": ("true", "false", "True", "False"), "null": ("null", "None")}
 _JSON_STARTS = {"integer": r"[-\d]", "number": r"[-\d]", "array": r"\[", "object": r"\{"}
 
 
@@ -71,6 +74,16 @@ class _Arguments:
                 parts.append(anchored)
         return " & ".join(parts)
 
+    def _standing_alone(self, branch: Schema) -> Schema:
+        """With the whole schema inside it, if it refers to some part of that."""
+        if '"$ref"' not in json.dumps(branch):
+            return branch
+        alone, root = copy.deepcopy(branch), copy.deepcopy(self._root)
+        for node in {id(node): node for tree in (alone, root) for node in all_nodes(tree)}.values():
+            if (path := pointer(node)) is not None:
+                node["$ref"] = f"#/$defs/root{path}"
+        return alone | {"$defs": {"root": root}}
+
 
 class XmlArguments(_Arguments):
     """Each argument is `<parameter=KEY>`, a line break, bare text or JSON, and the closing tag."""
@@ -102,8 +115,8 @@ class XmlArguments(_Arguments):
         if "enum" in branch:
             values = (each if kind == "string" else json.dumps(each, ensure_ascii=False) for each in branch["enum"])
             return either(text(value + _XML_END) for value in values)
-        if kind in _XML_WORDS:
-            return either(text(word + _XML_END) for word in _XML_WORDS[kind])
+        if kind in _WORDS:
+            return either(text(word + _XML_END) for word in _WORDS[kind])
         if kind != "string":
             return f"{self._rules.json(self._standing_alone(branch))} {text(_XML_END)}"
         self._note_unenforced(branch)
@@ -113,24 +126,16 @@ class XmlArguments(_Arguments):
             characters += " & ~" + regex(rf"\s*({starts})(?s:.*)")
         return self._rules.add(f"({characters}) {text(_XML_END)}", terminal=True)
 
-    def _standing_alone(self, branch: Schema) -> Schema:
-        """With the whole schema inside it, if it refers to some part of that."""
-        if '"$ref"' not in json.dumps(branch):
-            return branch
-        alone, root = copy.deepcopy(branch), copy.deepcopy(self._root)
-        for node in {id(node): node for tree in (alone, root) for node in all_nodes(tree)}.values():
-            if (path := pointer(node)) is not None:
-                node["$ref"] = f"#/$defs/root{path}"
-        return alone | {"$defs": {"root": root}}
 
+class _Literals(_Arguments, ABC):
+    """A notation that spells objects and arrays much as JSON does."""
 
-class GemmaArguments(_Arguments):
+    _COMMA: ClassVar[str]
+    _AFTER_KEY: ClassVar[str]
+
     def __init__(self, rules: Rules, root: Schema) -> None:
         super().__init__(rules, root)
         self._known: dict[str, str] = {}
-
-    def rule(self) -> str:
-        return self._value(self._root)
 
     def _value(self, schema: Any) -> str:
         key = json.dumps(schema)
@@ -138,6 +143,50 @@ class GemmaArguments(_Arguments):
             self._known[key] = self._rules.add("")
             self._rules.define(self._known[key], either(map(self._branch, branches(schema, self._root))))
         return self._known[key]
+
+    @abstractmethod
+    def _branch(self, branch: Schema) -> str: ...
+
+    def _object(self, branch: Schema) -> str:
+        members, comma = self._members(branch), text(self._COMMA)
+        others = branch.get("additionalProperties", True)
+        if not members and others is not False:
+            member = f"{regex(_FREE_KEY + self._AFTER_KEY)} {self._value(others)}"
+            return f"({member} ({comma} {member})*)?"
+        first = later = ""  # The rest of the object, before any member and after one
+        for key, schema, required in reversed(members):
+            member = f"{text(key + self._AFTER_KEY)} {self._value(schema)}"
+            if required:
+                first = f"{member} {later}"
+            else:
+                first = f"{member} {later} | {first}" if first else f"({member} {later})?"
+            first = self._rules.add(first)
+            later = self._rules.add(f"({comma} {member}){'' if required else '?'} {later}")
+        return first
+
+    def _array(self, branch: Schema) -> str:
+        least, most, items = branch.get("minItems", 0), branch.get("maxItems"), branch.get("items", True)
+        comma = text(self._COMMA)
+        listed = items if isinstance(items, list) else branch.get("prefixItems")
+        if listed:
+            rest = branch.get("additionalItems", True) if listed is items else items
+            return f" {comma} ".join(map(self._value, [*listed[:most], *[rest] * (least - len(listed))]))
+        if most == 0 or items is False:
+            return ""
+        item = self._value(items)
+        if most != 1:
+            item += f" ({comma} {item}){{{max(least - 1, 0)},{most - 1 if most else ''}}}"
+        return item if least else f"({item})?"
+
+
+class GemmaArguments(_Literals):
+    _COMMA, _AFTER_KEY = ",", ":"
+
+    def rule(self) -> str:
+        return self._value(self._root)
+
+    def _members(self, branch: Schema) -> list[tuple[str, Any, bool]]:
+        return sorted(super()._members(branch), key=lambda member: member[0].lower())  # As the template has them
 
     def _branch(self, branch: Schema) -> str:
         self._note_unenforced(branch)
@@ -158,34 +207,44 @@ class GemmaArguments(_Arguments):
             return f"{quote} {self._rules.add(characters, terminal=True)} {quote}"
         return self._rules.add(f"{quote} ({characters}) {quote}", terminal=True)
 
-    def _object(self, branch: Schema) -> str:
-        members = sorted(self._members(branch), key=lambda member: member[0].lower())  # As the template has them
-        others = branch.get("additionalProperties", True)
-        if not members and others is not False:
-            member = f"{regex(_FREE_KEY + ':')} {self._value(others)}"
-            return f'({member} ("," {member})*)?'
-        first = later = ""  # The rest of the object, before any member and after one
-        for key, schema, required in reversed(members):
-            member = f"{text(key + ':')} {self._value(schema)}"
-            if required:
-                first = f"{member} {later}"
-            else:
-                first = f"{member} {later} | {first}" if first else f"({member} {later})?"
-            first, later = self._rules.add(first), self._rules.add(f'("," {member}){"" if required else "?"} {later}')
-        return first
 
-    def _array(self, branch: Schema) -> str:
-        least, most, items = branch.get("minItems", 0), branch.get("maxItems"), branch.get("items", True)
-        listed = items if isinstance(items, list) else branch.get("prefixItems")
-        if listed:
-            rest = branch.get("additionalItems", True) if listed is items else items
-            return ' "," '.join(map(self._value, [*listed[:most], *[rest] * (least - len(listed))]))
-        if most == 0 or items is False:
-            return ""
-        item = self._value(items)
-        if most != 1:
-            item += f' ("," {item}){{{max(least - 1, 0)},{most - 1 if most else ""}}}'
-        return item if least else f"({item})?"
+class PythonArguments(_Literals):
+    """Keyword arguments. Strings take either quote, and an object within them is JSON."""
+
+    _COMMA, _AFTER_KEY = ", ", "="
+
+    def rule(self) -> str:
+        found = branches(self._root, self._root)
+        for branch in found:
+            self._note_unenforced(branch)
+            for key, _, _ in self._members(branch):
+                if not re.fullmatch(r"[^=),][^=]*", key):
+                    raise ValueError(f"{key!r} cannot be the name of a keyword argument")
+        return either(self._object(branch) or '""' for branch in found)
+
+    def _branch(self, branch: Schema) -> str:
+        kind = branch["type"]
+        if "enum" in branch:
+            return either(text(spelling) for value in branch["enum"] for spelling in _in_python(value))
+        if kind in _WORDS:
+            return either(map(text, _WORDS[kind]))
+        if kind == "array":
+            self._note_unenforced(branch)
+            return f'"[" {self._array(branch)} "]"'
+        as_json = self._rules.json(self._standing_alone(branch))
+        if kind != "string":
+            return as_json
+        if branch.keys() <= _ANNOTATIONS:
+            return either([as_json, regex(_IN_SINGLE_QUOTES)])
+        quote, plain = text("'"), regex(_NEVER_CLOSING["'"])  # An escape would count as two characters.
+        characters = self._characters(branch, "'")
+        return either([as_json, self._rules.add(f"{quote} ({characters} & {plain}) {quote}", terminal=True)])
+
+
+def _in_python(value: Any) -> list[str]:
+    """As JSON, and as Python where that takes no escapes."""
+    spellings = [json.dumps(value, ensure_ascii=False), repr(value)]
+    return spellings[:1] if "\\" in spellings[1] else list(dict.fromkeys(spellings))
 
 
 def _in_gemma(value: Any) -> str:

@@ -10,7 +10,7 @@ from dataprocessing import conversation
 from dataprocessing.chat import ChatTemplate
 from dataprocessing.conversation import Message
 from dataprocessing.replies import response_template
-from dataprocessing.replies.formats import PLAIN_JSON, call_format, thinking_format
+from dataprocessing.replies.formats import MESSAGE, NEXT_MESSAGE, PLAIN_JSON, call_format, thinking_format
 from dataprocessing.replies.parser import MarkupParser, ReplyParser
 from dataprocessing.replies.sections import Markup
 from dataprocessing.tools import Offer
@@ -19,6 +19,8 @@ from pipelines.models.base import PipelineModel
 from pipelines.options import GenerationOptions
 
 _SWITCH, _EFFORT = "enable_thinking", "reasoning_effort"
+_THREE_EFFORTS = {"none": "low", "minimal": "low", "xhigh": "high", "max": "high"}
+"""gpt-oss knows only low, medium and high."""
 _MOST_REPORTED = 16
 _log = logging.getLogger("pipelines")
 
@@ -43,10 +45,13 @@ class ChatFormat:
         self._template = ChatTemplate(source, model.tokenizer.special_tokens, limit)
         self._usual_variables = model.options.chat_template_kwargs or {}
         self._thinking = thinking_format(source)
+        self._has_channels = self._thinking is not None and self._thinking.has_channels
         self._shows_tools = "tools" in self._template.names
         self._calls = call_format(source) if self._shows_tools else None
         own = None if model.options.chat_template else model.bundle.contents.response_template
-        is_needed = own and not response_template.is_covered(own, self._thinking, self._calls)
+        is_needed = (
+            own and not self._has_channels and not response_template.is_covered(own, self._thinking, self._calls)
+        )
         self._response_template = own if is_needed else None
 
     def read(self, messages: Sequence[Any]) -> list[Message]:
@@ -103,8 +108,12 @@ class ChatFormat:
 
     def _as_template_takes(self, messages: list[Message], offer: Offer) -> list[Message]:
         if "tool_calls" not in self._source:
-            in_json = self._calls if self._calls and self._calls.notation == "json" else PLAIN_JSON
-            messages = conversation.with_calls_as_text(messages, in_json)
+            written = self._calls if self._calls and self._calls.notation in ("json", "python") else PLAIN_JSON
+            messages = conversation.with_calls_as_text(messages, written)
+        if "message.thinking" in self._source:
+            messages = conversation.with_thinking(messages)
+        if self._has_channels:
+            messages = conversation.with_one_call_a_message(messages)
         if offer.shown and not self._shows_tools:
             messages = conversation.with_tools_as_text(messages, offer.allowed)
         if any("tool_call_id" in message for message in messages) and "tool" not in self._source:
@@ -116,6 +125,8 @@ class ChatFormat:
         asked: Mapping[str, Any] = {} if effort is None else {_SWITCH: effort != "none", _EFFORT: effort}
         if effort == "none" and _SWITCH in self._template.names:  # Such a template may know only the other efforts.
             asked = {_SWITCH: False}
+        elif effort and self._has_channels:
+            asked = {_EFFORT: _THREE_EFFORTS.get(effort, effort)}
         return {**self._usual_variables, **asked, **(options.chat_template_kwargs or {})}
 
     def _ignored(self, options: GenerationOptions, *, may_think: bool) -> tuple[str, ...]:
@@ -132,6 +143,11 @@ class ChatFormat:
         """The prompt's end says whether the reply is within its reasoning, past it, or free to start some."""
         if (thinking := self._thinking) is None:
             return text, markup
+        if thinking.has_channels:
+            if begun or text.endswith(MESSAGE):  # The reply is the rest of a final message.
+                return text, Markup()
+            skipped = thinking.opening + thinking.closing + NEXT_MESSAGE if declined else ""
+            return text + skipped, replace(markup, thinking=thinking)
         opening, end = thinking.opening.rstrip(), text.rstrip()
         is_open = end.endswith(opening) or begun.rfind(opening) > begun.rfind(thinking.closing)
         if is_open and declined and not begun:  # The template has no switch.

@@ -39,10 +39,9 @@ class Decoding(ABC):
         """Chooses tokens from the head's rows, from this one on. Returns how many the one answer gained."""
 
     def drop_rejected(self) -> None:
-        """Takes wrong guesses out of the cache."""
+        """Takes wrong guesses out of the cache, and the states that were kept in case of any."""
         context = self.contexts[0]
-        if context.pending < 1:
-            self._cache.rewind(context.held, len(context.tokens) - 1)
+        self._cache.rewind(context.held, len(context.tokens) - 1)
 
 
 class SingleDecoding(Decoding):

@@ -62,6 +62,7 @@ class Drafter:
         if contexts:
             chains = [_new_chain(by_context[context]) for context in contexts]
             self._extend(chains, contexts, steps, rows, price)
+            self._draft.finish()
             self._offer(chains, rows, price)
 
     def review(self, job: Job, held: int) -> None:

@@ -53,6 +53,7 @@ class Engine:
         self._encode_sources(jobs)
         if any(any(feed.counts) for feed in batch.feeds.values()):
             self._guess(batch)
+            batch.feeds = {job: job.keep_states(feed) for job, feed in batch.feeds.items()}
             self._run(batch)
         else:
             self._write(jobs)
@@ -148,7 +149,7 @@ class Engine:
             self._drafter.note_pass(end, time.perf_counter() - began)
         for context in fed:
             if not context.generated:  # Other jobs may be waiting for this prompt.
-                self.model.cache.publish(context.held)
+                self.model.cache.publish(context.held, goes_on=True)
         if head is not None:
             for job, row in first_rows.items():
                 self._choose(job, head, row)
@@ -167,7 +168,8 @@ class Engine:
                 self._drafter.review(job, gained - 1)
         if gained and job.reports_scores:
             self.model.record_scores(job.decoding.contexts[0], head, row, gained)
-        job.decoding.drop_rejected()
+        if guessed:
+            job.decoding.drop_rejected()
 
     def _write(self, jobs: Sequence[Job]) -> None:
         """Brings each transcript up to date with its sequence."""

@@ -13,7 +13,8 @@ from typing import Any
 import numpy as np
 from llguidance import LLMatcher, LLTokenizer
 
-from dataprocessing.replies.sections import Markup, Splitter
+from dataprocessing.replies.channels import splitter_for
+from dataprocessing.replies.sections import Markup
 from dataprocessing.tokenizer import Tokenizer
 from pipelines.engine.reply_grammar import ReplyShape
 from pipelines.engine.schema_trial import Verdict, try_shape
@@ -88,7 +89,7 @@ class WaitingGrammar(Grammar):
     def __init__(self, calls: Grammar, markup: Markup, pieces: "_Pieces") -> None:
         self.verdict = calls.verdict
         self._calls, self._markup, self._pieces = calls, markup, pieces
-        self._splitter = Splitter(markup)
+        self._splitter = splitter_for(markup)
 
     def copy(self) -> "Grammar":
         return WaitingGrammar(self._calls.copy(), self._markup, self._pieces)

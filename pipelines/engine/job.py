@@ -11,6 +11,8 @@ from pipelines.engine.transcript import Transcript
 
 _WORTH_WAITING = 16
 """Tokens that a job must be about to find in the cache for it to wait a step."""
+_OPENING_TOKENS = 16
+"""More than a template takes to open a reply. The next turn may spell that differently, without reasoning."""
 
 
 @dataclass(frozen=True)
@@ -109,6 +111,23 @@ class Job:
                 return False
         return True
 
+    def keep_states(self, feed: Feed) -> Feed:
+        """Just before a pass, plans where it copies recurrent state. Guesses that could not be undone are dropped."""
+        cache, context = self._cache, self.decoding.contexts[0]
+        if not cache.slot_groups:
+            return feed
+        if context.draft and feed.complete:
+            # A checkpoint must not come to follow a wrong guess, so guesses stop short of it.
+            most = min(len(context.draft), cache.until_checkpoint(context.held) - context.pending - 1)
+            known = len(context.tokens)
+            del context.draft[cache.keep_states(context.held, range(known, known + most)) :]
+            feed = Feed([context.pending + len(context.draft)], feed.cost, complete=True)
+        if not context.draft and feed.counts[0]:
+            # The same prompt again must run its last token, so its checkpoint lies before that.
+            wanted = context.prompt_length - 1, context.prompt_length - _OPENING_TOKENS
+            cache.plan_checkpoints(context.held, feed.counts[0], wanted)
+        return feed
+
     def is_decoding(self, feed: Feed) -> bool:
         """Whether the feed is just the last token of one reply, and any guesses at what follows."""
         context = self.decoding.contexts[0]
@@ -118,7 +137,9 @@ class Job:
         """How many passes of one token it could take, this one included, without asking the scheduler."""
         if not self.is_decoding(feed) or feed.counts != [1]:
             return 1
-        return self.request.sampling.max_new_tokens - self.decoding.contexts[0].generated
+        context = self.decoding.contexts[0]
+        before_checkpoint = max(self._cache.until_checkpoint(context.held) - 1, 1)
+        return min(self.request.sampling.max_new_tokens - context.generated, before_checkpoint)
 
     def note_start(self) -> None:
         if self.cached_tokens is None:

@@ -276,6 +276,9 @@ class RequestBuilder:
 
     def _room(self, prompt: int, source: int, beams: int, wanted: int | None) -> int:
         """How many tokens may be generated: those wanted, or all that fit."""
+        slots = min((group.pool.size for group in self.model.cache.slot_groups.values()), default=beams)
+        if beams > slots:
+            raise OptionError("num_beams", f"is {beams}, but memory holds the recurrent state of {slots} sequences")
         in_pool = self.model.cache.longest(beams, source)
         limit = min(self.model.max_length, in_pool)
         needed = 1 if wanted is None else wanted

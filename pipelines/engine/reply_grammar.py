@@ -7,15 +7,20 @@ from dataclasses import dataclass, field
 
 from llguidance import LLMatcher
 
-from dataprocessing.replies.formats import CallFormat, Thinking
+from dataprocessing.replies.formats import CHANNEL, FINAL_HEADERS, NEXT_MESSAGE, CallFormat, Thinking
 from dataprocessing.replies.sections import GAP, Markup
 from dataprocessing.schema_branches import Schema
 from dataprocessing.tools import Tool
-from pipelines.engine.argument_grammar import GemmaArguments, XmlArguments
+from pipelines.engine.argument_grammar import GemmaArguments, PythonArguments, XmlArguments
 from pipelines.engine.lark import JSON_STYLE, Rules, either, regex, text, without
 from pipelines.engine.schema import all_nodes, rewrite
 
 _CALL_ID = "[A-Za-z0-9]{9}"
+_NOTATIONS: dict[str, type[XmlArguments | GemmaArguments | PythonArguments]] = {
+    "xml": XmlArguments,
+    "gemma": GemmaArguments,
+    "python": PythonArguments,
+}
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -36,9 +41,13 @@ def write_grammar(shape: ReplyShape, tokens: Mapping[str, int], *, lenient: bool
         if not (markup.calls or markup.thinking):
             overrides = JSON_STYLE | {"lenient": lenient}
             return LLMatcher.grammar_from_json_schema(json.dumps(schema), overrides=overrides), []
-        answers.append(rules.json(schema))
+        header = either(map(rules.spelled, FINAL_HEADERS)) if markup.has_channels else ""
+        answers.append(f"{header} {rules.json(schema)}")
     if markup.calls:
-        answers.append(_calls(rules, markup.calls, markup.tools, parallel=shape.parallel))
+        # An unbound reply has written this much of the header by the time that the grammar takes over.
+        has_header = markup.has_channels and markup.bound
+        header = either(map(rules.spelled, (" ", f"{CHANNEL}commentary "))) if has_header else ""
+        answers.append(f"{header} {_calls(rules, markup.calls, markup.tools, parallel=shape.parallel)}")
     start = either(answers)
     if markup.thinking and markup.bound:
         start = f"{_reasoning(rules, markup.thinking, is_open=markup.starts_in_reasoning)} {start}"
@@ -51,7 +60,7 @@ def _reasoning(rules: Rules, thinking: Thinking, *, is_open: bool) -> str:
         rest = f"{rules.add(words, terminal=True)} {closing}"
     else:
         rest = rules.add(f"({words}) {closing}", terminal=True)
-    rest += f" {regex(GAP)}"
+    rest += f" {rules.spelled(NEXT_MESSAGE) if thinking.has_channels else regex(GAP)}"
     return rest if is_open else f"({rules.spelled(thinking.opening)} {rest})?"
 
 
@@ -70,14 +79,13 @@ def _call(rules: Rules, calls: CallFormat, tool: Tool) -> str:
     if calls.id_marker:
         naming = f"{rules.spelled(tool.name + calls.id_marker)} {regex(_CALL_ID)} {rules.spelled(calls.neck)}"
     else:
-        naming = either(rules.spelled(head + tool.name + calls.neck) for head in calls.heads)
+        naming = either(rules.spelled(head + tool.name + neck) for head in calls.heads for neck in calls.necks)
     try:
         schema = rewrite({**copy.deepcopy(tool.parameters), "type": "object"})
         _drop_hard_patterns(schema, rules)
         if calls.notation == "json":
             return f"{naming} {rules.json(schema)}"
-        notation = XmlArguments if calls.notation == "xml" else GemmaArguments
-        return f"{naming} {notation(rules, schema).rule()}"
+        return f"{naming} {_NOTATIONS[calls.notation](rules, schema).rule()}"
     except (ValueError, TypeError, AttributeError, KeyError) as error:  # A keyword's value is of the wrong kind.
         raise ValueError(f"the parameters of {tool.name} cannot be read: {error}") from error
 

@@ -8,11 +8,10 @@ from collections.abc import Sequence
 import numpy as np
 
 from architectures.strategies.base import Batcher
-from kvcache.params import pages_for
+from kvcache.params import Capacity, pages_for
 from pipelines.checks import check_kind, check_number, is_list
 from pipelines.errors import PipelinesError
 from pipelines.machine import available_memory, human_size
-from pipelines.models.capacity import uniform_capacity
 from pipelines.models.pooling import Segment
 from pipelines.runtime.hosted import HostedModel
 
@@ -90,7 +89,7 @@ class TextEncoder:
     def _make(self, shape: Shape) -> Batcher:
         if self._frozen:
             raise PipelinesError(f"the encoder is frozen, and the shape {shape} fits none of {self.buckets}")
-        capacity = uniform_capacity(shape[0] * pages_for(shape[1]), shape[0])
+        capacity = Capacity(shape[0] * pages_for(shape[1]), slots=shape[0])
         size = self._model.kv_params.size_in_bytes(capacity)
         if size > available_memory():
             raise PipelinesError(f"a bucket of {shape} needs {human_size(size)}, more memory than is available")

@@ -4,15 +4,26 @@ import bisect
 from collections.abc import Callable
 from dataclasses import replace
 
-from kvcache.params import Capacity, KVCacheParams
+from kvcache.params import CHECKPOINT_INTERVAL, PAGE_SIZE, Capacity, KVCacheParams
 
-_SLOTS_A_SEQUENCE = 2
-"""Its state, and a checkpoint."""
+_SLOTS_A_SEQUENCE = 4
+"""Its state, and checkpoints near the end of its prompt and at the end of its reply."""
+_SLOTS_FOR_GUESSES = 16
+_FEWEST_SLOTS = 2
 
 
-def uniform_capacity(pages: int, max_batch_size: int) -> Capacity:
-    """As many positions in every group."""
-    return Capacity(pages, slots=_SLOTS_A_SEQUENCE * max_batch_size)
+def usual_slots(params: KVCacheParams, *, sequence_pages: int, max_batch_size: int, spare: int, promised: int) -> int:
+    """Enough for a full batch and the checkpoints of one whole context, within half of the cache's usual share."""
+    if not params.has_slots:
+        return 0
+    regular = sequence_pages * PAGE_SIZE // CHECKPOINT_INTERVAL
+    wanted = _SLOTS_A_SEQUENCE * max_batch_size + _SLOTS_FOR_GUESSES + regular
+    affordable = _usual_share(spare, promised) // 2 // params.size_in_bytes(Capacity(0, slots=1))
+    return max(min(wanted, affordable), _FEWEST_SLOTS)
+
+
+def _usual_share(spare: int, promised: int) -> int:
+    return max(spare - promised, spare // 4) // 4  # A promised cache seldom fills, so some is always left.
 
 
 def most_pages(size_of: Callable[[int], int], memory: int, limit: int) -> int:
@@ -33,14 +44,17 @@ def usual_capacity(
 
     Layers with a window need little for a sequence of any length, so the others get their pages first.
     """
+    slots = usual_slots(
+        params, sequence_pages=sequence_pages, max_batch_size=max_batch_size, spare=spare, promised=promised
+    )
 
     def uniform(pages: int) -> Capacity:
-        return uniform_capacity(pages, max_batch_size)
+        return Capacity(pages, slots=slots)
 
     def mixed(pages: int, window_pages: int) -> Capacity:
         return replace(uniform(pages), window_pages=min(pages, window_pages))
 
-    quarter = max(spare - promised, spare // 4) // 4  # A promised cache seldom fills, so some is always left.
+    quarter = _usual_share(spare, promised)
     usual = most_pages(lambda pages: size_of(uniform(pages)), quarter, sequence_pages * max_batch_size)
     if usual >= sequence_pages:
         return uniform(usual)

@@ -13,7 +13,7 @@ from pipelines.bundle.resolve import Bundle
 from pipelines.errors import PipelinesError
 from pipelines.machine import human_size
 from pipelines.models.base import Allowance, ModelOutputs, PipelineModel
-from pipelines.models.capacity import most_pages, uniform_capacity, usual_capacity
+from pipelines.models.capacity import most_pages, usual_capacity, usual_slots
 from pipelines.models.context import TextContext
 from pipelines.models.greedy import GreedyRun, Take, run_greedily
 from pipelines.models.logprobs import HeadOutputs, TokenScore, token_scores
@@ -56,22 +56,18 @@ class DecoderModel(PipelineModel):
         return self.make_batcher(capacity, prefix_cache=self.options.prefix_cache)
 
     def _capacity(self, max_length: int, max_batch_size: int) -> Capacity:
+        room = {"max_batch_size": max_batch_size, "spare": self.spare_memory, "promised": self.allowance.promised}
         if self.options.kv_cache_tokens:
-            capacity = uniform_capacity(pages_for(self.options.kv_cache_tokens), max_batch_size)
+            pages = pages_for(self.options.kv_cache_tokens)
+            capacity = Capacity(pages, slots=usual_slots(self.kv_params, sequence_pages=pages, **room))
         else:
-            capacity = usual_capacity(
-                self.kv_params,
-                self.estimate_kv_cache_size,
-                sequence_pages=pages_for(max_length) + pages_for(self.max_source_length),
-                max_batch_size=max_batch_size,
-                spare=self.spare_memory,
-                promised=self.allowance.promised,
-            )
+            pages = pages_for(max_length) + pages_for(self.max_source_length)
+            capacity = usual_capacity(self.kv_params, self.estimate_kv_cache_size, sequence_pages=pages, **room)
         size, spare = self.estimate_kv_cache_size(capacity), self.spare_memory
         if size <= spare:
             return capacity
         affordable = most_pages(
-            lambda pages: self.estimate_kv_cache_size(uniform_capacity(pages, max_batch_size)), spare, spare
+            lambda pages: self.estimate_kv_cache_size(Capacity(pages, slots=capacity.slots)), spare, spare
         )
         raise PipelinesError(
             f"a KV cache of {self.options.kv_cache_tokens or PAGE_SIZE} tokens needs {human_size(size)} of memory, "

@@ -41,23 +41,45 @@ class Draft(ABC):
     def begin(self, contexts: Sequence[TextContext]) -> tuple[HeadOutputs, NextPass]:
         """Runs the first pass. Each pass gives a row for each sequence."""
 
+    @abstractmethod
+    def finish(self) -> None:
+        """After the last pass."""
+
 
 class CopyDraft(Draft):
-    """Reads the model's keys and values, so it needs no prefill. The check overwrites those that it adds."""
+    """Reads the model's keys and values, so it needs no prefill. The check overwrites those that it adds.
+
+    The check could not undo what it does to recurrent state, so there it works on forks of the sequences.
+    """
 
     def __init__(self, model: DecoderModel, bundle: Bundle) -> None:
         super().__init__(model, bundle)
         self._graphs = CompiledGraphs(bundle, None, model.allowance.threads, long_context=model.long_context)
+        self._forks: dict[TextContext, CachedSequence] = {}
 
     def reset(self) -> None:
-        pass
+        self._forks = {}
 
     def prepare(self, contexts: Sequence[TextContext], steps: int) -> list[TextContext]:
-        return list(contexts)
+        cache = self.model.cache
+        if not cache.slot_groups:
+            return list(contexts)
+        for context in contexts:
+            fork = cache.fork(context.held)
+            if cache.reserve(fork, steps):
+                self._forks[context] = fork
+            else:
+                cache.release(fork)
+        return list(self._forks)
+
+    def finish(self) -> None:
+        while self._forks:
+            self.model.cache.release(self._forks.popitem()[1])
 
     def begin(self, contexts: Sequence[TextContext]) -> tuple[HeadOutputs, NextPass]:
         last_tokens = [context.tokens[-1:] for context in contexts]
-        inputs = self.model.prepare_initial_token_inputs([context.held for context in contexts], last_tokens)
+        sequences = [self._forks.get(context, context.held) for context in contexts]
+        inputs = self.model.prepare_initial_token_inputs(sequences, last_tokens)
         rows = np.arange(len(contexts), dtype=np.int32)
         execute = self._graphs.prepare(inputs.graph, inputs.arrays | {"head_rows": rows})
 
@@ -91,8 +113,8 @@ class ModelDraft(Draft):
         cache = self._own.cache
         contexts = [context for context in contexts if self._can_read(context, steps)]
         for context in [each for each in self._held if each.cache is None]:  # Ended, or preempted
-            del self._known[context]
-            sequence = self._held.pop(context)
+            sequence = self._without_wrong_guesses(context)
+            del self._known[context], self._held[context]
             cache.publish(sequence)
             cache.release(sequence)
         ready, budget = [], PREFILL_CHUNK
@@ -103,12 +125,15 @@ class ModelDraft(Draft):
                 chunk = context.tokens[sequence.length : -1][:budget]
                 if not chunk or not cache.reserve(sequence, len(chunk)):
                     continue
+                cache.plan_checkpoints(sequence, len(chunk))
                 self._own.extend(self._own.prepare_initial_token_inputs([sequence], [chunk]))
                 cache.slide_windows(sequence)
                 self._known[context] = sequence.length
                 budget -= len(chunk)
                 missing -= len(chunk)
-            if missing <= 2 and cache.reserve(sequence, missing + steps):
+            guessed = range(len(context.tokens), len(context.tokens) + steps - 1)  # Where a wrong guess may follow
+            has_room = missing <= 2 and cache.reserve(sequence, missing + steps)
+            if has_room and cache.keep_states(sequence, guessed) == len(guessed):
                 ready.append(context)
         return ready
 
@@ -124,6 +149,9 @@ class ModelDraft(Draft):
             return self._run(inputs)
 
         return self._run(inputs), next_pass
+
+    def finish(self) -> None:
+        pass
 
     def _run(self, inputs: ModelInputs) -> HeadOutputs:
         head = self._own.extend(inputs, (inputs.row_offsets[1:] - 1).tolist()).head

@@ -6,11 +6,10 @@ from dataclasses import dataclass
 import numpy as np
 
 from architectures.strategies.base import Batcher
-from kvcache.params import pages_for
+from kvcache.params import Capacity, pages_for
 from pipelines.bundle.drafts import find_draft
 from pipelines.bundle.resolve import Bundle
 from pipelines.models.base import Allowance, PipelineModel
-from pipelines.models.capacity import uniform_capacity
 from pipelines.options import LoadOptions
 
 TOKEN_BUDGET = 1024
@@ -55,7 +54,7 @@ class PoolingModel(PipelineModel):
         self.max_batch_size = options.max_batch_size
         self.load_model()
         pages = pages_for(max(TOKEN_BUDGET, self.max_length)) + self.max_batch_size
-        self._scratch = self.make_batcher(uniform_capacity(pages, self.max_batch_size))
+        self._scratch = self.make_batcher(Capacity(pages, slots=self.max_batch_size))
 
     def encode(self, segments: Sequence[Segment]) -> list[np.ndarray]:
         """One segment, or a batch within `TOKEN_BUDGET`."""

@@ -40,7 +40,7 @@ class OpenSequence:
             try:
                 self._compute(held, tokens)
             except BaseException:  # Ctrl-C too: the cache must hold nothing but a prefix of the old tokens.
-                model.cache.rewind(held, min(first, held.length))
+                model.cache.recover(held, min(first, held.length))
                 raise
             self._tokens = tokens
             hidden = model.cache.hidden[model.cache.rows(held, first, held.length)].copy()
@@ -60,8 +60,10 @@ class OpenSequence:
             model.cache.slide_windows(held)
             if not model.cache.reserve_ahead(held, len(tokens) - held.length):
                 raise PipelinesError(f"the KV cache has no room for {count} more tokens; close other sequences")
+            # A checkpoint for each token of a loop would push all others out.
+            model.cache.plan_checkpoints(held, len(chunk), [len(tokens)] if count > 1 else [])
             model.extend(model.prepare_initial_token_inputs([held], [chunk]))
-            model.cache.publish(held)
+            model.cache.publish(held, goes_on=True)
 
     def _held(self) -> CachedSequence:
         cache = self._hosted.model.cache

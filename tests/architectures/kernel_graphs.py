@@ -22,6 +22,12 @@ MATMULS = dict.fromkeys(WEIGHT_TYPES, _PLAIN) | {
 }
 JOINED = {"three": {"q5_0": 45, "float16": 7, "q8_0": 70}, "two": {"q5_0": 33, "q8_0": 1, "float16": 0}}
 """Each piece's type and outputs."""
+_ROUTED = {"chosen": 3, "normalizes": True, "has_factors": False, "biased": False, "adds": True}
+_ROUTED |= {"activation": "silu", "bound": 1.0, "scale": 0.5, "norm": "rms", "eps": EPS}
+EXPERTS = {
+    "k_types": _ROUTED | {"up_type": "q4_k", "down_type": "q6_k", "inner": 600, "normalizes": False},
+    "mixed": _ROUTED | {"up_type": "bfloat16", "down_type": "mxfp4", "inner": 75, "biased": True, "has_factors": True},
+}
 ATTENTIONS = {
     "causal": {"dim": 64, "causal": True, "window": 0, "rotates": True, "biased": False, "cap": 0.0},
     "window": {"dim": 22, "causal": True, "window": 37, "rotates": True, "biased": False, "cap": 1.5},
@@ -72,11 +78,16 @@ def compile_all(target, path, *weight_types):
         for number, (dtype, outputs) in enumerate(pieces.items()):
             settings |= {f"type{number}": dtype, f"outputs{number}": outputs}
         _add(module, kernels, f"joined_{name}", "joined_linear", inputs, settings)
+    for name, settings in EXPERTS.items():
+        inputs = [_matrix("x"), _matrix("logits"), _matrix("up", "uint8"), _matrix("down", "uint8")]
+        inputs += map(_matrix, ("norm", "up_bias", "down_bias", "factors", "residual"))
+        _add(module, kernels, f"experts_{name}", "experts", inputs, settings)
     for name, settings in ATTENTIONS.items():
         inputs = [Input("uint8", ("pages", "layers", "heads", 2, "size"), mutable=True), _matrix("rows")]
         inputs += [_vector("offsets"), _vector("lengths"), _matrix("table", "int32")]
-        inputs += [*map(_matrix, ("rotation", "norm", "bias")), _vector("layer")]
+        inputs += [*map(_matrix, ("rotation", "norm", "bias", "sinks")), _vector("layer")]
         settings = {"scale": 0.25, "stores": True, "norm": "none", "eps": EPS, "norms_values": False, **settings}
+        settings |= {"has_sinks": False, "gated": False}
         graph = _add(module, kernels, name, "attention", inputs, settings)
     engine.InferenceSession(devices=[driver.CPU()]).compile(graph).export_mef(path)
 

@@ -161,9 +161,6 @@ def test_a_multimodal_checkpoint_runs_its_text_half(tmp_path, family, caplog):
 @pytest.mark.parametrize(
     ("family", "changes", "message"),
     [
-        ("granitemoehybrid", {"num_local_experts": 4}, "mixture of experts"),
-        ("granitemoehybrid", {"layer_types": ["mamba", "attention"] * 2}, "Mamba layers"),
-        ("gemma4_text", {"enable_moe_block": True}, "mixture of experts"),
         ("gemma4_text", {"use_bidirectional_attention": "all"}, "is_causal|use_bidirectional_attention"),
         ("gemma4_text", {"vocab_size_per_layer_input": 200}, "vocab_size_per_layer_input"),
         ("gemma4_text", {"num_kv_shared_layers": 6}, "no earlier layer"),

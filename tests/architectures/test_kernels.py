@@ -22,7 +22,7 @@ from kvcache.params import PAGE_SIZE, PageSpec
 from pipelines.atomic import staged_file
 from pipelines.machine import processor
 from tests.architectures import kernel_graphs
-from tests.architectures.kernel_graphs import ATTENTIONS, EPS, JOINED, MATMULS
+from tests.architectures.kernel_graphs import ATTENTIONS, EPS, EXPERTS, JOINED, MATMULS
 from tests.support import CACHE, ROOT
 from tests.support.gguf_files import Type, random_blocks
 from tests.support.reference import rounded_to_int8
@@ -163,6 +163,50 @@ def test_a_weight_type_without_a_kernel_does_not_compile(tmp_path):
     assert "no kernel reads this weight type" in ended.stderr
 
 
+@pytest.mark.parametrize("name", EXPERTS)
+@pytest.mark.parametrize(
+    ("rows", "hidden", "count"), [(1, 33, 3), (2, 300, 9), (5, 70, 4), (40, 290, 33), (700, 65, 4)]
+)
+def test_experts(call, name, rows, hidden, count):
+    rng, settings = np.random.default_rng(rows), EXPERTS[name]
+    inner, chosen, biased = settings["inner"], settings["chosen"], settings["biased"]
+    ups = [random_matrix(rng, settings["up_type"], 2 * inner, hidden, gated=True) for _ in range(count)]
+    downs = [random_matrix(rng, settings["down_type"], hidden, inner) for _ in range(count)]
+    x, residual, norm = normal(rng, rows, hidden), normal(rng, rows, hidden), normal(rng, 1, hidden)
+    up_bias, down_bias, factors = normal(rng, count, 2 * inner), normal(rng, count, hidden), normal(rng, 1, count)
+    logits = rng.integers(0, 3, (rows, count)).astype(np.float32)  # Most choices are between equals.
+
+    def staged(values, dtype):
+        weight_type = WEIGHT_TYPES[dtype]
+        return (
+            rounded_to_int8(values.astype(np.float32), weight_type.block_weights) if weight_type.quantized else values
+        )
+
+    best = np.argsort(-logits, axis=1, kind="stable")[:, :chosen]
+    is_chosen = (best[:, :, None] == np.arange(count)).any(axis=1)
+    shares = np.exp(logits) * (is_chosen if settings["normalizes"] else 1)
+    shares = shares / shares.sum(axis=1, keepdims=True) * is_chosen * (factors if settings["has_factors"] else 1)
+    normalized = staged(x / np.sqrt((x * x).mean(axis=1, keepdims=True) + EPS) * norm, settings["up_type"])
+    expected = residual.astype(np.float64)
+    for expert, ((_, up), (_, down)) in enumerate(zip(ups, downs, strict=True)):
+        gate, factor = np.split(normalized @ up.T + up_bias[expert] * biased, 2, axis=1)
+        y = staged(ACTIVATIONS["silu"](gate) * factor, settings["down_type"]) @ down.T + down_bias[expert] * biased
+        expected += settings["scale"] * shares[:, [expert]] * y
+
+    def run(some, threads, logits=logits):
+        packed = (np.concatenate([panels for panels, _ in stack]) for stack in (ups, downs))
+        inputs = x[some], logits[some], *packed, norm, up_bias, down_bias, factors, residual[some]
+        return call(f"experts_{name}", x[some].shape, *inputs, threads=threads)
+
+    found = run(slice(None), 2)
+    errors = np.abs(found - expected) / np.abs(expected).max()
+    assert np.quantile(errors, 0.8) < 1e-5
+    assert errors.max() < 0.01  # An activation between two steps may take either.
+    for some in (slice(-1, None), slice(3), slice(None)):
+        assert np.array_equal(run(some, 1), found[some])
+    assert np.isnan(run(slice(None), 2, logits * np.nan)).all()
+
+
 def as_cached(heads, cache_type):
     if cache_type != "q8_0":
         return heads.astype(cache_type)
@@ -219,7 +263,7 @@ def test_attention(call, name, heads, kv_heads, lengths, cache_type):
             )
             offsets = np.cumsum([0, *(span.stop - span.start for span in spans.values())], dtype=np.int32)
             batch = offsets, np.array([span.stop for span in spans.values()], np.int32), table[list(spans)]
-            inputs = pool, chunk, *batch, rotation, bias, bias, np.ones(1, np.int32)
+            inputs = pool, chunk, *batch, rotation, bias, bias, bias, np.ones(1, np.int32)
             found = call(name, (len(chunk), heads * dim), *inputs, threads=threads)
             for i, part in zip(spans, np.split(found, offsets[1:-1]), strict=True):
                 results[i].append(part)

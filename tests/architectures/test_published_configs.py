@@ -12,8 +12,10 @@ from huggingface_hub import hf_hub_download
 from transformers.core_model_loading import revert_weight_conversion
 
 from architectures.registry import ARCHITECTURES
+from architectures.weights.checkpoint import Stored
+from architectures.weights.stacks import stack_experts
 from pipelines.bundle.description import read_config
-from tests.support import GRANITE, MODERNBERT, PYTHIA
+from tests.support import GRANITE, GRANITE_MOE, MODERNBERT, PYTHIA
 
 
 def sizes(family, vocabulary, hidden, inner, layers, heads, kv_heads, positions, **others):
@@ -51,6 +53,24 @@ WRITTEN_OUT = {
     "granite-3.3-2b-instruct": sizes("granite", 49159, 2048, 8192, 40, 32, 8, 131072, tie_word_embeddings=True)
     | {"attention_multiplier": 0.015625, "embedding_multiplier": 12.0, "residual_multiplier": 0.22}
     | {"logits_scaling": 8.0, "rope_theta": 1e7},
+    "Qwen3-30B-A3B": sizes("qwen3_moe", 151936, 2048, 6144, 48, 32, 4, 40960, head_dim=128, rope_theta=1e6)
+    | {"num_experts": 128, "num_experts_per_tok": 8, "moe_intermediate_size": 768, "norm_topk_prob": True},
+    "gpt-oss-20b": sizes("gpt_oss", 201088, 2880, 2880, 24, 64, 8, 131072, head_dim=64, sliding_window=128)
+    | {"num_local_experts": 32, "num_experts_per_tok": 4, "quantization_config": {"quant_method": "mxfp4"}},
+    "LFM2-350M": sizes("lfm2", 65536, 1024, 6656, 16, 16, 8, 128000, block_ff_dim=6656, block_multiple_of=256)
+    | {"full_attn_idxs": [2, 5, 8, 10, 12, 14], "block_auto_adjust_ff_dim": True, "conv_L_cache": 3},
+    "granite-4.0-h-tiny": sizes("granitemoehybrid", 100352, 1536, 512, 40, 12, 4, 131072, tie_word_embeddings=True)
+    | {"num_local_experts": 64, "num_experts_per_tok": 6, "shared_intermediate_size": 1024, "mamba_n_heads": 48}
+    | {"mamba_d_state": 128, "layer_types": (["mamba"] * 5 + ["attention"] + ["mamba"] * 4) * 4},
+    "Qwen3.5-35B-A3B": {
+        "model_type": "qwen3_5_moe",
+        "architectures": ["Qwen3_5MoeForConditionalGeneration"],
+        "text_config": {
+            "model_type": "qwen3_5_moe_text",
+            "rope_parameters": {"rope_type": "default", "rope_theta": 1e7, "partial_rotary_factor": 0.25}
+            | {"mrope_interleaved": True, "mrope_section": [11, 11, 10]},
+        },
+    },
     "Qwen3-Embedding-0.6B": sizes("qwen3", 151669, 1024, 3072, 28, 16, 8, 32768, head_dim=128, rope_theta=1e6)
     | {"architectures": ["Qwen3ForCausalLM"], "tie_word_embeddings": True},
     "nomic-embed-text-v1.5": {"model_type": "nomic_bert", "architectures": ["NomicBertModel"], "vocab_size": 30528}
@@ -61,7 +81,7 @@ WRITTEN_OUT = {
 }
 
 
-@pytest.mark.parametrize("name", [*WRITTEN_OUT, GRANITE, PYTHIA, MODERNBERT, "HuggingFaceTB/SmolLM3-3B"])
+@pytest.mark.parametrize("name", [*WRITTEN_OUT, GRANITE, GRANITE_MOE, PYTHIA, MODERNBERT, "HuggingFaceTB/SmolLM3-3B"])
 def test_published_config(tmp_path, name):
     if name in WRITTEN_OUT:
         (tmp_path / "config.json").write_text(json.dumps(WRITTEN_OUT[name]))
@@ -75,5 +95,7 @@ def test_published_config(tmp_path, name):
     with torch.device("meta"):
         model = auto.from_config(transformers.AutoConfig.from_pretrained(tmp_path).get_text_config())
     saved = revert_weight_conversion(model, model.state_dict())
+    saved = {name: Stored("float32", tuple(tensor.shape), None) for name, tensor in saved.items()}
+    saved = stack_experts(saved, interleaved=architecture.interleaves_experts)
     theirs = {name: tuple(saved[spelling].shape) for name, spelling in architecture.names(saved).items()}
     assert ours == {name: shape for name, shape in theirs.items() if name in ours or name != "lm_head.weight"}

@@ -9,7 +9,7 @@ from safetensors.numpy import load_file
 import pipelines
 from architectures.errors import CheckpointError
 from architectures.weights.checkpoint import Stored
-from architectures.weights.packing import make_tensor
+from architectures.weights.packing import make_pieces
 from architectures.weights.types import WEIGHT_TYPES
 from benchmarks.hub import checkpoint_folder
 from pipelines.bundle.resolve import resolve
@@ -124,7 +124,7 @@ def test_weights_that_would_not_fit_are_not_written(tiny_llama, tmp_path, monkey
     path = as_gguf(tiny_llama, tmp_path / "a.gguf", "Q8_0")
     with monkeypatch.context() as patch:
         patch.setattr("pipelines.bundle.build.available_memory", lambda: 1000)
-        patch.setattr("pipelines.bundle.build.make_tensor", None)
+        patch.setattr("pipelines.bundle.build.make_pieces", None)
         with pytest.raises(pipelines.PipelinesError, match=r"need 0.1 MiB of memory"):
             pipelines.load(path)
     monkeypatch.setattr("pipelines.bundle.build.available_memory", lambda: 1000)
@@ -166,7 +166,7 @@ def test_new_weights_for_a_type_that_we_cannot_write_are_refused(tmp_path):
     recipe = resolve(str(path), LoadOptions()).weights.recipes["embeddings"]
     name = "model.embed_tokens.weight"
     with pytest.raises(CheckpointError, match=r"is kept as Q6_K.*encoding float32"):
-        make_tensor(recipe, {name: Stored.of(load_file(widened / "model.safetensors")[name])})
+        list(make_pieces(recipe, {name: Stored.of(load_file(widened / "model.safetensors")[name])}))
 
 
 @pytest.mark.parametrize("kept", [0, 3, 100, 3000, -1000])

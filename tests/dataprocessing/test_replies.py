@@ -12,7 +12,7 @@ from dataprocessing.replies.formats import call_format, thinking_format
 from dataprocessing.replies.parser import MarkupParser
 from dataprocessing.replies.sections import Markup
 from dataprocessing.tools import Tool
-from tests.support.agents import GEMMA, LLAMA, QWEN3, QWEN_XML, TEMPLATES, record
+from tests.support.agents import GEMMA, GPT_OSS, LFM2, LLAMA, QWEN3, QWEN_XML, TEMPLATES, record
 from tests.support.packages import chat_template
 
 MARKUP = [
@@ -149,3 +149,59 @@ def test_a_call_that_is_cut_never_ends(name):
     text, is_open = rendered(name, [("run", {"code": "print(1)"})])
     for end in range(text.index("(1)") + 3):
         assert parse(name, [text[:end]], starts_in_reasoning=is_open)[2] == []
+
+
+def test_a_call_in_channels_as_the_template_writes_it():
+    @settings(max_examples=20)
+    @given(CALLS)
+    def check(calls):
+        text, _ = rendered(GPT_OSS, calls[:1], thinking="So.")
+        for pieces in cuttings(text.removesuffix("<|call|>")):
+            assert parse(GPT_OSS, pieces) == ("So.", "", calls[:1])
+
+    check()
+
+
+THOUGHT = "<|channel|>analysis<|message|>Use to=functions.run <|end<|end|><|start|>assistant"
+
+
+@pytest.mark.parametrize(
+    ("text", "answer", "calls"),
+    [
+        ("<|channel|>final<|message|>It is <b>so</b>.", "It is <b>so</b>.", []),
+        ("<|channel|>final <|constrain|>json<|message|>{}", "{}", []),
+        ("<|channel|>fin", "", []),
+        ("Without a header", "Without a header", []),
+        (
+            '<|channel|>commentary to=functions.run-all <|constrain|>json<|message|>{"code": "<|end|>"}',
+            "",
+            [("run-all", {"code": "<|end|>"})],
+        ),
+        (
+            "<|channel|>commentary<|message|>A plan.<|end|>"
+            "<|start|>assistant<|channel|>commentary<|message|>More.<|end|>"
+            "<|start|>assistant<|channel|>commentary to=functions.run<|message|>{}",
+            "A plan.\n\nMore.",
+            [("run", {})],
+        ),
+        ('<|channel|>commentary to=functions.run json<|message|>{"code": "', "", []),
+    ],
+)
+def test_channels(text, answer, calls):
+    for pieces in cuttings(THOUGHT + text):
+        assert parse(GPT_OSS, pieces) == ("Use to=functions.run <|end", answer, calls)
+
+
+@settings(max_examples=30)
+@given(CALLS, st.sampled_from([repr, json.dumps]))
+def test_calls_in_pythons_notation(calls, spell):
+    assume(not any(escape in spell(calls) for escape in ("\\x", "\\U")))  # The grammar allows only JSON's escapes.
+    written = (f"{name}({', '.join(f'{key}={spell(value)}' for key, value in given.items())})" for name, given in calls)
+    for pieces in cuttings(f"So.<|tool_call_start|>[{', '.join(written)}]<|tool_call_end|>"):
+        assert parse(LFM2, pieces) == ("", "So.", calls)
+
+
+def test_calls_in_pythons_notation_as_the_template_writes_them():
+    calls = [("run", {"code": 'a, b="c")', "dry": True, "rows": [1.5, None, {"a": "b"}]}), ("run-all", {})]
+    for pieces in cuttings(rendered(LFM2, calls, thinking="Hm.")[0]):
+        assert parse(LFM2, pieces) == ("Hm.", "", calls)

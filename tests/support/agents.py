@@ -10,6 +10,8 @@ QWEN3 = "Qwen-Qwen3-0.6B"
 QWEN_XML = "Qwen3.5-4B"
 GEMMA = "google-gemma-4-31B-it"
 LLAMA = "meta-llama-Llama-3.1-8B-Instruct"
+GPT_OSS = "openai-gpt-oss-120b"
+LFM2, OLDER_LFM2 = "LFM2.5-8B-A1B", "LFM2-8B-A1B"
 _MISTRAL_MARKERS = ("[TOOL_CALLS]", "[CALL_ID]", "[ARGS]")
 _TAGS = ("<tool_call>", "</tool_call>", "<think>", "</think>")
 TEMPLATES = {
@@ -25,6 +27,13 @@ TEMPLATES = {
     "mistralai-Ministral-3-14B-Reasoning-2512": (*_MISTRAL_MARKERS, "[THINK]", "[/THINK]"),
 }
 """Each with the markup that its model has as tokens."""
+_LFM2_MARKERS = ("<|tool_call_start|>", "<|tool_call_end|>", "<think>", "</think>")
+OTHER_TEMPLATES = {
+    GPT_OSS: ("<|start|>", "<|channel|>", "<|constrain|>", "<|message|>", "<|end|>", "<|call|>"),
+    LFM2: _LFM2_MARKERS,
+    OLDER_LFM2: _LFM2_MARKERS,
+}
+"""Those that do not write every call as their models do."""
 
 
 def record(**properties):
@@ -47,7 +56,7 @@ RESULTS = {"get_city": '{"city": "Lisbon"}', "get_temperature": '{"celsius": 23}
 def with_template(source, target, name, *, as_tokens=True, **settings):
     """A copy of a tiny checkpoint with a published template."""
     copy_of(source, target, max_position_embeddings=8192)
-    tokenizer = byte_tokenizer(TEMPLATES.get(name, ()) if as_tokens else ())
+    tokenizer = byte_tokenizer((TEMPLATES | OTHER_TEMPLATES).get(name, ()) if as_tokens else ())
     save_tokenizer(target, tokenizer, chat_template(name).read_text())
     edit_json(target / "tokenizer_config.json", **settings)
     return target

@@ -7,6 +7,7 @@ import random
 import re
 import shutil
 
+import numpy as np
 import sentencepiece
 import torch
 import transformers
@@ -25,7 +26,19 @@ _GEMMA = {**_AWKWARD, "head_dim": 22, "sliding_window": 37}
 _GRANITE = {**_AWKWARD, "embedding_multiplier": 3.0, "attention_multiplier": 0.11, "residual_multiplier": 0.6}
 _ENCODER = {"hidden_size": 60, "intermediate_size": 50, "num_attention_heads": 3, "num_hidden_layers": 4}
 _SLIDING, _FULL = "sliding_attention", "full_attention"
+_EXPERTS = {"num_experts": 7, "num_experts_per_tok": 3, "moe_intermediate_size": 41}
+_GRANITE_MOE = {**_GRANITE, "logits_scaling": 1.7, "num_local_experts": 7, "num_experts_per_tok": 3}
+_QWEN3_5 = {**_AWKWARD, "head_dim": 24, "layer_types": ["linear_attention"] * 2 + [_FULL, "linear_attention"]}
+_QWEN3_5 |= {"linear_num_key_heads": 2, "linear_key_head_dim": 21, "linear_num_value_heads": 6}
+_QWEN3_5 |= {"linear_value_head_dim": 37}
 _SIZES = {
+    "qwen3_moe": {**_AWKWARD, **_EXPERTS, "head_dim": 22, "norm_topk_prob": True, "mlp_only_layers": [1]},
+    "gpt_oss": {**_AWKWARD, "hidden_size": 96, "intermediate_size": 64, "head_dim": 22, "sliding_window": 37}
+    | {"num_local_experts": 7, "num_experts_per_tok": 3, "tie_word_embeddings": False},
+    "granitemoe": _GRANITE_MOE,
+    "lfm2": {**_AWKWARD, "full_attn_idxs": [2], "intermediate_size": 70, "block_multiple_of": 10},
+    "qwen3_5_text": _QWEN3_5,
+    "qwen3_5_moe_text": {**_QWEN3_5, **_EXPERTS, "shared_expert_intermediate_size": 50},
     "smollm3": _AWKWARD,
     "granite": {**_GRANITE, "logits_scaling": 1.7},
     "granitemoehybrid": {**_GRANITE, "logits_scaling": 1.7, "intermediate_size": 7, "shared_intermediate_size": 50}
@@ -56,6 +69,18 @@ _SIZES = {
     "mpnet": {**_BLOCKS, "max_position_embeddings": 514},
     "distilbert": {"dim": 64, "hidden_dim": 96, "n_layers": 2, "n_heads": 4},
 }
+_MAMBA = {"layer_types": ["mamba", "mamba", "attention", "mamba"], "position_embedding_type": "nope"}
+_MAMBA |= {"mamba_n_heads": 4, "mamba_d_state": 19}
+VARIANTS = {
+    "granite-mamba": ("granitemoehybrid", {**_GRANITE_MOE, **_MAMBA, "intermediate_size": 41, "mamba_n_groups": 2}),
+    "granite-mamba-dense": ("granitemoehybrid", {**_MAMBA, "mamba_conv_bias": False, "mamba_proj_bias": True}),
+    "gemma4-experts": (
+        "gemma4_text",
+        {"enable_moe_block": True, "num_experts": 7, "top_k_experts": 3, "moe_intermediate_size": 41}
+        | {"hidden_size_per_layer_input": 0, "num_hidden_layers": 4, "layer_types": [_SLIDING, _FULL] * 2},
+    ),
+}
+"""Each is a family with other settings."""
 _LEARNED_BUFFERS = ("logits_bias", "layer_scalar")
 WINDOWED = {
     "mistral": {"sliding_window": 40},
@@ -99,7 +124,8 @@ def save_tokenizer(folder, tokenizer, template=TEMPLATE):
 
 
 def tiny(folder, family="llama", *, auto="AutoModelForCausalLM", seed=0, **settings):
-    config = transformers.AutoConfig.for_model(family, **tiny_settings(family, **settings))
+    family, usual = VARIANTS.get(family, (family, {}))
+    config = transformers.AutoConfig.for_model(family, **tiny_settings(family, **usual | settings))
     return with_random_weights(getattr(transformers, auto).from_config(config), folder, seed)
 
 
@@ -115,8 +141,10 @@ def with_random_weights(model, folder, seed=0):
     ]
     for name, tensor in tensors:
         noise = torch.randn(tensor.shape, generator=generator)
-        gain = tensor.ndim == 1 and name.endswith(("weight", "layer_scalar"))
+        gain = tensor.ndim == 1 and name.endswith(("weight", "layer_scalar", "scale"))
         tensor.data = 1 + 0.3 * noise if gain else noise * (1.0 if "relative" in name else 0.2)
+        if name.endswith("A_log"):  # Some heads forget at once, and some remember hundreds of tokens.
+            tensor.data = torch.linspace(-6, 1, len(tensor))
     model.save_pretrained(folder)
     causal = model.can_generate() and not model.config.is_encoder_decoder
     save_tokenizer(folder, byte_tokenizer(frame=None if causal else "<s> $A <|im_end|>"), TEMPLATE if causal else None)
@@ -138,3 +166,16 @@ def copy_of(source, target, *, tensors=None, **config):
         tensors(weights)
         save_file(weights, target / "model.safetensors", {"format": "pt"})
     return target
+
+
+def in_mxfp4(source, target):
+    """A tiny gpt-oss with random experts in the form in which the real ones are published."""
+    chance = np.random.default_rng(0)
+
+    def replace_experts(weights):
+        for name in [name for name in weights if name.endswith(("gate_up_proj", "down_proj"))]:
+            experts, inputs, outputs = weights.pop(name).shape
+            weights[f"{name}_blocks"] = chance.integers(0, 256, (experts, outputs, inputs // 32, 16), np.uint8)
+            weights[f"{name}_scales"] = chance.integers(121, 125, (experts, outputs, inputs // 32), np.uint8)
+
+    return copy_of(source, target, tensors=replace_experts, quantization_config={"quant_method": "mxfp4"})

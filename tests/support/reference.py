@@ -17,6 +17,8 @@ def model(name, auto="AutoModelForCausalLM"):
     loaded = getattr(transformers, auto).from_pretrained(name, dtype=torch.float32).eval()
     if getattr(loaded.config, "attn_logit_softcapping", None):  # The usual attention leaves the cap out.
         loaded.set_attn_implementation("eager")
+    if any(".experts" in module for module, _ in loaded.named_modules()):  # The usual way refuses awkward sizes.
+        loaded.set_experts_implementation("eager")
     return loaded
 
 

@@ -44,9 +44,10 @@ class StandIn(Seq2SeqModel):
                 table, length = arrays["source_table.0"][shared], arrays["source_lengths"][shared]
                 source = read_keys(self.cache.primary, table.tolist(), 0, length)
             tables = [arrays.get(f"table.{number}") for number in range(len(self.cache.groups))]
-            tables = [None if table is None else table[i].tolist() for table in tables]
+            tables = [None if table is None else table[i].reshape(-1).tolist() for table in tables]
+            saves = arrays.get(f"saves.{len(tables) - 1}", [-1] * end)
             for row in range(start, end):
-                seen = run_token(self.cache, tables, arrays["positions"][row], int(arrays["tokens"][row]))
+                seen = run_token(self.cache, tables, arrays["positions"][row], int(arrays["tokens"][row]), saves[row])
                 hidden.append([state(seen, source)])
         return ModelOutputs(np.array(hidden, np.float32))
 

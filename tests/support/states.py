@@ -10,7 +10,11 @@ from kvcache.params import PAGE_SIZE, Capacity
 
 WINDOW = 20
 _HEAD = {"heads": 1, "kv_heads": 1, "head_dim": 1, "scale": 1.0}
-LAYERS = {"full": Attention(**_HEAD), "window": Attention(**_HEAD, window=WINDOW), "recurrent": Recurrent((1,))}
+LAYERS = {
+    "full": Attention(**_HEAD),
+    "window": Attention(**_HEAD, window=WINDOW),
+    "recurrent": Recurrent(rule="convolution", channels=1, taps=2),
+}
 BODIES = [("full",), ("window",), ("full", "window"), ("full", "recurrent"), ("full", "window", "recurrent")]
 
 
@@ -42,7 +46,7 @@ def read_keys(group, table, start, end):
     )
 
 
-def run_token(cache, tables, position, token):
+def run_token(cache, tables, position, token, save=-1):
     """Writes a token into each group, as the kernels would, and returns all that its layers then see."""
     seen = []
     for spec, group, table in zip(cache.params.groups, cache.groups, tables, strict=True):
@@ -52,6 +56,8 @@ def run_token(cache, tables, position, token):
             group.views["keys"][table[position // PAGE_SIZE], 0, 0, position % PAGE_SIZE] = token
             seen += read_keys(group, table, max(position + 1 - spec.window, 0) if spec.window else 0, position + 1)
         else:
-            group.storage[table[0]] = _folded(group.storage[table[0]].item(), token)
-            seen.append(int(group.storage[table[0]].item()))
+            group.storage[table[0]] = _folded(group.storage[table[0], 0, 0], token)
+            seen.append(int(group.storage[table[0], 0, 0]))
+            if save >= 0:
+                group.storage[save] = group.storage[table[0]]
     return tuple(seen)

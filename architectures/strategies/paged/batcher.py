@@ -13,8 +13,9 @@ from kvcache.manager import CachedSequence, KVCacheManager
 class RaggedBatcher(Batcher):
     def __init__(self, cache: KVCacheManager) -> None:
         self.cache = cache
-        self._groups = [number for number, spec in enumerate(cache.params.groups) if spec.layers]
-        self._pools = {f"pool.{number}": Buffer.from_dlpack(cache.groups[number].storage) for number in self._groups}
+        groups = [number for number, spec in enumerate(cache.params.groups) if spec.layers]
+        self._pools = {f"pool.{number}": Buffer.from_dlpack(cache.groups[number].storage) for number in groups}
+        self._page_groups = [number for number in groups if number not in cache.slot_groups]
 
     def decoder_inputs(
         self, sequences: Sequence[CachedSequence], chunks: Chunks, sources: Sequence[CachedSequence] = ()
@@ -29,6 +30,7 @@ class RaggedBatcher(Batcher):
             "lengths": starts + counts,
             **self._pools,
             **self._tables("table", sequences),
+            **self._slots(sequences, offsets),
         }
         if sources:
             arrays |= self._source_arrays(sources, offsets)
@@ -41,6 +43,7 @@ class RaggedBatcher(Batcher):
             "positions": ends,
             "row_offsets": row_offsets,
             "lengths": ends + 1,
+            **self._slots(previous.sequences, row_offsets),
         }
         if previous.sources:
             arrays["source_offsets"] = row_offsets[previous.row_offsets.searchsorted(arrays["source_offsets"])]
@@ -49,7 +52,10 @@ class RaggedBatcher(Batcher):
 
     @staticmethod
     def advance(inputs: ModelInputs, tokens: Sequence[int]) -> None:
-        """As `next_inputs`, but in place: only the arrays change. The batch has one token for each sequence."""
+        """As `next_inputs`, but in place: only the arrays change. The batch has one token for each sequence.
+
+        No state may be due to be copied.
+        """
         inputs.arrays["tokens"][:] = tokens
         inputs.arrays["positions"] += 1
         inputs.arrays["lengths"] += 1
@@ -84,12 +90,26 @@ class RaggedBatcher(Batcher):
         }
 
     def _tables(self, name: str, sequences: Sequence[CachedSequence]) -> dict[str, np.ndarray]:
-        """For each group, [sequences, pages]."""
+        """For each group of pages, [sequences, pages]."""
         arrays = {}
-        for number in self._groups:
+        for number in self._page_groups:
             tables = [sequence.tables[number] for sequence in sequences]
             array = np.zeros((len(tables), max(map(len, tables))), np.int32)
             for row, table in zip(array, tables, strict=True):
                 row[: len(table)] = table
             arrays[f"{name}.{number}"] = array
+        return arrays
+
+    def _slots(self, sequences: Sequence[CachedSequence], row_offsets: np.ndarray) -> dict[str, np.ndarray]:
+        """For each group of slots: each sequence's own, and for each row, one that takes a copy of its state or -1."""
+        arrays = {}
+        for number, group in self.cache.slot_groups.items():
+            saves = np.full(row_offsets[-1], -1, np.int32)
+            for i, sequence in enumerate(sequences):
+                rows = saves[row_offsets[i] : row_offsets[i + 1]]
+                for length, slot in group.copies(sequence.tables[number]).items():
+                    if 0 < length - sequence.length <= len(rows):
+                        rows[length - sequence.length - 1] = slot
+            arrays[f"table.{number}"] = np.array([sequence.tables[number][0] for sequence in sequences], np.int32)
+            arrays[f"saves.{number}"] = saves
         return arrays

@@ -8,7 +8,7 @@ from max.graph import TensorType, ops
 
 from architectures.layers.layout import Place
 from architectures.layers.net import Net, Value
-from architectures.layers.specs import Attention
+from architectures.layers.specs import Attention, Recurrent
 from kvcache.params import TOP_SCORES
 
 
@@ -34,6 +34,65 @@ class PagedNet(Net):
 
     def multiply(self, x: Value, factors: Value, first_column: int) -> Value:
         return self._call("multiply", [x, factors, self._number(first_column)], list(x.shape))
+
+    def recurrent(self, rows: Value, name: str) -> Value:
+        layer, place = self.body.layers[name], self.body.cache.places[name]
+        assert isinstance(layer, Recurrent)
+        operands = [
+            self.inputs[f"pool.{place.group}"],
+            rows,
+            *(self.inputs[each] for each in ("row_offsets", f"table.{place.group}", f"saves.{place.group}")),
+            *(self._if_present(f"{name}.{part}") for part in ("filters", "filters.bias", "dynamics", "norm")),
+            self._number(place.layer),
+            self._threads,
+        ]
+        parameters: dict[str, float | str] = {
+            "rule": layer.rule,
+            "head_dim": layer.head_dim,
+            "key_heads": layer.key_heads,
+            "key_dim": layer.key_dim,
+            "tiled": layer.tiled,
+            "biased": f"{name}.filters.bias" in self.tensors,
+            "eps": self._eps,
+        }
+        result = TensorType(DType.float32, [rows.shape[0], layer.outputs], self.device)
+        return ops.inplace_custom("pipelines_recurrent", self.device, operands, [result], parameters)[0].tensor
+
+    def experts(
+        self,
+        x: Value,
+        logits: Value,
+        name: str,
+        *,
+        chosen: int,
+        normalizes: bool,
+        norm: str,
+        activation: str,
+        bound: float = 1.0,
+        scale: float = 1.0,
+        residual: Value | None = None,
+    ) -> Value:
+        up, down = f"{name}.up", f"{name}.down"
+        optional = [self._if_present(each) for each in (f"{up}.bias", f"{down}.bias", f"{name}.factors")]
+        weights = [self._packed(up), self._packed(down), self._floats(norm), *optional]
+        return self._call(
+            "experts",
+            [x, logits, *weights, self._or_unused(residual), self._threads],
+            list(x.shape),
+            up_type=self.tensors[up].dtype,
+            down_type=self.tensors[down].dtype,
+            inner=self.tensors[down].shape[1],
+            chosen=chosen,
+            normalizes=normalizes,
+            has_factors=f"{name}.factors" in self.tensors,
+            norm=self.config.norm,
+            eps=self._eps,
+            biased=f"{up}.bias" in self.tensors,
+            activation=activation,
+            bound=float(bound),
+            scale=float(scale),
+            adds=residual is not None,
+        )
 
     def head(self, hidden: Value) -> list[Value]:
         """The logits, then each row's log-sum-exp, best ids and best logits."""
@@ -68,7 +127,7 @@ class PagedNet(Net):
         residual: Value | None,
     ) -> Value:
         info, biased = self.tensors[name], bias in self.tensors
-        optional = [self._optional(norm), self._optional(bias if biased else None), self._or_unused(residual)]
+        optional = [self._optional(norm), self._if_present(bias), self._or_unused(residual)]
         return self._call(
             "linear",
             [x, self._packed(name), *optional, self._threads],
@@ -88,7 +147,7 @@ class PagedNet(Net):
         outputs = [self.tensors[name].shape[0] for name in names]
         if len(names) == 2:  # The op always takes three.
             names, outputs = [*names, names[-1]], [*outputs, 0]
-        biases = [self._optional(f"{name}.bias" if biased else None) for name in names]
+        biases = [self._if_present(f"{name}.bias") for name in names]
         return self._call(
             "joined_linear",
             [x, *map(self._packed, names), *biases, self._optional(norm), self._threads],
@@ -113,6 +172,7 @@ class PagedNet(Net):
             self._rotation(layer.rope) if layer.rope else self._unused,
             self._optional(layer.head_norms),
             self._optional(layer.bias),
+            self._optional(layer.sinks),
             self._number(place.layer),
             self._threads,
         ]
@@ -128,6 +188,8 @@ class PagedNet(Net):
             "eps": self._eps,
             "norms_values": layer.norms_values,
             "biased": layer.bias is not None,
+            "has_sinks": layer.sinks is not None,
+            "gated": layer.gated,
         }
         result = TensorType(DType.float32, [rows.shape[0], layer.heads * layer.head_dim], self.device)
         return ops.inplace_custom("pipelines_attention", self.device, operands, [result], parameters)[0].tensor
@@ -155,6 +217,9 @@ class PagedNet(Net):
 
     def _optional(self, name: str | None) -> Value:
         return self._floats(name) if name else self._unused
+
+    def _if_present(self, name: str) -> Value:
+        return self._optional(name if name in self.tensors else None)
 
     def _or_unused(self, value: Value | None) -> Value:
         return self._unused if value is None else value

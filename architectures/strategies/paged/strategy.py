@@ -9,7 +9,7 @@ from architectures.strategies.base import Batcher, Input, Strategy, token_inputs
 from architectures.strategies.paged.batcher import RaggedBatcher
 from architectures.weights.specs import TensorInfo
 from kvcache.manager import KVCacheManager
-from kvcache.params import Capacity, KVCacheParams
+from kvcache.params import Capacity, KVCacheParams, SlotSpec
 
 if TYPE_CHECKING:
     from architectures.layers.net import Net
@@ -43,6 +43,11 @@ class PagedStrategy(Strategy):
             inputs["source_lengths"] = Input("int32", ("sources",))
         for number, group in enumerate(body.cache.params.groups):
             if not group.layers:
+                continue
+            if isinstance(group, SlotSpec):
+                inputs[f"pool.{number}"] = Input(group.dtype, (f"units{number}", *group.shape), mutable=True)
+                inputs[f"table.{number}"] = Input("int32", ("batch",))
+                inputs[f"saves.{number}"] = Input("int32", ("tokens",))
                 continue
             *sizes, _ = group.shape  # The last follows from the cache's type, which is not compiled in.
             inputs[f"pool.{number}"] = Input(group.dtype, (f"units{number}", *sizes, f"bytes{number}"), mutable=True)

@@ -13,10 +13,10 @@ from pipelines.engine.events import Error
 from pipelines.models.drafts import CopyDraft, ModelDraft
 from pipelines.models.logprobs import HeadOutputs
 from tests.support.stand_in import LOGITS, StandIn, drive, request, state
+from tests.support.states import BODIES
 
 NOISE = np.random.default_rng(1).standard_normal(LOGITS.shape, np.float32)
 NOTE_MODEL = PassCosts.note_model
-BODIES = [("full",), ("window",), ("full", "window")]
 
 
 class Noisy(StandIn):
@@ -32,12 +32,18 @@ class Copy(CopyDraft):
 
     def __init__(self, model, noise, share):
         self.model, self.noise, self.share = model, noise, share
+        self.reset()
 
     def begin(self, contexts):
         model, fed = self.model, [[] for _ in contexts]
 
+        sequences = [self._forks.get(each, each.held) for each in contexts]
+
         def run(chunks):
-            inputs = model.prepare_initial_token_inputs([each.held for each in contexts], chunks)
+            for number, group in model.cache.slot_groups.items():  # It starts over at each pass.
+                for fork, each in zip(sequences, contexts, strict=True):
+                    group.storage[fork.tables[number][0]] = group.storage[each.held.tables[number][0]]
+            inputs = model.prepare_initial_token_inputs(sequences, chunks)
             return model.execute(inputs, model.batcher, ()).hidden[inputs.row_offsets[1:] - 1, 0].astype(int)
 
         def next_pass(tokens):
@@ -93,11 +99,11 @@ def test_no_draft_changes_a_bit(tokenizer):
         arrivals = data.draw(st.lists(st.tuples(st.integers(0, 9), requests()), min_size=1, max_size=7))
         departures = [(when + data.draw(st.integers(0, 9)), each) for when, each in arrivals[1::4]]
         options = {name: data.draw(st.booleans()) for name in ("speculate", "prefix_cache")}
-        model = StandIn(tokenizer, pages, 4, body, **options)
+        model = StandIn(tokenizer, pages, 4, body, slots=data.draw(st.sampled_from([2, 5, 40])), **options)
         if data.draw(st.booleans()):
             draft = Copy(model, noise, share=0.01)
         else:
-            limits = data.draw(st.sampled_from([{}, {"pages": 3}, {"max_length": 50}]))
+            limits = data.draw(st.sampled_from([{"slots": 60}, {"pages": 3}, {"max_length": 50}]))
             draft, _ = smaller(model, body, noise, prefix_cache=options["prefix_cache"], **limits)
         engine = Engine(model, draft)
         engine._drafter._costs.model = lambda rows: 1 + rows / 50  # So that whole batches guess.
@@ -127,6 +133,22 @@ def test_a_perfect_draft_is_never_wrong(tokenizer, kind, style):
     engine._drafter._looks_up = False
     drive(engine, [(0, request([3] * 600, 100, **style))])
     assert engine.accepted_tokens == engine.guessed_tokens > 70
+
+
+@pytest.mark.parametrize("kind", ["copy", "smaller"])
+def test_a_wrong_guess_costs_a_hybrid_nothing_but_its_row(tokenizer, kind):
+    """Also where the reply passes a checkpoint."""
+    body, asked = ("full", "recurrent"), request([3] * 480, 100, temperature=1.0, seed="1")
+    model = StandIn(tokenizer, 64, body=body, slots=30)
+    draft, own = (Copy(model, 0.3, 0.01), None) if kind == "copy" else smaller(model, body, 0.3, slots=30)
+    engine, fed, extend = Engine(model, draft), [], model.extend
+    model.extend = lambda inputs, rows: fed.append(len(inputs.chunks[0])) or extend(inputs, rows)
+    tokens = drive(engine, [(0, asked)])[asked].token_ids
+    assert tokens == drive(Engine(StandIn(tokenizer, 64, body=body)), [(0, asked)])[asked].token_ids
+    assert engine.guessed_tokens > engine.accepted_tokens > 30
+    assert sum(fed) == 579 + engine.guessed_tokens - engine.accepted_tokens
+    assert model.cache.claim(asked.tokens + tokens[:60]).length == 512
+    assert own is None or max(own.passes[1:]) <= 2
 
 
 def test_a_smaller_model_reads_each_token_once(tokenizer):

@@ -1,6 +1,7 @@
 """The engine and scheduler on a stand-in model."""
 
 import itertools
+from unittest import mock
 
 import pytest
 from hypothesis import given, settings
@@ -35,7 +36,8 @@ def test_load_changes_no_answer_and_loses_no_page(tokenizer, data, body, pages, 
     options |= {"max_num_steps": data.draw(st.sampled_from([1, 8])), "slots": data.draw(st.integers(2, 12))}
     engine = Engine(StandIn(tokenizer, pages, batch_size, body, **options))
     engine.scheduler.token_budget = budget
-    replies = drive(engine, arrivals, departures, owners)
+    with mock.patch("kvcache.manager.CHECKPOINT_INTERVAL", 23):
+        replies = drive(engine, arrivals, departures, owners)
 
     assert not any(group.pool.in_use for group in engine.model.cache.groups)
     assert replies.keys() >= {each for _, each in arrivals} - {each for _, each in departures}

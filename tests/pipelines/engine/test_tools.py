@@ -13,7 +13,19 @@ import transformers
 import pipelines
 from pipelines.engine.sampling import Sampler
 from tests.support import GRANITE, agents, our_warnings
-from tests.support.agents import GEMMA, LLAMA, QWEN3, QWEN_XML, TEMPLATES, record, tool, with_template
+from tests.support.agents import (
+    GEMMA,
+    GPT_OSS,
+    LFM2,
+    LLAMA,
+    OLDER_LFM2,
+    QWEN3,
+    QWEN_XML,
+    TEMPLATES,
+    record,
+    tool,
+    with_template,
+)
 from tests.support.packages import chat_template
 from tests.support.processes import records, run
 
@@ -40,7 +52,7 @@ SCHEMAS = [
 TOOLS = [tool(f"f{number}", schema) for number, schema in enumerate(SCHEMAS)]
 WEATHER = [tool("weather", record(city={"type": "string"})), tool("time", record())]
 CALL = '<tool_call>\n{"name": "weather", "arguments": {"city": "Zürich"}}\n</tool_call>'
-FORMATS = [QWEN3, QWEN_XML, GEMMA, LLAMA, *(name for name in TEMPLATES if "stral" in name)]
+FORMATS = [QWEN3, QWEN_XML, GEMMA, LLAMA, GPT_OSS, LFM2, *(name for name in TEMPLATES if "stral" in name)]
 
 
 def named(name):
@@ -84,7 +96,8 @@ def say(monkeypatch):
 
 @pytest.mark.parametrize("count", [20, pytest.param(100, marks=pytest.mark.slow)])
 @pytest.mark.parametrize(
-    ("name", "as_tokens"), [*((name, True) for name in FORMATS), (GEMMA, False), (QWEN_XML, False), ("smol", False)]
+    ("name", "as_tokens"),
+    [*((name, True) for name in FORMATS), (GEMMA, False), (QWEN_XML, False), (GPT_OSS, False), ("smol", False)],
 )
 def test_every_finished_call_of_a_random_model_validates(load, model, name, as_tokens, count):
     model = model if name == "smol" else load(name, as_tokens)
@@ -176,6 +189,53 @@ def test_the_schema_says_what_bare_text_is(load, say, schema, arguments):
     values = "".join(f"<parameter={key}>\n{value}\n</parameter>\n" for key, value in arguments.items())
     text = f"<tool_call>\n<function=f>\n{values}</function>\n</tool_call>"
     assert called(say(load(QWEN_XML), text, tools=[tool("f", schema)], reasoning_effort="none")) == [("f", arguments)]
+
+
+ANALYSIS = "<|channel|>analysis<|message|>Hm.<|end|><|start|>assistant"
+
+
+@pytest.mark.parametrize("as_tokens", [True, False])
+def test_channels(load, say, as_tokens):
+    model, final = load(GPT_OSS, as_tokens), f'{ANALYSIS}<|channel|>final<|message|>{{"n": 4}}'
+    for options in ({}, {"tools": WEATHER}, {"json_schema": record(n=DIGIT)}):
+        reply = say(model, final, **options)
+        assert (reply.reasoning_content, reply.text, reply.finish_reason) == ("Hm.", '{"n": 4}', "stop")
+    for header in (
+        "<|channel|>commentary to=functions.weather <|constrain|>json",
+        " to=functions.weather<|channel|>commentary json",
+    ):
+        for choice in ("auto", "required"):
+            reply = say(model, f'{ANALYSIS}{header}<|message|>{{"city": "Köln"}}', tools=WEATHER, tool_choice=choice)
+            assert (reply.reasoning_content, reply.text, called(reply)) == ("Hm.", "", [("weather", {"city": "Köln"})])
+    assert called(say(model, " to=functions.invented<|message|>{}", tools=WEATHER[1:])) == [("time", {})]
+    begun = [HISTORY[0], {"role": "assistant", "content": "It is"}]
+    assert say(model, " so.", begun, continue_final_message=True).text == " so."
+
+
+def test_channels_show_the_whole_history_and_take_every_effort(load):
+    calls = [{"id": name, **named(name)} for name in ("weather", "time")]
+    turn = {"role": "assistant", "content": "Both.", "reasoning_content": "Hm.", "tool_calls": calls}
+    results = [{"role": "tool", "tool_call_id": name, "content": name.upper()} for name in ("time", "weather")]
+    prompt = prompt_of(load(GPT_OSS, False), [HISTORY[0], turn, *results], tools=WEATHER, reasoning_effort="max")
+    assert "Reasoning: high" in prompt
+    assert prompt.partition("Weather?<|end|>")[2].replace("<|start|>", "").split("<|end|>") == [
+        "assistant<|channel|>analysis<|message|>Hm.\n\nBoth.",
+        *(
+            f"assistant to=functions.{name}<|channel|>commentary json<|message|>{{}}<|call|>"
+            f'functions.{name} to=assistant<|channel|>commentary<|message|>"{name.upper()}"'
+            for name in ("weather", "time")
+        ),
+        "assistant",
+    ]
+    assert prompt_of(load(GPT_OSS, False), "Hi", reasoning_effort="none").endswith(ANALYSIS.replace("Hm.", ""))
+
+
+@pytest.mark.parametrize("name", [LFM2, OLDER_LFM2])
+def test_calls_in_pythons_notation(load, say, name):
+    text = """<|tool_call_start|>[weather(city='L\\'Aquila'), time(), weather(city="a\\nb")]<|tool_call_end|>"""
+    expected = [("weather", {"city": "L'Aquila"}), ("time", {}), ("weather", {"city": "a\nb"})]
+    assert called(say(load(name), text, tools=WEATHER)) == expected
+    assert "<|tool_call_start|>[weather()]<|tool_call_end|>" in prompt_of(load(name, False), HISTORY, tools=WEATHER)
 
 
 def test_a_template_cannot_multiply_a_request_without_end(load):
