@@ -133,8 +133,7 @@ def _granite_hybrid(file: GGUFFile, config: Settings) -> Settings:
 
 
 def _qwen3_moe(file: GGUFFile, config: Settings) -> Settings:
-    dense = [i for i in range(file.layers) if f"blk.{i}.ffn_up.weight" in file.tensors]
-    return {"mlp_only_layers": dense, "decoder_sparse_step": 1, "norm_topk_prob": True}
+    return {"mlp_only_layers": [], "decoder_sparse_step": 1, "norm_topk_prob": True}
 
 
 def _qwen3_5(file: GGUFFile, config: Settings) -> Settings:

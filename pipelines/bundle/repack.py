@@ -6,6 +6,7 @@ from dataclasses import replace
 
 import numpy as np
 
+from architectures.layers.specs import Recurrent
 from architectures.plan import GraphPlan
 from architectures.weights.checkpoint import Stored
 from architectures.weights.layouts import unpack
@@ -42,6 +43,9 @@ def named_arrays(plan: GraphPlan, recipes: Mapping[str, Recipe], given: Mapping[
     spellings = plan.architecture.names(stored)
     if "lm_head.weight" not in given:  # T5 would let the embeddings stand in for it.
         spellings.pop("lm_head.weight", None)
+    is_tiled = any(isinstance(layer, Recurrent) and layer.tiled for layer in plan.body.layers.values())
+    if is_tiled and (moved := next((name for name in given if ".linear_attn." in name), None)):
+        raise PipelinesError(f"{moved} cannot be replaced in a GGUF file, whose heads are in another order")
     used: dict[str, str] = {}
     for name, spelling in spellings.items():
         tied = name in plan.architecture.ties and name not in known

@@ -40,8 +40,8 @@ def converted(tmp_path_factory):
     for family in FAMILIES:
         if family == "gpt_oss-mxfp4":
             in_mxfp4(root / "gpt_oss", root / family)
-        else:
-            tiny(root / family, family)
+        else:  # No GGUF file has dense layers among those with experts.
+            tiny(root / family, family, **{"mlp_only_layers": []} if family == "qwen3_moe" else {})
         if family.startswith(("gemma", "phi")):
             with_sentencepiece(root / family, family)
     edit_json(root / "gpt_neox" / "config.json", rotary_pct=0.3)
@@ -50,6 +50,7 @@ def converted(tmp_path_factory):
         edit_json(root / family / "config.json", layer_types=VARIANTS[family][1]["layer_types"])
     guessing = root / "qwen3_5_moe_text"  # As published, with a layer that only guesses ahead
     edit_json(guessing / "config.json", mtp_num_hidden_layers=1)
+    edit_json(guessing / "tokenizer_config.json", unk_token="<pad>")  # Or transformers adds one past the vocabulary.
     weights = load_file(guessing / "model.safetensors")
     save_file(weights | {"mtp.norm.weight": weights["model.norm.weight"]}, guessing / "model.safetensors")
     convert(llama_cpp_tree(), {root / family: root / f"{family}.gguf" for family in FAMILIES})
