@@ -10,18 +10,23 @@ from typing import Any
 _TINY_VOCABULARY = 1000
 
 
-def convert(tree: Path, files: Mapping[Path, Path], kind: str = "f32") -> None:
-    """`tree` is llama.cpp's source. `files` maps checkpoint folders to the GGUF files to write."""
+def convert(tree: Path, files: Mapping[Path, Path], kind: str = "f32", *, joins: bool = True) -> None:
+    """`tree` is llama.cpp's source. `files` maps checkpoint folders to the GGUF files to write.
+
+    Unless it `joins` them, a delta net's projections stay apart, as ik_llama.cpp needs them.
+    """
     paths = [path for pair in files.items() for path in pair]
-    done = subprocess.run([sys.executable, "-P", __file__, tree, kind, *paths], capture_output=True, text=True)
+    command = [sys.executable, "-P", __file__, tree, kind, str(joins), *paths]
+    done = subprocess.run(command, capture_output=True, text=True)
     if done.returncode:
         raise RuntimeError(f"the converter failed:\n{done.stderr[-2000:]}")
 
 
-def _convert_here(tree: str, kind: str, *paths: str) -> None:
+def _convert_here(tree: str, kind: str, joins: str, *paths: str) -> None:
     sys.path[:0] = [tree, f"{tree}/gguf-py"]
     import convert_hf_to_gguf
     from conversion.base import ModelBase, TextModel
+    from conversion.qwen import Qwen3_5TextModel
 
     read_config, name_tokenizer = ModelBase.load_hparams, TextModel.get_vocab_base_pre
 
@@ -35,6 +40,8 @@ def _convert_here(tree: str, kind: str, *paths: str) -> None:
 
     ModelBase.load_hparams = staticmethod(config_as_published)
     TextModel.get_vocab_base_pre = tokenizer_name
+    if joins == "False":
+        Qwen3_5TextModel._SHARED_INPUT_MERGES = ()
     for folder, file in zip(paths[::2], paths[1::2], strict=True):
         sys.argv = ["convert", folder, "--outfile", file, "--outtype", kind]
         config = json.loads(Path(folder, "config.json").read_bytes())

@@ -80,7 +80,7 @@ def model_file(size: str, kind: str) -> Path:
             if kind == "MXFP4":  # llama.cpp offers it only for experts.
                 write_gguf(folder, made, kind)
             elif not is_smol:
-                convert(unpack_source(Path(scratch)), {folder: plain}, "bf16")
+                convert(unpack_source(Path(scratch)), {folder: plain}, "bf16", joins=False)
                 run(quantize, plain, made, kind)
             else:
                 write_gguf(folder, plain, "BF16")

@@ -58,6 +58,8 @@ def _llama_benches(programs: Programs, size: str, kind: str, **lengths: int) -> 
 def _file_rows(programs: Programs, size: str, kind: str) -> dict[str, Row]:
     """Prefill and decoding, with the same GGUF file for every engine."""
     prompt, new = LENGTHS[size]
+    if size == "Mamba2":  # ik_llama.cpp does not have its architecture.
+        programs = {LLAMA_CPP: programs[LLAMA_CPP]}
     found = {}
     for work, measure, target, lengths in (
         ("prefill", ours.prefill, 1.2, {"prompt": prompt}),
