@@ -14,9 +14,10 @@ _CONTEXT = 512
 _KINDS = {
     "135M": ("Q8_0", "Q4_0", "Q4_1", "Q5_0", "Q5_1", "IQ4_NL", "MXFP4", "Q4_K_M"),
     "1.7B": ("Q2_K", "Q3_K_M", "Q4_K_M", "Q5_K_M", "IQ4_XS"),
+    "Experts": ("Q4_K_M",),
 }
-"""Only the 1.7B model's sizes admit the types with blocks of 256."""
-_WINDOWS = {"135M": 16, "1.7B": 6}
+"""Of the dense models, only the 1.7B one's sizes admit the types with blocks of 256."""
+_WINDOWS = {"135M": 16, "1.7B": 6, "Experts": 6}
 
 
 def _perplexity(model: str | Path, chunks: int, context: int = _CONTEXT, **options: str) -> float:

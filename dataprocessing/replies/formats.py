@@ -1,6 +1,6 @@
 """How each family of chat templates marks reasoning and tool calls. Grammars and parsers both come from these rows."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Literal
 
 Notation = Literal["json", "xml", "gemma", "python"]
@@ -24,6 +24,7 @@ class CallFormat:
     """
 
     marker: str = ""
+    other_marker: str = ""
     first: str = ""
     head: str = ""
     other_head: str = ""
@@ -43,6 +44,10 @@ class CallFormat:
     """The marker is optional, so calls can only start the answer."""
     short_ids: bool = False
     """The template takes only call ids of nine letters and digits."""
+
+    @property
+    def openings(self) -> tuple[str, ...]:
+        return (self.marker, self.other_marker) if self.other_marker else (self.marker,)
 
     @property
     def heads(self) -> tuple[str, ...]:
@@ -138,7 +143,7 @@ _CALL_FORMATS = (
     ((_CALLS, _ID), _mistral(_ID)),
     ((_CALLS, _ARGS), _mistral("")),
     ((_CALLS,), _listed(_CALLS, short_ids=True)),
-    (("<|tool_call|>",), _listed("<|tool_call|>")),
+    (("<|tool_call|>",), replace(_listed("<|tool_call|>"), other_marker=_TAG)),  # Granite 3.1 writes either.
     (("<|start_header_id|>ipython", '"parameters": '), _LLAMA),
 )
 """The first whose texts are all in a template counts."""

@@ -35,14 +35,15 @@ class Markup:
     def markers(self) -> list[str]:
         found = list(self.thinking.markers) if self.thinking else []
         if self.calls:
-            found += [self.calls.marker, *self.calls.markers]
+            found += [*self.calls.openings, *self.calls.markers]
         return [marker for marker in found if marker]
 
     @functools.cached_property
     def call_start(self) -> regex.Pattern:
         """More than the marker, which a reply may only mention."""
         assert self.calls
-        calls, marker = self.calls, regex.escape(self.calls.marker) + GAP
+        calls = self.calls
+        marker = f"(?:{'|'.join(map(regex.escape, calls.openings))}){GAP}"
         if calls.bare:  # Any other JSON is an answer.
             starts = "|".join(regex.escape(head + tool.name + '"') for head in calls.heads for tool in self.tools)
             return regex.compile(f"(?:{marker})?(?:{starts})" if calls.marker else starts)
@@ -68,7 +69,9 @@ class Splitter:
     def is_at_calls(self) -> bool:
         """In them, or past the marker that may begin them."""
         calls = self._markup.calls
-        return self.section == "calls" or bool(calls and calls.marker and calls.marker in self._held)
+        return self.section == "calls" or bool(
+            calls and calls.marker and any(each in self._held for each in calls.openings)
+        )
 
     def push(self, text: str) -> list[Piece]:
         """The text that has become final, by section."""

@@ -16,7 +16,7 @@ from pipelines.bundle.resolve import resolve
 from pipelines.engine.draft_estimates import PassCosts
 from pipelines.engine.speculation import Speculator
 from pipelines.options import LoadOptions
-from tests.support import FIXTURES, GRANITE_MOE, our_warnings, reference
+from tests.support import FIXTURES, GRANITE_MOE, agents, our_warnings, reference
 from tests.support.checkpoints import copy_of, in_mxfp4, random_ids, tiny, tiny_settings, with_random_weights
 from tests.support.reference import assert_close, assert_decoder_matches, echoed
 
@@ -310,3 +310,10 @@ def test_real_experts(caplog):
     )
     reference.model.cache_clear()
     assert our_warnings(caplog) == []
+
+
+@slow
+def test_real_experts_call_a_tool():
+    """This model opens its calls with another marker than its template names."""
+    reply = pipelines.load(GRANITE_MOE, draft="none").generate(agents.TASK, tools=agents.TOOLS, max_new_tokens=80)
+    assert (reply.tool_calls[0].name, reply.tool_calls[0].arguments, reply.text) == (*agents.STEPS[0], "")

@@ -238,6 +238,12 @@ def test_calls_in_pythons_notation(load, say, name):
     assert "<|tool_call_start|>[weather()]<|tool_call_end|>" in prompt_of(load(name, False), HISTORY, tools=WEATHER)
 
 
+@pytest.mark.parametrize("marker", ["<|tool_call|>", "<tool_call>"])
+def test_granite_3_may_write_either_marker(load, say, marker):
+    text = marker + '[{"name": "time", "arguments": {}}]'
+    assert called(say(load("ibm-granite-granite-3.3-2B-Instruct", False), text, tools=WEATHER)) == [("time", {})]
+
+
 def test_a_template_cannot_multiply_a_request_without_end(load):
     turns = [{"role": role, "content": "a"} for role in ("user", "assistant") * 1000]
     with pytest.raises(pipelines.PipelinesError, match="over 33554432 characters"):
