@@ -50,6 +50,7 @@ def match_tensors(architecture: Architecture[Any], config: ModelConfig, stored: 
 
 def has_tensors(architecture: Architecture[Any], config: ModelConfig, stored: Mapping[str, Stored]) -> bool:
     """Whether all that the config calls for are there, in their shapes."""
+    stored = stack_experts(stored, interleaved=architecture.interleaves_experts)
     found = {name: stored[spelling].shape for name, spelling in architecture.names(stored).items()}
     return all(spec.sources.items() <= found.items() for spec in architecture.weights(config).values())
 

@@ -1,7 +1,6 @@
 """Checks a conversation, and puts its tool calls and results into the form that a chat template takes."""
 
 import hashlib
-import itertools
 import json
 from collections import deque
 from collections.abc import Mapping, Sequence
@@ -84,6 +83,14 @@ def with_thinking(messages: Sequence[Message]) -> list[Message]:
     ]
 
 
+def with_one_system_message(messages: Sequence[Message]) -> list[Message]:
+    """For a template that would drop all but the first."""
+    roles = ("system", "developer")
+    instructions = [message["content"] for message in messages if message["role"] in roles]
+    first = [{"role": "system", "content": "\n\n".join(instructions)}] if instructions else []
+    return first + [message for message in messages if message["role"] not in roles]
+
+
 def with_one_call_a_message(messages: Sequence[Message]) -> list[Message]:
     """For gpt-oss's template, which shows only a message's first call, and takes only one text beside it."""
     written, remaining = [], deque(messages)
@@ -95,13 +102,17 @@ def with_one_call_a_message(messages: Sequence[Message]) -> list[Message]:
         results = []
         while remaining and remaining[0]["role"] == "tool":
             results.append(remaining.popleft())
-        places = {call["id"]: place for place, call in enumerate(message["tool_calls"])}
-        results.sort(key=lambda result: places.get(result.get("tool_call_id"), len(places)))
         said = "\n\n".join(filter(None, (message.get("thinking"), message["content"])))
-        for call, result in itertools.zip_longest(message["tool_calls"], results):
-            written += [{"role": message["role"], "content": said, "tool_calls": [call]}] if call else []
-            written += [result] if result else []
+        ids = {call["id"] for call in message["tool_calls"]}
+        for call in message["tool_calls"]:
+            written.append({"role": message["role"], "content": said, "tool_calls": [call]})
             said = ""
+            others = ids - {call["id"]}
+            own = (each for each in results if each.get("tool_call_id") not in others)
+            if result := next(own, None):
+                results.remove(result)
+                written.append(result)
+        written += results
     return written
 
 
@@ -137,5 +148,6 @@ def _json(value: object) -> str:
 
 def _keywords(arguments: Mapping[str, Any]) -> str:
     return ", ".join(
-        f"{key}={_json(value) if isinstance(value, str) else repr(value)}" for key, value in arguments.items()
+        f"{key}={_json(value) if isinstance(value, str | dict | list) else repr(value)}"
+        for key, value in arguments.items()
     )

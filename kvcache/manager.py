@@ -107,6 +107,11 @@ class KVCacheManager:
             kept += 1
         return kept
 
+    def spare_slots(self) -> int:
+        """How many states guesses may keep. They leave half of the slots to checkpoints."""
+        pools = (group.pool for group in self.slot_groups.values())
+        return min((max(pool.available - pool.size // 2, 0) for pool in pools), default=UNLIMITED)
+
     def until_checkpoint(self, sequence: CachedSequence) -> int:
         """How many more tokens bring a sequence to its next regular checkpoint."""
         if not (self.slot_groups and self.prefix_cache):

@@ -1,6 +1,6 @@
 """Splits a reply of gpt-oss, which is a series of messages: a header, `<|message|>`, a body, and perhaps `<|end|>`.
 
-The channel `analysis` is reasoning. A message that is addressed to a function is a call, and the reply's last. Any
+The channel `analysis` is reasoning. A message that is addressed to anyone is a call, and the reply's last. Any
 other is part of the answer.
 """
 
@@ -31,7 +31,8 @@ class ChannelSplitter:
 
     @property
     def is_at_calls(self) -> bool:
-        return self.section == "calls"
+        """In one, or in a header, which may begin one."""
+        return self.section in ("calls", "start")
 
     def push(self, text: str) -> list[Piece]:
         self._held += text

@@ -132,7 +132,9 @@ _CONTENT_TYPES = ("", " json", f" {CONSTRAIN}json", f"{CONSTRAIN}json")
 FINAL_HEADERS = tuple(f"{CHANNEL}final{kind}{MESSAGE}" for kind in _CONTENT_TYPES)
 # The recipient comes before the channel or after it.
 _ADDRESSED = tuple(channel + kind + MESSAGE for channel in ("", f"{CHANNEL}commentary") for kind in _CONTENT_TYPES)
-_GPT_OSS = CallFormat(marker="to=functions.", neck=_ADDRESSED[0], other_necks=_ADDRESSED[1:], endings=("<|call|>",))
+_GPT_OSS = CallFormat(
+    marker="to=", head="functions.", neck=_ADDRESSED[0], other_necks=_ADDRESSED[1:], endings=("<|call|>",)
+)
 _CALL_FORMATS = (
     ((CHANNEL, "<|call|>", "functions."), _GPT_OSS),
     ((_LFM2.marker,), _LFM2),

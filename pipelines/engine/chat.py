@@ -113,7 +113,7 @@ class ChatFormat:
         if "message.thinking" in self._source:
             messages = conversation.with_thinking(messages)
         if self._has_channels:
-            messages = conversation.with_one_call_a_message(messages)
+            messages = conversation.with_one_call_a_message(conversation.with_one_system_message(messages))
         if offer.shown and not self._shows_tools:
             messages = conversation.with_tools_as_text(messages, offer.allowed)
         if any("tool_call_id" in message for message in messages) and "tool" not in self._source:

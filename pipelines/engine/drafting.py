@@ -55,8 +55,9 @@ class Drafter:
             for job in jobs:
                 self._look_up(job)
         rows = sum(1 + len(_context(job).draft) for job in jobs)
-        open_jobs = [job for job in jobs if not _context(job).draft and _single(job).longest_guess]
-        steps = min([_LONGEST_GUESS, *(_single(job).longest_guess for job in open_jobs)])
+        limits = {job: min(_single(job).longest_guess, job.room_for_guesses()) for job in jobs}
+        open_jobs = [job for job in jobs if not _context(job).draft and limits[job]]
+        steps = min([_LONGEST_GUESS, self._draft.most_steps(len(jobs)), *(limits[job] for job in open_jobs)])
         by_context = {_context(job): job for job in open_jobs if job.reserve([1 + steps])}
         contexts = self._draft.prepare(list(by_context), steps) if by_context else []
         if contexts:
@@ -65,9 +66,9 @@ class Drafter:
             self._draft.finish()
             self._offer(chains, rows, price)
 
-    def review(self, job: Job, held: int) -> None:
-        """The guesses after the first wrong one say nothing."""
-        for number, chance in enumerate(self._checking.pop(job, [])[: held + 1]):
+    def review(self, job: Job, checked: int, held: int) -> None:
+        """The guesses after the first wrong one say nothing, and nor do any that were dropped."""
+        for number, chance in enumerate(self._checking.pop(job, [])[: min(held + 1, checked)]):
             self._odds.note(chance, held=number < held)
 
     def note_pass(self, rows: int, seconds: float) -> None:

@@ -165,7 +165,7 @@ class Engine:
             self.guessed_tokens += guessed
             self.accepted_tokens += gained - 1
             if self._drafter:
-                self._drafter.review(job, gained - 1)
+                self._drafter.review(job, guessed, gained - 1)
         if gained and job.reports_scores:
             self.model.record_scores(job.decoding.contexts[0], head, row, gained)
         if guessed:

@@ -111,20 +111,27 @@ class Job:
                 return False
         return True
 
+    def room_for_guesses(self) -> int:
+        """Each takes a copy of any recurrent state. A checkpoint must not follow a wrong one, so they stop short."""
+        context = self.decoding.contexts[0]
+        before_checkpoint = self._cache.until_checkpoint(context.held) - context.pending - 1
+        return max(min(self._cache.spare_slots(), before_checkpoint), 0)
+
     def keep_states(self, feed: Feed) -> Feed:
         """Just before a pass, plans where it copies recurrent state. Guesses that could not be undone are dropped."""
         cache, context = self._cache, self.decoding.contexts[0]
         if not cache.slot_groups:
             return feed
         if context.draft and feed.complete:
-            # A checkpoint must not come to follow a wrong guess, so guesses stop short of it.
-            most = min(len(context.draft), cache.until_checkpoint(context.held) - context.pending - 1)
-            known = len(context.tokens)
-            del context.draft[cache.keep_states(context.held, range(known, known + most)) :]
+            del context.draft[self.room_for_guesses() :]
+            cache.keep_states(context.held, range(len(context.tokens), len(context.tokens) + len(context.draft)))
             feed = Feed([context.pending + len(context.draft)], feed.cost, complete=True)
         if not context.draft and feed.counts[0]:
             # The same prompt again must run its last token, so its checkpoint lies before that.
-            wanted = context.prompt_length - 1, context.prompt_length - _OPENING_TOKENS
+            wanted = context.prompt_length - 1, max(context.prompt_length - _OPENING_TOKENS, 0)
+            if context.generated and cache.until_checkpoint(context.held) <= feed.counts[0]:
+                for length in wanted:  # Using them keeps a long reply's checkpoints from pushing them out.
+                    cache.release(cache.claim(context.tokens[:length]))
             cache.plan_checkpoints(context.held, feed.counts[0], wanted)
         return feed
 

@@ -70,7 +70,7 @@ def _calls(rules: Rules, calls: CallFormat, tools: tuple[Tool, ...], *, parallel
     if calls.marker:
         # A model may have spelled the marker out before the grammar took over.
         opening = either(dict.fromkeys(spell(each) for each in calls.openings for spell in (rules.spelled, text)))
-        opening = f"({opening} {regex(GAP) if calls.head else ''}){'?' if calls.bare else ''}"
+        opening = f"({opening} {regex(GAP) if calls.head or calls.first else ''}){'?' if calls.bare else ''}"
     more = f"({rules.spelled(calls.separator)} {call})*" if parallel and calls.separator else ""
     return f"{opening} {rules.spelled(calls.first)} {call} {more} {rules.spelled(calls.last)}"
 

@@ -8,6 +8,7 @@ import numpy as np
 
 from architectures.strategies.base import ModelInputs
 from architectures.strategies.paged.batcher import RaggedBatcher
+from kvcache.groups import UNLIMITED
 from kvcache.manager import CachedSequence
 from kvcache.params import PREFILL_CHUNK
 from pipelines.bundle.drafts import is_copy
@@ -28,6 +29,10 @@ class Draft(ABC):
         self.model = model
         self.share = bundle.weight_bytes / model.bundle.weight_bytes
         """The size of its weights, over the model's."""
+
+    def most_steps(self, sequences: int) -> int:
+        """The passes that it has room for, for so many sequences at once."""
+        return UNLIMITED
 
     @abstractmethod
     def reset(self) -> None:
@@ -108,6 +113,11 @@ class ModelDraft(Draft):
         longest = (not self._own.long_context and config.short_positions) or config.max_positions
         self._own.configure(min(self.model.max_length, longest), self.model.max_batch_size)
         self._held, self._known = {}, {}
+
+    def most_steps(self, sequences: int) -> int:
+        """With recurrent state, each takes a slot."""
+        groups = self._own.cache.slot_groups.values()
+        return min((max(group.pool.size // sequences, 1) for group in groups), default=UNLIMITED)
 
     def prepare(self, contexts: Sequence[TextContext], steps: int) -> list[TextContext]:
         cache = self._own.cache

@@ -10,7 +10,7 @@ import pipelines
 from benchmarks.converter import convert
 from benchmarks.hub import checkpoint_folder
 from benchmarks.workloads import PROSE
-from tests.support import GRANITE, PYTHIA, our_warnings, reference
+from tests.support import GRANITE, GRANITE_MOE, PYTHIA, our_warnings, reference
 from tests.support.checkpoints import VARIANTS, edit_json, in_mxfp4, random_ids, sentencepiece_model, tiny
 from tests.support.packages import llama_cpp_tree
 from tests.support.reference import assert_close, echoed
@@ -65,7 +65,7 @@ def test_tiny(converted, family, caplog):
     assert [message for message in our_warnings(caplog) if "long RoPE" not in message] == []
 
 
-@pytest.mark.parametrize(("name", "kind"), [(GRANITE, "bf16"), (PYTHIA, "f16")])
+@pytest.mark.parametrize(("name", "kind"), [(GRANITE, "bf16"), (GRANITE_MOE, "bf16"), (PYTHIA, "f16")])
 def test_real(tmp_path, name, kind):
     convert(llama_cpp_tree(), {checkpoint_folder(name): tmp_path / "model.gguf"}, kind)
     file, original = (pipelines.load(each, draft="none") for each in (tmp_path / "model.gguf", name))

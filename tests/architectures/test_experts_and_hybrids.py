@@ -90,8 +90,9 @@ def test_same_bits_in_any_chunks_and_after_a_rewind(checkpoint, family):
         assert np.array_equal(sequence.forward(IDS[start : start + 1], start=start).logits[0], whole[start])
 
 
-@pytest.mark.parametrize("family", ["granite-mamba", pytest.param("gpt_oss", marks=extra_compile)])
-def test_quantized_alone_and_as_a_draft(checkpoint, family, monkeypatch):
+@extra_compile
+@pytest.mark.parametrize("family", ["granite-mamba", "qwen3_moe"])
+def test_same_bits_with_a_quantized_draft(checkpoint, family, monkeypatch):
     monkeypatch.setattr(PassCosts, "note_model", lambda *_: None)  # By the clock, no draft would pay.
     prompts, plain = [IDS[:490], IDS[:9]], pipelines.load(checkpoint(family))
     drafted = pipelines.load(checkpoint(family), draft="q8_0")
@@ -102,7 +103,7 @@ def test_quantized_alone_and_as_a_draft(checkpoint, family, monkeypatch):
 
 
 @slow
-@pytest.mark.parametrize("family", ["granite-mamba", "qwen3_5_text", "lfm2", "qwen3_moe"])
+@pytest.mark.parametrize("family", ["granite-mamba", "qwen3_5_text", "lfm2", "qwen3_moe", "gemma4-experts"])
 def test_quantized(checkpoint, family):
     exact, rounded = (
         echoed(pipelines.load(checkpoint(family), quantization_encoding=each), IDS) for each in ("auto", "q8_0")

@@ -48,6 +48,12 @@ def test_a_turn_that_spells_the_last_reply_differently_repeats_little(tokenizer)
     assert hybrid.ask(question + words(50, 1))[1] == 12 + 50
 
 
+def test_a_long_reply_does_not_push_its_prompt_out(tokenizer):
+    hybrid, question = Hybrid(tokenizer, ("window", "recurrent"), slots=4), words(100, 0)
+    hybrid.ask([*question, 3, 3], new=1600)
+    assert hybrid.ask(question + words(50, 1))[1] == 14 + 50
+
+
 @pytest.mark.parametrize("shared", [1, 511, 512, 513, 1023, 1500, 1990, 2047, 2300])
 def test_a_prompt_that_parts_midway_repeats_at_most_512(tokenizer, shared):
     """Within the reply too. A third prompt that parts at the same place repeats nothing."""

@@ -135,19 +135,20 @@ def test_a_perfect_draft_is_never_wrong(tokenizer, kind, style):
     assert engine.accepted_tokens == engine.guessed_tokens > 70
 
 
+@pytest.mark.parametrize("slots", [8, 30])
 @pytest.mark.parametrize("kind", ["copy", "smaller"])
-def test_a_wrong_guess_costs_a_hybrid_nothing_but_its_row(tokenizer, kind):
+def test_a_wrong_guess_costs_a_hybrid_nothing_but_its_row(tokenizer, kind, slots):
     """Also where the reply passes a checkpoint."""
     body, asked = ("full", "recurrent"), request([3] * 480, 100, temperature=1.0, seed="1")
-    model = StandIn(tokenizer, 64, body=body, slots=30)
-    draft, own = (Copy(model, 0.3, 0.01), None) if kind == "copy" else smaller(model, body, 0.3, slots=30)
+    model = StandIn(tokenizer, 64, body=body, slots=slots)
+    draft, own = (Copy(model, 0.3, 0.01), None) if kind == "copy" else smaller(model, body, 0.3, slots=slots // 2)
     engine, fed, extend = Engine(model, draft), [], model.extend
     model.extend = lambda inputs, rows: fed.append(len(inputs.chunks[0])) or extend(inputs, rows)
     tokens = drive(engine, [(0, asked)])[asked].token_ids
     assert tokens == drive(Engine(StandIn(tokenizer, 64, body=body)), [(0, asked)])[asked].token_ids
     assert engine.guessed_tokens > engine.accepted_tokens > 30
     assert sum(fed) == 579 + engine.guessed_tokens - engine.accepted_tokens
-    assert model.cache.claim(asked.tokens + tokens[:60]).length == 512
+    assert [model.cache.claim((asked.tokens + tokens)[:end]).length for end in (470, 540)] == [464, 512]
     assert own is None or max(own.passes[1:]) <= 2
 
 

@@ -197,7 +197,7 @@ ANALYSIS = "<|channel|>analysis<|message|>Hm.<|end|><|start|>assistant"
 @pytest.mark.parametrize("as_tokens", [True, False])
 def test_channels(load, say, as_tokens):
     model, final = load(GPT_OSS, as_tokens), f'{ANALYSIS}<|channel|>final<|message|>{{"n": 4}}'
-    for options in ({}, {"tools": WEATHER}, {"json_schema": record(n=DIGIT)}):
+    for options in ({}, {"tools": WEATHER}, {"json_schema": record(n=DIGIT)}, {"stop": ["assistant", "final"]}):
         reply = say(model, final, **options)
         assert (reply.reasoning_content, reply.text, reply.finish_reason) == ("Hm.", '{"n": 4}', "stop")
     for header in (
@@ -207,7 +207,8 @@ def test_channels(load, say, as_tokens):
         for choice in ("auto", "required"):
             reply = say(model, f'{ANALYSIS}{header}<|message|>{{"city": "Köln"}}', tools=WEATHER, tool_choice=choice)
             assert (reply.reasoning_content, reply.text, called(reply)) == ("Hm.", "", [("weather", {"city": "Köln"})])
-    assert called(say(model, " to=functions.invented<|message|>{}", tools=WEATHER[1:])) == [("time", {})]
+    for recipient in ("functions.invented", "browser.search"):
+        assert called(say(model, f" to={recipient}<|message|>{{}}", tools=WEATHER[1:])) == [("time", {})]
     begun = [HISTORY[0], {"role": "assistant", "content": "It is"}]
     assert say(model, " so.", begun, continue_final_message=True).text == " so."
 
@@ -227,6 +228,10 @@ def test_channels_show_the_whole_history_and_take_every_effort(load):
         ),
         "assistant",
     ]
+    prompt = prompt_of(load(GPT_OSS, False), [HISTORY[0], turn, results[0]], tools=WEATHER)
+    assert "functions.time to=assistant" in prompt
+    told = [{"role": "system", "content": "One."}, HISTORY[0], {"role": "system", "content": "Two."}]
+    assert "One.\n\nTwo." in prompt_of(load(GPT_OSS, False), told)
     assert prompt_of(load(GPT_OSS, False), "Hi", reasoning_effort="none").endswith(ANALYSIS.replace("Hm.", ""))
 
 
@@ -234,7 +239,9 @@ def test_channels_show_the_whole_history_and_take_every_effort(load):
 def test_calls_in_pythons_notation(load, say, name):
     text = """<|tool_call_start|>[weather(city='L\\'Aquila'), time(), weather(city="a\\nb")]<|tool_call_end|>"""
     expected = [("weather", {"city": "L'Aquila"}), ("time", {}), ("weather", {"city": "a\nb"})]
-    assert called(say(load(name), text, tools=WEATHER)) == expected
+    for spelled in (text, text.replace("[", "\n[")):
+        reply = say(load(name), spelled, tools=WEATHER)
+        assert (reply.text, called(reply)) == ("", expected)
     assert "<|tool_call_start|>[weather()]<|tool_call_end|>" in prompt_of(load(name, False), HISTORY, tools=WEATHER)
 
 
