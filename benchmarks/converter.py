@@ -41,7 +41,7 @@ def _convert_here(tree: str, kind: str, joins: str, *paths: str) -> None:
     ModelBase.load_hparams = staticmethod(config_as_published)
     TextModel.get_vocab_base_pre = tokenizer_name
     if joins == "False":
-        Qwen3_5TextModel._SHARED_INPUT_MERGES = ()
+        Qwen3_5TextModel._SHARED_INPUT_MERGES = ()  # noqa: SLF001
     for folder, file in zip(paths[::2], paths[1::2], strict=True):
         sys.argv = ["convert", folder, "--outfile", file, "--outtype", kind]
         config = json.loads(Path(folder, "config.json").read_bytes())

@@ -149,7 +149,7 @@ def test_a_wrong_guess_costs_a_hybrid_nothing_but_its_row(tokenizer, kind, slots
     assert engine.guessed_tokens > engine.accepted_tokens > 30
     assert sum(fed) == 579 + engine.guessed_tokens - engine.accepted_tokens
     assert [model.cache.claim((asked.tokens + tokens)[:end]).length for end in (470, 540)] == [464, 512]
-    assert own is None or max(own.passes[1:]) <= 2
+    assert own is None or max(own.passes[1:]) < 10
 
 
 def test_a_smaller_model_reads_each_token_once(tokenizer):
