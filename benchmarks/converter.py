@@ -16,7 +16,7 @@ def convert(tree: Path, files: Mapping[Path, Path], kind: str = "f32", *, joins:
     Unless it `joins` them, a delta net's projections stay apart, as ik_llama.cpp needs them.
     """
     paths = [path for pair in files.items() for path in pair]
-    command = [sys.executable, "-P", __file__, tree, kind, str(joins), *paths]
+    command: list[str | Path] = [sys.executable, "-P", __file__, tree, kind, str(joins), *paths]
     done = subprocess.run(command, capture_output=True, text=True)
     if done.returncode:
         raise RuntimeError(f"the converter failed:\n{done.stderr[-2000:]}")

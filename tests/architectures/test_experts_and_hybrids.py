@@ -23,15 +23,8 @@ from tests.support.reference import assert_close, assert_decoder_matches, echoed
 slow, extra_compile = pytest.mark.slow, pytest.mark.extra_compile
 IDS = random_ids(600)
 """Past every window, a chunk of a prefill and a checkpoint."""
-HYBRIDS = [
-    "granite-mamba",
-    "qwen3_5_moe_text",
-    *(pytest.param(each, marks=extra_compile) for each in ("lfm2", "qwen3_5_text")),
-]
-EXPERTS = [
-    "gpt_oss",
-    *(pytest.param(each, marks=extra_compile) for each in ("qwen3_moe", "granitemoe", "gemma4-experts")),
-]
+OTHERS = ["qwen3_moe", "gpt_oss", "granitemoe", "gemma4-experts", "lfm2", "qwen3_5_text", "qwen3_5_moe_text"]
+FAMILIES = ["granite-mamba", *(pytest.param(each, marks=extra_compile) for each in OTHERS)]
 SCORED = {"max_new_tokens": 50, "logprobs": 2, "ignore_eos": True}
 
 
@@ -44,13 +37,13 @@ def scores(replies):
     return [(reply.token_ids, reply.logprobs) for reply in replies]
 
 
-@pytest.mark.parametrize("family", HYBRIDS + EXPERTS)
+@pytest.mark.parametrize("family", FAMILIES)
 def test_family(checkpoint, family, caplog):
     assert_decoder_matches(pipelines.load(checkpoint(family)), checkpoint(family), IDS)
     assert our_warnings(caplog) == []
 
 
-@pytest.mark.parametrize("family", HYBRIDS + EXPERTS)
+@pytest.mark.parametrize("family", FAMILIES)
 def test_same_bits_batched_cached_preempted_and_guessed(checkpoint, family, tmp_path, monkeypatch):
     prompts = [IDS, IDS[:70], IDS[5:6], IDS[:490] + IDS[:9], IDS[:3] * 9]
     plain = pipelines.load(checkpoint(family), threads=1, prefix_cache=False, max_num_steps=1)
@@ -78,7 +71,7 @@ def test_same_bits_batched_cached_preempted_and_guessed(checkpoint, family, tmp_
     assert statistics.preemptions and statistics.guessed_tokens > statistics.accepted_tokens > 100
 
 
-@pytest.mark.parametrize("family", HYBRIDS + EXPERTS)
+@pytest.mark.parametrize("family", FAMILIES)
 def test_same_bits_in_any_chunks_and_after_a_rewind(checkpoint, family):
     whole = pipelines.load(checkpoint(family), prefix_cache=False).sequence().forward(IDS, all_logits=True).logits
     sequence, start = pipelines.load(checkpoint(family)).sequence(), 0
@@ -174,6 +167,7 @@ def test_other_settings(tmp_path, family, settings):
     assert_decoder_matches(pipelines.load(tiny(tmp_path, family, **settings)), tmp_path, IDS)
 
 
+@extra_compile
 def test_mxfp4_experts_stay_at_their_size_and_have_the_values_that_transformers_gives_them(checkpoint, tmp_path):
     published = in_mxfp4(checkpoint("gpt_oss"), tmp_path / "published")
 
@@ -189,6 +183,7 @@ def test_mxfp4_experts_stay_at_their_size_and_have_the_values_that_transformers_
     assert packed == sum(tensor.nbytes for name, tensor in stored.items() if name.endswith(("_blocks", "_scales")))
 
 
+@extra_compile
 def test_fused_experts_in_a_multimodal_checkpoint(tmp_path, caplog):
     """As Qwen3.5 is published; `save_pretrained` would write each expert apart."""
     vision = {"hidden_size": 16, "intermediate_size": 16, "depth": 1, "num_heads": 2, "out_hidden_size": 72}
@@ -218,7 +213,7 @@ def test_packing_holds_one_expert_at_a_time(tmp_path):
 @pytest.mark.parametrize(
     ("family", "ending"),
     [
-        ("gpt_oss", "experts.gate_up_proj_bias"),
+        pytest.param("gpt_oss", "experts.gate_up_proj_bias", marks=extra_compile),
         ("granite-mamba", "moe.input_linear.weight"),
         ("granite-mamba", "dt_bias"),
     ],
@@ -243,7 +238,7 @@ def test_beams_of_a_hybrid(checkpoint):
 
 
 def test_a_hybrids_chat_keeps_its_prefix(checkpoint):
-    loaded = pipelines.load(checkpoint("qwen3_5_moe_text"))
+    loaded = pipelines.load(checkpoint("granite-mamba"))
     messages = [{"role": "user", "content": "Tell me about the weather. " * 30}]
     first = loaded.generate(messages, max_new_tokens=20)
     messages += [{"role": "assistant", "content": "Rain."}, {"role": "user", "content": "And tomorrow?"}]

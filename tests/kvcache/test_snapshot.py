@@ -78,7 +78,7 @@ def test_damage_and_later_versions_are_refused(model, snapshot):
         snapshot.write_bytes(content)
         with pytest.raises(pipelines.PipelinesError, match=message):
             model.cache_load(snapshot)
-    with pytest.raises(pipelines.PipelinesError, match="version 4"):
+    with pytest.raises(pipelines.PipelinesError, match="version 5"):
         model.cache_load(snapshot.with_name("later"))
 
 
