@@ -158,7 +158,7 @@ def test_each_feature_shows_in_the_scores(checkpoint, tmp_path, family, without)
             "qwen3_moe",
             {"norm_topk_prob": False, "decoder_sparse_step": 2, "use_sliding_window": True, "sliding_window": 9},
         ),
-        ("lfm2", {"conv_bias": True, "conv_L_cache": 5, "block_auto_adjust_ff_dim": False, "full_attn_idxs": []}),
+        ("lfm2", {"conv_bias": True, "conv_L_cache": 5, "block_auto_adjust_ff_dim": False, "full_attn_idxs": [0]}),
         ("qwen3_5_text", {"linear_num_value_heads": 2, "linear_key_head_dim": 128, "linear_value_head_dim": 128}),
         ("granite-mamba-dense", {"mamba_d_conv": 2}),
     ],

@@ -72,7 +72,7 @@ def test_other_weights_of_the_same_shape_are_refused(tiny_llama, model, snapshot
 def test_damage_and_later_versions_are_refused(model, snapshot):
     whole = snapshot.read_bytes()
     with safe_open(snapshot, "numpy") as file:
-        save_file(load_file(snapshot), snapshot.with_name("later"), file.metadata() | {"version": "4"})
+        save_file(load_file(snapshot), snapshot.with_name("later"), file.metadata() | {"version": "5"})
     flipped = whole[:-5000] + bytes([whole[-5000] ^ 1]) + whole[-4999:]
     for content, message in ((whole[:-1], "truncated"), (flipped, "checksum"), (b"", "not a cache snapshot")):
         snapshot.write_bytes(content)
