@@ -13,12 +13,11 @@ from architectures.weights.stacks import stack_experts
 
 # Older releases of transformers saved constants among the weights. BERT's pooler serves only its heads,
 # and Qwen's `mtp` layers only guess ahead.
-_WITHOUT_EFFECT = re.compile(
+WITHOUT_EFFECT = re.compile(
     r"(position_ids|token_type_ids|inv_freq|\.(attn|attention)\.bias|\.masked_bias|coder\.version)$"
     r"|(^|\.)pooler\.|EncDecAttention\.relative_attention_bias|^mtp\."
 )
 _ADAPTER = re.compile(r"\.(lora_[AB]|lora_embedding_[AB]|base_layer|ia3_l)\b")
-ADAPTER_REMEDY = "adapters are not supported, so merge it into its base model with peft's merge_and_unload()"
 
 
 @dataclass(frozen=True)
@@ -33,7 +32,10 @@ class Match:
 def match_tensors(architecture: Architecture[Any], config: ModelConfig, stored: Mapping[str, Stored]) -> Match:
     """As in transformers, a tied tensor that is missing shares the others' values, and one that differs is untied."""
     if adapted := next(filter(_ADAPTER.search, stored), None):
-        raise CheckpointError(f"the tensor {adapted} belongs to a peft adapter; {ADAPTER_REMEDY}")
+        raise CheckpointError(
+            f"the tensor {adapted} belongs to a peft adapter; save that apart with peft's save_pretrained(), "
+            "or merge it with merge_and_unload()"
+        )
     stored = stack_experts(stored, interleaved=architecture.interleaves_experts)
     spellings = architecture.names(stored)
     apart = _sources(architecture, config) - set(architecture.ties[:1])
@@ -44,7 +46,7 @@ def match_tensors(architecture: Architecture[Any], config: ModelConfig, stored: 
         if differing := tuple(name for name in copies if not stored[spellings[name]].equals(stored[shared])):
             config = architecture.untie(config, differing)
     used = {spellings.get(name) for name in (*_sources(architecture, config), *tied, *architecture.spare(config))}
-    unused = [name for name in stored if name not in used and not _WITHOUT_EFFECT.search(name)]
+    unused = [name for name in stored if name not in used and not WITHOUT_EFFECT.search(name)]
     return Match(config, {name: stored[spelling] for name, spelling in spellings.items()}, sorted(unused))
 
 

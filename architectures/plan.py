@@ -13,6 +13,7 @@ from architectures.config import ModelConfig
 from architectures.family import Architecture
 from architectures.layers.body import Body
 from architectures.layers.layout import lay_out_cache
+from architectures.layers.specs import Recurrent
 from architectures.registry import ARCHITECTURES
 from architectures.strategies.base import Input, Strategy
 from architectures.weights.specs import HOST_PREFIX, TensorInfo
@@ -45,6 +46,11 @@ class GraphPlan:
             "seq2seq": ("encode", "decode", "head"),
             "encoder": ("encode",),
         }[self.architecture.kind]
+
+    @property
+    def has_tiled_heads(self) -> bool:
+        """Whether recurrent layers keep a GGUF file's order of heads, which is not the checkpoint's."""
+        return any(isinstance(layer, Recurrent) and layer.tiled for layer in self.body.layers.values())
 
     def traits(self) -> dict[str, Any]:
         """The values that shape the graphs. Checkpoints that agree on them share a compiled file."""

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
 
-from benchmarks import drafts, limits, ours, peers
+from benchmarks import adapters, drafts, limits, ours, peers
 from benchmarks.llama_bench import at_best_settings
 from benchmarks.workloads import CLIENTS, DECODE, DEPTH, LENGTHS, LONG_DEPTH, MODERNBERT, QUESTIONS, Measure
 
@@ -178,6 +178,20 @@ _DRAFT_ROWS = {
 }
 
 
+def _adapted(work: str, size: str, sequences: int, **lengths: int) -> Row:
+    batch = partial(adapters.batch, size, sequences, **lengths)
+    goal = Goal(0.8, {"The base": partial(batch, adapted=False)})
+    return Row(f"Four adapters, {size}, {work}", partial(batch, adapted=True), [goal])
+
+
+_ADAPTER_ROWS = {
+    "adapters": _adapted("16 sequences decoding", "135M", 16),
+    "adapters-few": _adapted("4 sequences decoding", "135M", 4),
+    "adapters-360m": _adapted("4 sequences decoding", "360M", 4),
+    "adapters-prefill": _adapted("4 prompts of 128", "135M", 4, prompt=128, new=1),
+}
+
+
 def _long_rows(programs: Programs) -> dict[str, Row]:
     prefill = Goal(1.2, _llama_benches(programs, "135M", "F16", prompt=LONG_DEPTH))
     decode = Goal(1.3, _llama_benches(programs, "135M", "F16", new=DECODE, depth=LONG_DEPTH))
@@ -198,4 +212,4 @@ def all_rows(forks: Mapping[str, Path]) -> dict[str, Row]:
     rows["decode-360m"] = Row("Decode, 360M F16", partial(ours.decode, "360M", "F16"), [medium])
     deep = Goal(1.5, _llama_benches(programs, "135M", "F16", new=DECODE, depth=DEPTH))
     rows["depth"] = Row("Decode at depth 2,048", partial(ours.decode, kind="F16", depth=DEPTH), [deep])
-    return rows | _OTHER_ROWS | _DRAFT_ROWS | _long_rows(programs)
+    return rows | _OTHER_ROWS | _DRAFT_ROWS | _ADAPTER_ROWS | _long_rows(programs)

@@ -9,7 +9,7 @@ import numpy as np
 from kvcache.groups import FREED, UNLIMITED, Group, PageGroup, Table
 from kvcache.memory import lazy_zeros
 from kvcache.params import CHECKPOINT_INTERVAL, PAGE_SIZE, TOP_SCORES, Capacity, KVCacheParams, PageSpec, pages_for
-from kvcache.prefix import chain, page_tokens, root_key
+from kvcache.prefix import AnyAdapter, chain, page_tokens, root_key
 from kvcache.slots import SlotGroup
 
 SCORE = np.dtype(
@@ -29,6 +29,7 @@ class CachedSequence:
     """The prefix key of each page up to the first that is not yet filed whole."""
     tables: list[Table]
     """Its pages or its slot in each group."""
+    adapter: AnyAdapter | None
     parts_at: int = 0
     """Where it parted from the cached pages when it was claimed."""
     checkpoints: list[int] = field(default_factory=list)
@@ -56,10 +57,14 @@ class KVCacheManager:
         self._windowed = [group for group in self.groups if isinstance(group, PageGroup) and group.spec.window]
         self.slot_groups = {number: group for number, group in enumerate(self.groups) if isinstance(group, SlotGroup)}
 
+    @property
+    def page_groups(self) -> list[PageGroup]:
+        return [group for group in self.groups if isinstance(group, PageGroup)]
+
     def without_slots(self) -> "KVCacheManager":
         """A manager of the same pages, for a caller that brings the recurrent state separately."""
         view = copy.copy(self)
-        view.groups = [group for group in self.groups if isinstance(group, PageGroup)]
+        view.groups = [*self.page_groups]
         view.slot_groups = {}
         return view
 
@@ -69,21 +74,23 @@ class KVCacheManager:
         others = [group.longest(sequences) for group in self.groups[1:]]
         return min([primary_pages // sequences * PAGE_SIZE, *others])
 
-    def claim(self, tokens: Sequence[int] = (), salt: Sequence[int] = ()) -> CachedSequence:
+    def claim(
+        self, tokens: Sequence[int] = (), salt: Sequence[int] = (), adapter: AnyAdapter | None = None
+    ) -> CachedSequence:
         """A sequence that starts with as many of these tokens as every group can go on from."""
-        return self._claim(tokens, root_key(salt))
+        return self._claim(tokens, root_key(salt, adapter), adapter)
 
-    def claim_to_restore(self, tokens: Sequence[int]) -> CachedSequence:
+    def claim_to_restore(self, tokens: Sequence[int], adapter: AnyAdapter | None = None) -> CachedSequence:
         """As `claim`, for a caller that brings the state of the tokens that follow, and so needs no window before."""
-        sequence = self.claim(tokens)
-        keys, pages, length = self._match(tokens, root_key())
+        sequence = self.claim(tokens, adapter=adapter)
+        keys, pages, length = self._match(tokens, sequence.keys[0])
         whole_pages = length // PAGE_SIZE
         length = whole_pages * PAGE_SIZE
         if length <= sequence.length:
             return sequence
         self.release(sequence)
         tables = [self.primary.fork(pages, length), *([FREED] * whole_pages for _ in self.groups[1:])]
-        return CachedSequence(list(tokens[:length]), keys, tables)
+        return CachedSequence(list(tokens[:length]), keys, tables, adapter)
 
     def reserve(self, sequence: CachedSequence, count: int) -> bool:
         """Makes room to write this many more tokens, or changes nothing and returns False."""
@@ -171,7 +178,7 @@ class KVCacheManager:
     def fork(self, sequence: CachedSequence) -> CachedSequence:
         holdings = zip(self.groups, sequence.tables, strict=True)
         tables = [group.fork(table, sequence.length) for group, table in holdings]
-        return CachedSequence(list(sequence.tokens), list(sequence.keys), tables)
+        return CachedSequence(list(sequence.tokens), list(sequence.keys), tables, sequence.adapter)
 
     def rewind(self, sequence: CachedSequence, target: int) -> int:
         """Cuts a sequence to at most `target` tokens. Returns the length reached; the caller computes the rest again.
@@ -230,7 +237,7 @@ class KVCacheManager:
             keys.append(chain(keys[-1], wanted))
         return keys, pages, length
 
-    def _claim(self, tokens: Sequence[int], root: bytes) -> CachedSequence:
+    def _claim(self, tokens: Sequence[int], root: bytes, adapter: AnyAdapter | None) -> CachedSequence:
         keys, pages, length = self._match(tokens, root)
         matched = length
         # A length that suits one group may be one that another has lost, so ask them until all agree.
@@ -240,10 +247,10 @@ class KVCacheManager:
 
         found = list(tokens[:length])
         tables = [self.primary.fork(pages, length), *(group.claim(keys, found) for group in others)]
-        return CachedSequence(found, keys[: length // PAGE_SIZE + 1], tables, parts_at=matched)
+        return CachedSequence(found, keys[: length // PAGE_SIZE + 1], tables, adapter, parts_at=matched)
 
     def _claim_again(self, sequence: CachedSequence, target: int) -> None:
-        found = self._claim(sequence.tokens[:target], sequence.keys[0])
+        found = self._claim(sequence.tokens[:target], sequence.keys[0], sequence.adapter)
         self._truncate(sequence, 0)
         sequence.tokens = found.tokens
         sequence.keys = found.keys

@@ -9,10 +9,19 @@ import bisect
 import hashlib
 from array import array
 from collections.abc import Iterator, Sequence
+from typing import Protocol
 
 from kvcache.params import PAGE_SIZE
 
 Tokens = tuple[int, ...]
+
+
+class AnyAdapter(Protocol):
+    """A change to the model's weights, under which the same tokens leave another state."""
+
+    key: bytes
+    address: int
+    """Where the kernels find it."""
 
 
 def chain(key: bytes, tokens: Sequence[int]) -> bytes:
@@ -20,9 +29,9 @@ def chain(key: bytes, tokens: Sequence[int]) -> bytes:
     return hashlib.blake2b(key + array("i", tokens).tobytes(), digest_size=16).digest()
 
 
-def root_key(salt: Sequence[int] = ()) -> bytes:
-    """The salt is whatever the state depends on beside the tokens, such as the source of an encoder-decoder."""
-    return chain(b"root", salt)
+def root_key(salt: Sequence[int] = (), adapter: AnyAdapter | None = None) -> bytes:
+    """The salt is whatever else the state depends on beside the tokens, such as the source of an encoder-decoder."""
+    return chain(adapter.key if adapter else b"root", salt)
 
 
 def page_tokens(tokens: Sequence[int], number: int) -> Tokens:

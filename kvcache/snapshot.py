@@ -11,7 +11,7 @@ from kvcache.errors import SnapshotError
 from kvcache.groups import PageGroup
 from kvcache.manager import SCORE, CachedSequence, KVCacheManager
 from kvcache.params import PAGE_SIZE, pages_for
-from kvcache.prefix import Tokens, chain, page_tokens, root_key
+from kvcache.prefix import AnyAdapter, Tokens, chain, page_tokens, root_key
 from kvcache.slots import SlotGroup
 from kvcache.snapshot_file import SCORE_FIELDS, Shape, Snapshot
 
@@ -28,10 +28,6 @@ class _Page:
     """In each group that has it. One with a window may have given it up."""
 
 
-def _page_groups(cache: KVCacheManager) -> list[PageGroup]:
-    return [group for group in cache.groups if isinstance(group, PageGroup)]
-
-
 def _slot_group(cache: KVCacheManager) -> SlotGroup | None:
     """No family has recurrent layers of two shapes."""
     assert len(cache.slot_groups) <= 1
@@ -39,7 +35,7 @@ def _slot_group(cache: KVCacheManager) -> SlotGroup | None:
 
 
 def shape_of(cache: KVCacheManager) -> Shape:
-    specs = [group.spec for group in _page_groups(cache) if group.spec.layers]
+    specs = [group.spec for group in cache.page_groups if group.spec.layers]
     if len({(spec.kv_heads, spec.head_dim) for spec in specs}) > 1:
         raise SnapshotError("a snapshot holds keys and values of one shape, but this model's layers differ")
     layers, first = sum(len(spec.layers) for spec in specs), specs[0] if specs else cache.primary.spec
@@ -47,10 +43,10 @@ def shape_of(cache: KVCacheManager) -> Shape:
     return Shape(layers, first.kv_heads, first.head_dim, cache.params.hidden_size, first.cache_type, state)
 
 
-def _pages(cache: KVCacheManager, limit: float) -> Iterator[_Page]:
+def _pages(cache: KVCacheManager, root: bytes, limit: float) -> Iterator[_Page]:
     """Depth first."""
-    row, groups = 0, _page_groups(cache)
-    stack = [(root_key(), 0, -1, tokens) for tokens, _ in cache.primary.index.children(root_key())]
+    row, groups = 0, cache.page_groups
+    stack = [(root, 0, -1, tokens) for tokens, _ in cache.primary.index.children(root)]
     while stack:
         key, depth, parent, tokens = stack.pop()
         tokens = tokens[: int(min(limit - depth, PAGE_SIZE))]
@@ -64,10 +60,17 @@ def _pages(cache: KVCacheManager, limit: float) -> Iterator[_Page]:
             stack += [(key, depth + PAGE_SIZE, row - 1, child) for child, _ in cache.primary.index.children(key)]
 
 
-def dump(cache: KVCacheManager, path: Path, fingerprint: str, max_position: int | None = None) -> int:
-    """Returns how many positions it wrote."""
+def dump(
+    cache: KVCacheManager,
+    path: Path,
+    fingerprint: str,
+    max_position: int | None = None,
+    *,
+    adapter: AnyAdapter | None = None,
+) -> int:
+    """Saves what was computed with this adapter, or with none. Returns how many positions it wrote."""
     shape = shape_of(cache)
-    pages = list(_pages(cache, math.inf if max_position is None else max_position))
+    pages = list(_pages(cache, root_key(adapter=adapter), math.inf if max_position is None else max_position))
     count = sum(len(page.tokens) for page in pages)
     kept = np.zeros((count, shape.layers), np.int32)
     for page in pages:
@@ -105,7 +108,13 @@ def dump(cache: KVCacheManager, path: Path, fingerprint: str, max_position: int 
 
 
 def load(
-    cache: KVCacheManager, path: Path, fingerprint: str, max_position: int | None = None, *, former: Sequence[str] = ()
+    cache: KVCacheManager,
+    path: Path,
+    fingerprint: str,
+    max_position: int | None = None,
+    *,
+    former: Sequence[str] = (),
+    adapter: AnyAdapter | None = None,
 ) -> tuple[int, int]:
     """Adds a snapshot to the prefix cache. Returns how many positions it added, and how many found no room.
 
@@ -114,18 +123,20 @@ def load(
     snapshot = Snapshot.read(path, shape_of(cache), [fingerprint, *former])
     if not snapshot.has(slice(None), cache.primary.spec.layers):
         raise SnapshotError(f"{path} is damaged: it lacks keys of a layer without a window")
-    added, dropped = _load_pages(cache.without_slots(), snapshot, max_position)
+    added, dropped = _load_pages(cache.without_slots(), snapshot, max_position, adapter)
     if slots := _slot_group(cache):
-        dropped = max(dropped, _load_checkpoints(slots, snapshot, max_position))
+        dropped = max(dropped, _load_checkpoints(slots, snapshot, max_position, adapter))
     return added, dropped
 
 
-def _load_pages(cache: KVCacheManager, snapshot: Snapshot, max_position: int | None) -> tuple[int, int]:
+def _load_pages(
+    cache: KVCacheManager, snapshot: Snapshot, max_position: int | None, adapter: AnyAdapter | None
+) -> tuple[int, int]:
     added = dropped = 0
     held = []  # Kept until the end, so that a late branch cannot push an early one out.
     try:
         for branch in _branches(snapshot.tensors["parents"].tolist(), max_position):
-            sequence = cache.claim_to_restore(snapshot.tensors["tokens"][branch].tolist())
+            sequence = cache.claim_to_restore(snapshot.tensors["tokens"][branch].tolist(), adapter)
             held.append(sequence)
             while sequence.length < len(branch):
                 part = branch[sequence.length : (sequence.length // PAGE_SIZE + 1) * PAGE_SIZE]
@@ -142,7 +153,9 @@ def _load_pages(cache: KVCacheManager, snapshot: Snapshot, max_position: int | N
     return added, dropped
 
 
-def _load_checkpoints(slots: SlotGroup, snapshot: Snapshot, max_position: int | None) -> int:
+def _load_checkpoints(
+    slots: SlotGroup, snapshot: Snapshot, max_position: int | None, adapter: AnyAdapter | None
+) -> int:
     """The earliest first. Returns how many positions lead only to checkpoints that found no room."""
     tensors, parents = snapshot.tensors, snapshot.tensors["parents"].tolist()
     paths = [_path_to(row, parents) for row in tensors["state_rows"].tolist()]
@@ -150,7 +163,7 @@ def _load_checkpoints(slots: SlotGroup, snapshot: Snapshot, max_position: int | 
     for path, state in sorted(zip(paths, tensors["states"], strict=True), key=lambda each: len(each[0])):
         if max_position is not None and len(path) > max_position:
             break
-        tokens, keys = tensors["tokens"][path].tolist(), [root_key()]
+        tokens, keys = tensors["tokens"][path].tolist(), [root_key(adapter=adapter)]
         for number in range(pages_for(len(tokens)) - 1):
             keys.append(chain(keys[-1], page_tokens(tokens, number)))
         table = slots.restore(keys, tokens, state)
@@ -180,7 +193,7 @@ def _fill(cache: KVCacheManager, sequence: CachedSequence, snapshot: Snapshot, p
     rows = slice(part[0], part[-1] + 1) if is_contiguous else part
     start = sequence.length
     within = slice(start % PAGE_SIZE, start % PAGE_SIZE + len(part))
-    for group, table in zip(_page_groups(cache), sequence.tables, strict=True):
+    for group, table in zip(cache.page_groups, sequence.tables, strict=True):
         layers = group.spec.layers
         if not snapshot.has(rows, layers):
             group.free(table, len(table) - 1)

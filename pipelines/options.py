@@ -67,6 +67,11 @@ class LoadOptions(Options):
         Switch(), "Ask the hub again, and rebuild the cached weights.", default=False, in_bundle=True
     )
     verify: bool = option(Switch(), "Check the weights against their checksum.", default=False, in_bundle=True)
+    adapter: PathLike | None = option(
+        Name("PATH"),
+        "A LoRA adapter as peft saves it: a folder or a hub id.",
+        only=["generate", "chat", "score", "embed", "classify", "pull"],
+    )
     chat_template: PathLike | None = option(File(), "A Jinja file to use in place of the model's chat template.")
     chat_template_kwargs: Mapping[str, Any] | None = option(
         Variables(), "A variable for the chat template, such as enable_thinking=false.", flags="--template-arg"

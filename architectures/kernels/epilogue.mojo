@@ -1,8 +1,9 @@
-"""Finishes a tile's sums while they are hot: bias, activation, scale, gate and residual."""
+"""Finishes a tile's sums while they are hot: adapters, bias, activation, scale, gate and residual."""
 
 from std.math import fma
 
 from .activations import CLAMPED_SWIGLU, IDENTITY, SOFT_CAP, activate, clamped_swiglu, soft_cap
+from .adapters import Shrunk
 from .common import FloatPtr, Floats, W, load_up_to, prefetch_for_write, prefetch_l2, store_up_to
 from .panels import HALF, PANEL, STRIPS
 from .routing import ChoicePtr
@@ -22,6 +23,7 @@ struct Epilogue(ImplicitlyCopyable):
     var stride: Int  # More than `outputs` where other matmuls fill the rest of each row
     # If set, each row is weighted and added to its token's row of the result, which has room for whole panels.
     var tokens: Optional[ChoicePtr]
+    var shrunk: Optional[Shrunk]  # If any row has an adapter for this matrix
 
     @always_inline
     def move_on(mut self, outputs: Int, bias: FloatPtr):
@@ -49,6 +51,8 @@ struct Epilogue(ImplicitlyCopyable):
         """`sums` are [rows, 2, W]."""
         var panel, part = divmod(UInt(strip), UInt(STRIPS))
         var column = Int(panel) * (HALF if self.gated else PANEL) + Int(part) * W
+        if self.shrunk:
+            self.shrunk.value().expand(sums, first_row, rows, strip)
         if self.tokens:
             self._add_to_tokens(sums, first_row, rows, column)
             return

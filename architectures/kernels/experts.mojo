@@ -268,6 +268,7 @@ struct ExpertsOp:
             outputs=result.dim_size(1),
             stride=result.dim_size(1),
             tokens=None,
+            shrunk=None,
         )
         var first = last
         first.bias = raw[DType.float32](up_bias.unsafe_ptr())

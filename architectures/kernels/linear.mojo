@@ -1,15 +1,37 @@
-"""The ops of a linear layer. An op has no optional inputs: those that are not used hold anything."""
+"""The ops of a linear layer. An op has no optional inputs: those that are not used hold anything.
+
+`runs` are the rows that have adapters, and `numbers` say which of an adapter's matrices these are.
+"""
 
 import extensibility
 from extensibility import InputTensor, OutputTensor
 
 from .activations import activation_named
-from .common import raw
+from .adapters import Adapters, Run, Shrunk, shrink
+from .common import Scratch, raw
 from .epilogue import Epilogue
 from .matmul import Matmul
 from .matmul_jobs import run_matmul
 from .norm import Norm, norm_named
 from .threads import ThreadPool
+
+
+@always_inline
+def _adapters(runs: InputTensor[dtype=DType.int64, rank=2, ...], matrix: Int32) -> Adapters:
+    var first = Pointer[Run, MutUntrackedOrigin](unsafe_from_address=Int(runs.unsafe_ptr()))
+    return Adapters(first, runs.dim_size(0), Int(matrix))
+
+
+@no_inline
+def _run_adapted[weight_type: StaticString](var matmul: Matmul[weight_type], adapters: Adapters, threads: ThreadPool):
+    var rank = adapters.largest_rank()
+    var scratch = Scratch(matmul.rows * rank * 4)
+    if rank:
+        var shrunk = Shrunk(adapters, scratch.start[DType.float32](), rank)
+        shrink(shrunk, matmul.x, matmul.inputs, matmul.norm, threads)
+        matmul.epilogue.shrunk = shrunk
+    run_matmul(matmul, threads)
+    _ = scratch^
 
 
 @always_inline
@@ -20,6 +42,7 @@ def _multiply[
     weights: InputTensor[dtype=DType.uint8, rank=2, ...],
     norm: Norm,
     epilogue: Epilogue,
+    adapters: Adapters,
     threads: ThreadPool,
 ):
     var matmul = Matmul[weight_type](
@@ -32,7 +55,10 @@ def _multiply[
         weights.dim_size(0),
         weights.dim_size(1),
     )
-    run_matmul(matmul, threads)
+    if adapters.count:
+        _run_adapted(matmul, adapters, threads)
+    else:
+        run_matmul(matmul, threads)
 
 
 @extensibility.register("pipelines_linear")
@@ -54,6 +80,8 @@ struct LinearOp:
         norm_weights: InputTensor[dtype=DType.float32, rank=2, ...],
         bias: InputTensor[dtype=DType.float32, rank=2, ...],
         residual: InputTensor[dtype=DType.float32, rank=2, ...],
+        runs: InputTensor[dtype=DType.int64, rank=2, ...],
+        numbers: InputTensor[dtype=DType.int32, rank=1, ...],
         threads: InputTensor[dtype=DType.int64, rank=1, ...],
     ):
         var epilogue = Epilogue(
@@ -68,9 +96,10 @@ struct LinearOp:
             outputs=result.dim_size(1),
             stride=result.dim_size(1),
             tokens=None,
+            shrunk=None,
         )
         var normalize = Norm(norm_named[norm](), raw[DType.float32](norm_weights.unsafe_ptr()), eps)
-        _multiply[weight_type](x, weights, normalize, epilogue, ThreadPool(threads))
+        _multiply[weight_type](x, weights, normalize, epilogue, _adapters(runs, numbers[0]), ThreadPool(threads))
 
 
 @extensibility.register("pipelines_joined_linear")
@@ -99,6 +128,8 @@ struct JoinedLinearOp:
         bias1: InputTensor[dtype=DType.float32, rank=2, ...],
         bias2: InputTensor[dtype=DType.float32, rank=2, ...],
         norm_weights: InputTensor[dtype=DType.float32, rank=2, ...],
+        runs: InputTensor[dtype=DType.int64, rank=2, ...],
+        numbers: InputTensor[dtype=DType.int32, rank=1, ...],
         threads: InputTensor[dtype=DType.int64, rank=1, ...],
     ):
         var pool = ThreadPool(threads)
@@ -115,10 +146,11 @@ struct JoinedLinearOp:
             outputs=outputs0,
             stride=result.dim_size(1),
             tokens=None,
+            shrunk=None,
         )
-        _multiply[type0](x, weights0, normalize, epilogue, pool)
+        _multiply[type0](x, weights0, normalize, epilogue, _adapters(runs, numbers[0]), pool)
         epilogue.move_on(outputs1, raw[DType.float32](bias1.unsafe_ptr()))
-        _multiply[type1](x, weights1, normalize, epilogue, pool)
+        _multiply[type1](x, weights1, normalize, epilogue, _adapters(runs, numbers[1]), pool)
         comptime if outputs2:
             epilogue.move_on(outputs2, raw[DType.float32](bias2.unsafe_ptr()))
-            _multiply[type2](x, weights2, normalize, epilogue, pool)
+            _multiply[type2](x, weights2, normalize, epilogue, _adapters(runs, numbers[2]), pool)

@@ -48,7 +48,7 @@ class GGUFFile:
         self.architecture = self.get("general.architecture")
         if self.get("general.type") == "adapter":
             raise CheckpointError(
-                f"{path} is a LoRA adapter; adapters are not supported, so merge it with llama-export-lora"
+                f"{path} is a LoRA adapter; give --adapter what peft saved, or merge it with llama-export-lora"
             )
         if self.architecture not in FAMILIES:
             raise CheckpointError(

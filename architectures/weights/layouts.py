@@ -9,9 +9,18 @@ from architectures.weights.specs import PANEL, TensorInfo
 from architectures.weights.types import WEIGHT_TYPES
 
 _HALF = PANEL // 2
+_CACHE_LINE = 64
 
 
-def _row_order(info: TensorInfo) -> np.ndarray:
+def aligned(array: np.ndarray) -> np.ndarray:
+    """A contiguous copy that starts on a cache line."""
+    room = np.empty(array.nbytes + _CACHE_LINE, np.uint8)
+    copy = room[-room.ctypes.data % _CACHE_LINE :][: array.nbytes].view(array.dtype).reshape(array.shape)
+    copy[:] = array
+    return copy
+
+
+def row_order(info: TensorInfo) -> np.ndarray:
     """The row that each lane of each panel holds; -1 where the last panel is not full."""
     rows = info.shape[0]
     panels = info.stored_shape[0]
@@ -37,7 +46,7 @@ def _move_fifth_bits(blocks: np.ndarray, start: int, *, back: bool = False) -> N
 def pack(rows: np.ndarray, info: TensorInfo) -> np.ndarray:
     """From [rows, bytes of whole blocks] to [panels, bytes]."""
     weight_type = WEIGHT_TYPES[info.dtype]
-    order = _row_order(info)
+    order = row_order(info)
     lanes = rows[order]
     lanes[order < 0] = 0
     blocks = lanes.reshape(len(order), PANEL, -1, weight_type.block_bytes)
@@ -65,7 +74,7 @@ def float_rows(panels: np.ndarray, info: TensorInfo, rows: np.ndarray) -> np.nda
 def unpack(panels: np.ndarray, info: TensorInfo) -> np.ndarray:
     """The inverse of `pack`."""
     weight_type = WEIGHT_TYPES[info.dtype]
-    order = _row_order(info)
+    order = row_order(info)
     blocks = panels.reshape(len(order), -1, weight_type.block_bytes * PANEL)
     runs, start = [], 0
     for size, unit in weight_type.runs:

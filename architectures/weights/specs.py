@@ -158,3 +158,13 @@ def pieces(name: str, tensors: Container[str]) -> list[str]:
     while piece_name(name, len(found)) in tensors:
         found.append(piece_name(name, len(found)))
     return found
+
+
+def matrix_shapes(tensors: Mapping[str, TensorInfo]) -> dict[str, tuple[int, int]]:
+    """Two encodings of a checkpoint differ in these only where one has a matrix in pieces."""
+    return {name: info.shape for name, info in tensors.items() if info.layout != "plain"}
+
+
+def matrix_numbers(tensors: Mapping[str, TensorInfo]) -> dict[str, int]:
+    """A graph and an adapter know each matrix by this number."""
+    return {name: number for number, name in enumerate(sorted(matrix_shapes(tensors)))}

@@ -8,7 +8,6 @@ from typing import Any
 
 from architectures.config import HubConfig, ModelConfig
 from architectures.errors import CheckpointError
-from architectures.matching import ADAPTER_REMEDY
 from architectures.registry import ARCHITECTURES, TEXT_HALVES, identify
 
 _LEGACY_GENERATION_KEYS = """
@@ -48,9 +47,6 @@ def one_line(error: Exception) -> str:
 
 def read_config(folder: Path, name: str) -> tuple[str, ModelConfig]:
     """The family and its config."""
-    if (folder / "adapter_config.json").is_file():
-        base = read_json(folder / "adapter_config.json").get("base_model_name_or_path") or "another model"
-        raise CheckpointError(f"{name} holds a peft adapter for {base} (adapter_config.json); {ADAPTER_REMEDY}")
     if not (folder / "config.json").is_file():
         raise CheckpointError(f"{name} has no config.json; to run a GGUF file in it, name that with --weight-path")
     raw = read_json(folder / "config.json")

@@ -117,6 +117,8 @@ def _smaller_model(bundle: Bundle, name: str, options: LoadOptions) -> Bundle | 
 
 
 def _checked(draft: Bundle, bundle: Bundle) -> Bundle:
+    if draft.adapter:
+        raise OptionError("draft", f"cannot be {draft.adapter.name}, which is an adapter")
     if reason := _cannot_draft(draft):
         raise OptionError("draft", f"cannot be {draft.name}, which {reason}")
     if not _share_vocabulary(draft.weights, bundle.weights):

@@ -31,6 +31,10 @@ def check_target(target: Path) -> None:
 
 
 def export_bundle(bundle: Bundle, target: Path, draft: Bundle | None = None, *, weights: bool = True) -> None:
+    if bundle.adapter:
+        raise PipelinesError(
+            f"a bundle holds no adapter; export its base, and run that with --adapter {bundle.adapter.name}"
+        )
     target = target.expanduser().resolve()
     check_target(target)
     bundle.graphs  # noqa: B018  # Compiled before anything is written.

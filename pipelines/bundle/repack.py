@@ -6,17 +6,16 @@ from dataclasses import replace
 
 import numpy as np
 
-from architectures.layers.specs import Recurrent
 from architectures.plan import GraphPlan
 from architectures.weights.checkpoint import Stored
-from architectures.weights.layouts import unpack
+from architectures.weights.layouts import aligned, unpack
 from architectures.weights.packing import check_sources, each_expert, make_pieces
 from architectures.weights.quantize import widen
 from architectures.weights.recipes import Recipe
 from architectures.weights.specs import Array
 from architectures.weights.stacks import stack_experts
+from pipelines.bundle.adapter_files import adapter_in
 from pipelines.bundle.checkpoint import read_checkpoint
-from pipelines.bundle.folder import ALIGNMENT
 from pipelines.bundle.resolve import open_repository
 from pipelines.bundle.source import Source
 from pipelines.errors import PipelinesError
@@ -27,6 +26,8 @@ Tensors = Mapping[str, Stored]
 
 def matching_checkpoint(plan: GraphPlan, name: str) -> Tensors:
     source = Source.parse(name, None, [])
+    if adapter_in(source):
+        raise PipelinesError(f"{name} holds a peft adapter; with_adapter() applies it")
     checkpoint = read_checkpoint(source, open_repository(source))
     theirs = vars(checkpoint.config)
     for key, value in vars(plan.config).items():
@@ -43,8 +44,7 @@ def named_arrays(plan: GraphPlan, recipes: Mapping[str, Recipe], given: Mapping[
     spellings = plan.architecture.names(stored)
     if "lm_head.weight" not in given:  # T5 would let the embeddings stand in for it.
         spellings.pop("lm_head.weight", None)
-    is_tiled = any(isinstance(layer, Recurrent) and layer.tiled for layer in plan.body.layers.values())
-    if is_tiled and (moved := next((name for name in given if ".linear_attn." in name), None)):
+    if plan.has_tiled_heads and (moved := next((name for name in given if ".linear_attn." in name), None)):
         raise PipelinesError(f"{moved} cannot be replaced in a GGUF file, whose heads are in another order")
     used: dict[str, str] = {}
     for name, spelling in spellings.items():
@@ -67,7 +67,7 @@ def repack(
         if current and not recipe.spec.sources.keys() <= tensors.keys():
             sources = {**_parts(recipe, current[name]), **tensors}
         check_sources(recipe.spec, sources)
-        packed[name] = _aligned(np.concatenate(list(make_pieces(recipe, sources))))
+        packed[name] = aligned(np.concatenate(list(make_pieces(recipe, sources))))
         pieces = zip(each_expert(recipe, sources), np.split(packed[name], recipe.info.experts or 1), strict=True)
         rounded = rounded or any(_loses_precision(*expert, piece) for expert, piece in pieces)
     if rounded:
@@ -86,13 +86,6 @@ def _parts(recipe: Recipe, stored: np.ndarray) -> dict[str, Stored]:
     rows = np.stack(matrices) if info.experts else matrices[0]
     parts = zip(shapes.items(), np.split(rows, np.cumsum(list(spec.parts.values())), axis=-2), strict=False)
     return {name: Stored(info.dtype, shape, part.view) for (name, shape), part in parts}
-
-
-def _aligned(array: np.ndarray) -> np.ndarray:
-    room = np.empty(array.size + ALIGNMENT, np.uint8)
-    copy = room[-room.ctypes.data % ALIGNMENT :][: array.size].reshape(array.shape)
-    copy[:] = array
-    return copy
 
 
 def _loses_precision(recipe: Recipe, sources: Tensors, packed: np.ndarray) -> bool:

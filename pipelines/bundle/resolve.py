@@ -13,6 +13,7 @@ from architectures.strategies.base import Strategy
 from architectures.strategies.table import STRATEGIES, usual_strategy
 from architectures.weights.types import FIRST_TYPES, WEIGHT_TYPES
 from pipelines.bundle import cache
+from pipelines.bundle.adapter_files import AdapterFiles, adapter_in
 from pipelines.bundle.folder import Folder
 from pipelines.bundle.graphs import check_same_shape, find_graphs
 from pipelines.bundle.manifest import FORMAT_VERSION, MANIFEST, WEIGHTS, Contents
@@ -40,6 +41,8 @@ class Bundle:
     gpu_target: str | None
     source: Source | None = None
     """The checkpoint, unless the weights came as a bundle."""
+    adapter: AdapterFiles | None = None
+    """If the model's name was an adapter's. The rest is its base."""
 
     @property
     def contents(self) -> Contents:
@@ -82,10 +85,35 @@ def resolve(model: str | None, options: LoadOptions, gpu_target: str | None = No
     """`gpu_target` names a GPU to compile for, in place of this machine's. An export need not run here."""
     if options.gpu is not None:
         gpu_target = gpu_target or _local_gpu(options.gpu)
+    _check_before_download(options, gpu_target)
+    adapter = None
+    if model is not None and not is_bundle(Path(model).expanduser()):
+        adapter = adapter_in(Source.parse(model, options.revision, options.weight_paths), force=options.force_download)
+    if adapter is None:
+        return _resolve(model, options, gpu_target, runs)
+    if options.adapter is not None:
+        raise OptionError("adapter", f"does not go with {model}, which is an adapter itself")
+    if (base := adapter.base()) is None:
+        return replace(_resolve(model, options, gpu_target, runs), adapter=adapter)
+    name, revision = base
+    try:
+        return replace(_resolve(name, replace(options, revision=revision), gpu_target, runs), adapter=adapter)
+    except OptionError:
+        raise
+    except PipelinesError as error:
+        raise PipelinesError(f"{model} is an adapter for {name}, but {error}; or {adapter.remedy}") from error
+
+
+def _check_before_download(options: LoadOptions, gpu_target: str | None) -> None:
+    """Where the options settle the strategy, a misfit is known already."""
+    if options.cache_strategy or gpu_target:
+        strategy = STRATEGIES[options.cache_strategy] if options.cache_strategy else usual_strategy("gpu")
+        _check_strategy(strategy, options, [options.quantization_encoding or "auto"])
+
+
+def _resolve(model: str | None, options: LoadOptions, gpu_target: str | None, runs: bool) -> Bundle:
     device: Device = "gpu" if gpu_target else "cpu"
     chosen = STRATEGIES[options.cache_strategy] if options.cache_strategy else None
-    if chosen or gpu_target:  # Known already, so a misfit is refused before anything is downloaded.
-        _check_strategy(chosen or usual_strategy(device), options, [options.quantization_encoding or "auto"])
     offered = source = None
     if options.serialized_model_path is not None:
         offered = Folder.open(Path(options.serialized_model_path).expanduser(), verify=options.verify)

@@ -47,8 +47,8 @@ def command(
         prepare_snapshots(hosted, load_cache, save_cache)
         run = _Run(hosted, options, streams=not batch.as_json)
         ending = "\n" if batch.count == 1 else "\n\n"
-        template = hosted.model.chat_template, loading.chat_template_kwargs
-        numbers = hosted.weights.fingerprint, loading.kv_cache_dtype
+        template = hosted.model.template_with(hosted.model.adapter), loading.chat_template_kwargs
+        numbers = hosted.identity, loading.kv_cache_dtype
         identity = ("generate", numbers, hosted.model.max_length, options, template)
         failures = batch.run(run.process, lambda _: write(ending), identity)
         run.report()

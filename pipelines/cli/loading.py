@@ -50,9 +50,9 @@ def prepare_snapshots(hosted: "HostedGenerator", load: Path | None, save: Path |
     if save:
         hosted.check_snapshot_target(save)
     if load:
-        hosted.load_snapshot(load)
+        hosted.load_snapshot(load, hosted.model.adapter)
 
 
 def save_snapshot(hosted: "HostedGenerator", path: Path | None) -> None:
     if path:
-        note(f"Saved {hosted.save_snapshot(path)} tokens to {path}.")
+        note(f"Saved {hosted.save_snapshot(path, hosted.model.adapter)} tokens to {path}.")

@@ -44,7 +44,8 @@ def run_pooled(
 
     name, options = task
     manifest = hosted.model.bundle.weights.manifest
-    identity = (name, manifest.contents, manifest.encoding, hosted.model.max_length, options)
+    adapter = hosted.model.adapter and hosted.model.adapter.key
+    identity = (name, manifest.contents, manifest.encoding, adapter, hosted.model.max_length, options)
     failures = batch.run(process, show, identity, width)
     hosted.pooling_builder.warn_of_cuts(cuts)
     seconds = time.perf_counter() - began

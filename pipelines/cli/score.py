@@ -55,7 +55,7 @@ def command(
 
         def process(texts: Iterator[str | Exception]) -> Iterator[Record | Exception]:
             pairs = (each if isinstance(each, Exception) else (each, source) for each in texts)
-            for score in score_texts(hosted, pairs, stride=stride, logprobs=logprobs or 0):
+            for score in score_texts(hosted, hosted.builder, pairs, stride=stride, logprobs=logprobs or 0):
                 if isinstance(score, Exception):
                     yield score
                     continue
@@ -64,7 +64,7 @@ def command(
                     del record["logprobs"]
                 yield record
 
-        numbers = hosted.weights.fingerprint, loading.kv_cache_dtype
+        numbers = hosted.identity, loading.kv_cache_dtype
         identity = ("score", numbers, hosted.model.max_length, source, stride, logprobs)
         batch.conclude(batch.run(process, _show, identity))
 

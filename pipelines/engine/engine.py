@@ -34,7 +34,8 @@ class Engine:
     def add(self, request: AnyRequest, owner: Hashable) -> None:
         """Requests with the same owner share their turns. A text to pool is a prompt without a reply."""
         if isinstance(request, PoolingRequest):
-            job = self._new_job(Request(tokens=request.segment.tokens, sampling=Sampling(max_new_tokens=0)))
+            text, no_reply = request.segment, Sampling(max_new_tokens=0)
+            job = self._new_job(Request(tokens=text.tokens, adapter=text.adapter, sampling=no_reply))
             self._pooled[job] = request
         else:
             job = self._new_job(request)
@@ -49,7 +50,9 @@ class Engine:
     def step(self) -> list[Event]:
         """Runs one batch."""
         batch = self.scheduler.schedule()
-        jobs = list(batch.feeds)
+        # Each adapter is read once for all the neighbours that have it.
+        jobs = sorted(batch.feeds, key=lambda job: job.request.adapter.key if job.request.adapter else b"")
+        batch.feeds = {job: batch.feeds[job] for job in jobs}
         self._encode_sources(jobs)
         if any(any(feed.counts) for feed in batch.feeds.values()):
             self._guess(batch)

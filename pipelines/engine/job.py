@@ -60,7 +60,7 @@ class Job:
         """Takes whatever the prefix cache has of its sequences."""
         for context in self.decoding.contexts:
             # The last token always runs: its logits are not kept.
-            context.cache = self._cache.claim(context.tokens[:-1], salt=self.request.source)
+            context.cache = self._claim(context.tokens[:-1])
 
     def awaits(self, others: Iterable["Job"]) -> bool:
         """Whether one of these jobs is about to compute what this one, once it has claimed, would compute too."""
@@ -68,7 +68,7 @@ class Job:
         wanted = min(context.cached + _WORTH_WAITING, len(context.tokens) - 1)
         can_share = self._cache.prefix_cache and wanted > context.cached
         for other in others:
-            if other.request.source != self.request.source:
+            if not self._is_alike(other):
                 continue
             if other.must_encode:
                 return True
@@ -80,9 +80,9 @@ class Job:
     def reserve_known(self, running: Iterable["Job"]) -> bool:
         """Takes the pages for its source and for all its known tokens, so that it will not stall halfway."""
         if self.request.source and self.source is None:
-            twins = (other.source for other in running if other.request.source == self.request.source)
+            twins = (other.source for other in running if self._is_alike(other))
             encoded = next((source for source in twins if source and source.length), None)
-            self.source = self._cache.fork(encoded) if encoded else self._cache.claim()
+            self.source = self._cache.fork(encoded) if encoded else self._cache.claim(adapter=self.request.adapter)
         if self.source and self.must_encode and not self._cache.reserve(self.source, len(self.request.source)):
             return False
         return all(self._cache.reserve_ahead(context.held, context.pending) for context in self.decoding.contexts)
@@ -131,7 +131,7 @@ class Job:
             wanted = context.prompt_length - 1, max(context.prompt_length - _OPENING_TOKENS, 0)
             if context.generated and cache.until_checkpoint(context.held) <= feed.counts[0]:
                 for length in wanted:  # Using them keeps a long reply's checkpoints from pushing them out.
-                    cache.release(cache.claim(context.tokens[:length]))
+                    cache.release(self._claim(context.tokens[:length]))
             cache.plan_checkpoints(context.held, feed.counts[0], wanted)
         return feed
 
@@ -161,3 +161,10 @@ class Job:
         if self.source:
             self._cache.release(self.source)
             self.source = None
+
+    def _claim(self, tokens: list[int]) -> CachedSequence:
+        return self._cache.claim(tokens, self.request.source, self.request.adapter)
+
+    def _is_alike(self, other: "Job") -> bool:
+        """Whether the same tokens would leave the same state in both."""
+        return other.request.source == self.request.source and other.request.adapter is self.request.adapter

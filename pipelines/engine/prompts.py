@@ -1,5 +1,6 @@
 """From a user's prompt and options to a request that the engine can trust. Safe on any thread."""
 
+import copy
 import functools
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
@@ -22,6 +23,7 @@ if TYPE_CHECKING:
     from dataprocessing.replies.sections import Markup
     from pipelines.engine.chat import ChatFormat, ChatPrompt
     from pipelines.engine.grammar import Grammar, GrammarCompiler
+    from pipelines.models.adapters import LoadedAdapter
 
 Prompt = str | Sequence[int] | Sequence[Mapping[str, Any]]
 """Text, token ids or a conversation."""
@@ -50,10 +52,20 @@ class RequestBuilder:
         self.model = model
         self.tokenizer = model.tokenizer
         self.defaults = GenerationDefaults(model.bundle.contents.generation, model.bundle.name)
-        self.has_template = model.chat_template is not None
+        self.adapter = model.adapter
         self.has_encoder = isinstance(model, Seq2SeqModel)
         self._compilers: dict[frozenset[int], GrammarCompiler] = {}
         self._chat_format = functools.cache(self._new_chat_format)
+
+    @property
+    def has_template(self) -> bool:
+        return self.model.template_with(self.adapter) is not None
+
+    def with_adapter(self, adapter: "LoadedAdapter | None") -> "RequestBuilder":
+        """Shares what this one has compiled."""
+        other = copy.copy(self)
+        other.adapter = adapter
+        return other
 
     @user_errors()
     def with_options(self, options: GenerationOptions) -> Callable[[Prompt], Request]:
@@ -107,6 +119,7 @@ class RequestBuilder:
         return Request(
             tokens=tokens,
             source=source,
+            adapter=self.adapter,
             sampling=replace(sampling, grammar=grammar),
             new_parser=parsed.new_parser if parsed else None,
             spelled=spelled,
@@ -129,7 +142,14 @@ class RequestBuilder:
         def build(source: str) -> Request:
             ids = self._source(self._encode(source, "source"), truncate=False)
             self._room(len(tokens), len(ids), 1, 0)
-            return Request(tokens=tokens, source=ids, sampling=Sampling(max_new_tokens=0), logprobs=logprobs, echo=echo)
+            return Request(
+                tokens=tokens,
+                source=ids,
+                adapter=self.adapter,
+                sampling=Sampling(max_new_tokens=0),
+                logprobs=logprobs,
+                echo=echo,
+            )
 
         return build
 
@@ -164,7 +184,7 @@ class RequestBuilder:
         return self.tokenizer.excerpt(text, self._input_limit).encoding.ids
 
     def _render(self, conversation: Sequence[Any], options: GenerationOptions, offer: Offer) -> "ChatPrompt":
-        source = (offer.shown and self.model.tool_template) or self.model.chat_template
+        source = self.model.template_with(self.adapter, tools=bool(offer.shown))
         if source is None:
             raise PipelinesError(f"{self.model.bundle.name} has no chat template, so it takes plain prompts only")
         from dataprocessing.chat import PromptTooLongError
@@ -187,7 +207,8 @@ class RequestBuilder:
     def _turn_ends(self, chat: "ChatPrompt") -> list[int]:
         """A fine-tune's configs often keep the base model's EOS, while its template ends turns with the tokenizer's."""
         after_calls = chat.markup.calls.endings if chat.markup.calls else ()
-        return self._token_ids([self.tokenizer.special_tokens.get("eos_token", ""), *after_calls])
+        trained = self.adapter.eos_token if self.adapter else ""
+        return self._token_ids([self.tokenizer.special_tokens.get("eos_token", ""), trained, *after_calls])
 
     def _token_ids(self, tokens: Sequence[str]) -> list[int]:
         """Of those that the tokenizer has."""

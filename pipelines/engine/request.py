@@ -6,6 +6,7 @@ from typing import TYPE_CHECKING
 
 import numpy as np
 
+from kvcache.prefix import AnyAdapter
 from pipelines.engine.sampling import Sampling
 from pipelines.models.pooling import Segment
 
@@ -20,6 +21,7 @@ class Request:
     tokens: list[int]
     """The prompt; for an encoder-decoder, what its decoder starts with."""
     source: list[int] = field(default_factory=list)
+    adapter: AnyAdapter | None = None
     sampling: Sampling
     logprobs: int | None = None
     echo: list[bytes] | None = None

@@ -1,10 +1,13 @@
 """From a user's texts and options to requests that an engine can trust. Safe on any thread."""
 
+import copy
 import logging
 from collections.abc import Callable, Sequence
+from dataclasses import replace
 
 import numpy as np
 
+from kvcache.prefix import AnyAdapter
 from pipelines.bundle.manifest import Embedding
 from pipelines.checks import check_kind, check_number
 from pipelines.engine.framing import Framed, Framer
@@ -24,6 +27,12 @@ class PoolingBuilder:
         self.name = model.bundle.name
         self.recipe = model.bundle.contents.embedding or Embedding()
         model.checked_ids(self.recipe.score_tokens)
+        self.adapter: AnyAdapter | None = model.adapter
+
+    def with_adapter(self, adapter: AnyAdapter | None) -> "PoolingBuilder":
+        other = copy.copy(self)
+        other.adapter = adapter
+        return other
 
     def for_embedding(self, options: EmbeddingOptions) -> tuple[Callable[[str | Sequence[int]], PoolingRequest], int]:
         """The function that makes a text's request, and the vectors' width."""
@@ -59,7 +68,7 @@ class PoolingBuilder:
         def make(text: str | Sequence[int]) -> PoolingRequest:
             if not isinstance(text, str | list | tuple | np.ndarray):
                 raise PipelinesError(f"expected text or token ids, not {type(text).__name__}")
-            return _request(framer.frame(text) if isinstance(text, str) else framer.frame_ids(text), head)
+            return self._request(framer.frame(text) if isinstance(text, str) else framer.frame_ids(text), head)
 
         return make, width
 
@@ -76,7 +85,7 @@ class PoolingBuilder:
         def head(states: np.ndarray) -> np.ndarray:
             return activated(self._relevance_logit(states, framer.unpooled), self.recipe.score_activation)
 
-        return lambda document: _request(framer.frame(query, document, second_limit=document_limit), head)
+        return lambda document: self._request(framer.frame(query, document, second_limit=document_limit), head)
 
     def for_classifying(
         self, options: ClassifyOptions
@@ -94,7 +103,7 @@ class PoolingBuilder:
             is_pair = isinstance(item, list | tuple) and len(item) == 2
             if not is_pair and not isinstance(item, str):
                 raise PipelinesError(f"expected a text or a pair of texts, not {item!r:.60}")
-            return _request(framer.frame(item) if isinstance(item, str) else framer.frame(*item), head)
+            return self._request(framer.frame(item) if isinstance(item, str) else framer.frame(*item), head)
 
         return make, config.labels or ("LABEL_0",)
 
@@ -130,6 +139,5 @@ class PoolingBuilder:
             return logits[:1] - logits[1:].sum()
         return apply_steps(pool(states, recipe.pooling, min(skip, len(states) - 1)), recipe.steps, model.graphs.weights)
 
-
-def _request(framed: Framed, head: Callable[[np.ndarray], np.ndarray]) -> PoolingRequest:
-    return PoolingRequest(framed.segment, head, framed.truncated)
+    def _request(self, framed: Framed, head: Callable[[np.ndarray], np.ndarray]) -> PoolingRequest:
+        return PoolingRequest(replace(framed.segment, adapter=self.adapter), head, framed.truncated)

@@ -8,25 +8,20 @@ from pipelines.errors import user_errors
 from pipelines.library.pooler import Pooler, check_texts
 from pipelines.library.text_encoder import TextEncoder
 from pipelines.options import ClassifyOptions
-from pipelines.runtime.embedder import HostedEmbedder
 from pipelines.runtime.results import Classification, classification
 
 
 class EmbeddingModel(Pooler):
     """Made by `pipelines.load`. Safe to call from several threads, whose texts run in one batch."""
 
-    def __init__(self, hosted: HostedEmbedder) -> None:
-        self._hosted = hosted
-        self._model = hosted.model
-
     @property
     def max_length(self) -> int:
-        return self._model.max_length
+        return self._hosted.model.max_length
 
     @user_errors()
     def tokenize(self, text: str, *, add_special_tokens: bool = True) -> list[int]:
         check_switch("add_special_tokens", add_special_tokens)
-        return self._model.tokenizer.encode(text, add_special_tokens=bool(add_special_tokens))
+        return self._hosted.model.tokenizer.encode(text, add_special_tokens=bool(add_special_tokens))
 
     @overload
     def classify(self, texts: str, *, truncate: bool = True) -> Classification: ...
@@ -36,7 +31,7 @@ class EmbeddingModel(Pooler):
 
     def classify(self, texts: Any, *, truncate: bool = True) -> Classification | list[Classification]:
         """A text's label and scores; or a list of those, for a list in which each item is a text or a pair."""
-        make, labels = self._hosted.pooling_builder.for_classifying(ClassifyOptions(truncate=truncate))
+        make, labels = self._pooling_builder.for_classifying(ClassifyOptions(truncate=truncate))
         items = [texts] if isinstance(texts, str) else texts
         check_texts("texts", items)
         rows = self._run([make(item) for item in items], len(labels))
@@ -45,5 +40,5 @@ class EmbeddingModel(Pooler):
 
     def text_encoder(self, *, granularity: int = 32) -> TextEncoder:
         """For callers that need a state for every token."""
-        longest = self._model.length_limit("max_length", self._model.options.max_length)
-        return TextEncoder(self._hosted, longest, granularity)
+        longest = self._hosted.model.length_limit("max_length", self._hosted.model.options.max_length)
+        return TextEncoder(self._hosted, self._adapter, longest, granularity)

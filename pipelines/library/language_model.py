@@ -19,6 +19,7 @@ from pipelines.runtime.scoring import score_texts
 
 if TYPE_CHECKING:
     from pipelines.library.text_encoder import TextEncoder
+    from pipelines.models.adapters import LoadedAdapter
 
 
 class Stream:
@@ -58,10 +59,10 @@ class LanguageModel(Pooler):
 
     _hosted: HostedGenerator
 
-    def __init__(self, hosted: HostedGenerator) -> None:
-        self._hosted = hosted
+    def __init__(self, hosted: HostedGenerator, adapter: "LoadedAdapter | None") -> None:
+        super().__init__(hosted, adapter)
         self._model = hosted.model
-        self._builder = hosted.builder
+        self._builder = hosted.builder.with_adapter(adapter)
         self._weights = hosted.weights
 
     @property
@@ -109,7 +110,7 @@ class LanguageModel(Pooler):
 
         A text longer than the context is read in windows that advance by `stride`, half a context by default.
         """
-        (result,) = score_texts(self._hosted, [(text, source)], stride=stride, logprobs=logprobs)
+        (result,) = score_texts(self._hosted, self._builder, [(text, source)], stride=stride, logprobs=logprobs)
         if isinstance(result, Exception):
             raise result
         return result
@@ -120,12 +121,12 @@ class LanguageModel(Pooler):
 
         if not self._builder.has_encoder:
             raise PipelinesError(f"{self._model.bundle.name} is a decoder; its hidden states come from sequence()")
-        return TextEncoder(self._hosted, self._model.max_source_length, granularity)
+        return TextEncoder(self._hosted, self._adapter, self._model.max_source_length, granularity)
 
     def sequence(self) -> Sequence:
         """An empty sequence, for a loop of your own."""
         self._hosted.need_decoder("a sequence")
-        return Sequence(self._hosted)
+        return Sequence(self._hosted, self._adapter)
 
     def configure(self, *, max_length: int | None = None, max_batch_size: int | None = None) -> None:
         """Changes the context limit or the batch capacity, without compiling. Resets the cache."""
@@ -140,12 +141,12 @@ class LanguageModel(Pooler):
     def cache_dump(self, path: PathLike, *, max_position: int | None = None) -> int:
         """Saves the prefix cache, each sequence cut to `max_position` tokens. Returns how many tokens it wrote."""
         check_number("max_position", max_position, 0, whole=True)
-        return self._hosted.save_snapshot(checked_path("path", path), max_position)
+        return self._hosted.save_snapshot(checked_path("path", path), self._adapter, max_position)
 
     def cache_load(self, path: PathLike, *, max_position: int | None = None) -> int:
         """Adds a snapshot to the prefix cache. Returns how many tokens that added."""
         check_number("max_position", max_position, 0, whole=True)
-        return self._hosted.load_snapshot(checked_path("path", path), max_position)
+        return self._hosted.load_snapshot(checked_path("path", path), self._adapter, max_position)
 
     def get_input_embeddings(self) -> np.ndarray:
         """A float32 copy, [vocabulary, hidden]."""

@@ -27,7 +27,9 @@ def load(model: PathLike | None = None, **options: Any) -> Any:
     """
     settings = LoadOptions.from_keywords(options)
     hosted = HOST.load(find(_name(model), settings), settings)
-    return LanguageModel(hosted) if isinstance(hosted, HostedGenerator) else EmbeddingModel(hosted)
+    if isinstance(hosted, HostedGenerator):
+        return LanguageModel(hosted, hosted.model.adapter)
+    return EmbeddingModel(hosted, hosted.model.adapter)
 
 
 def _name(model: PathLike | None) -> str | None:

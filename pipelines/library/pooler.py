@@ -1,19 +1,39 @@
-"""Embedding and reranking, which both kinds of loaded model offer if their checkpoint says how."""
+"""What both kinds of loaded model offer: adapters, and embedding and reranking if their checkpoint says how."""
 
+import os
 from collections.abc import Iterable, Mapping, Sequence
+from typing import TYPE_CHECKING, Self
 
 import numpy as np
 
+from pipelines.bundle.adapter_files import find_adapter
+from pipelines.checks import PathLike
 from pipelines.engine.request import PoolingRequest
-from pipelines.errors import OptionError
-from pipelines.options import EmbeddingOptions, RerankOptions
+from pipelines.engine.texts import PoolingBuilder
+from pipelines.errors import OptionError, user_errors
+from pipelines.options import EmbeddingOptions, LoadOptions, RerankOptions
 from pipelines.runtime.hosted import HostedModel
 from pipelines.runtime.replies import all_finished
 from pipelines.runtime.results import Ranked, ranking
 
+if TYPE_CHECKING:
+    from pipelines.models.adapters import LoadedAdapter
+
 
 class Pooler:
-    _hosted: HostedModel
+    def __init__(self, hosted: HostedModel, adapter: "LoadedAdapter | None") -> None:
+        self._hosted = hosted
+        self._adapter = adapter
+
+    @user_errors()
+    def with_adapter(self, adapter: PathLike | None) -> Self:
+        """This model with a LoRA adapter (a folder or a hub id) in place of any that it has, or with none.
+
+        The two share their weights, their cache's memory and their batches. Nothing is compiled.
+        """
+        LoadOptions.check("adapter", adapter)
+        loaded = None if adapter is None else self._hosted.model.load_adapter(find_adapter(os.fspath(adapter)))
+        return type(self)(self._hosted, loaded)
 
     def embed(
         self,
@@ -29,7 +49,7 @@ class Pooler:
         options = EmbeddingOptions(
             pooling=pooling, normalize=normalize, prompt_name=prompt_name, dimensions=dimensions, truncate=truncate
         )
-        make, width = self._hosted.pooling_builder.for_embedding(options)
+        make, width = self._pooling_builder.for_embedding(options)
         if isinstance(texts, str):
             return self._run([make(texts)], width)[0]
         check_texts("texts", texts)
@@ -47,12 +67,16 @@ class Pooler:
         """The documents by a cross-encoder's score, best first."""
         options = RerankOptions(top_n=top_n, truncate=truncate, instruction=instruction)
         check_texts("documents", documents)
-        make = self._hosted.pooling_builder.for_reranking(query, options)
+        make = self._pooling_builder.for_reranking(query, options)
         scores = self._run([make(document) for document in documents], width=1)
         return ranking(scores[:, 0].tolist(), top_n)
 
+    @property
+    def _pooling_builder(self) -> PoolingBuilder:
+        return self._hosted.pooling_builder.with_adapter(self._adapter)
+
     def _run(self, requests: list[PoolingRequest], width: int) -> np.ndarray:
-        self._hosted.pooling_builder.warn_of_cuts(sum(request.truncated for request in requests))
+        self._pooling_builder.warn_of_cuts(sum(request.truncated for request in requests))
         vectors = [reply.vector for reply in all_finished(self._hosted, requests)]
         return np.array(vectors, np.float32).reshape(-1, width)
 

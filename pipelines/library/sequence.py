@@ -5,6 +5,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
+from kvcache.prefix import AnyAdapter
 from pipelines.checks import check_switch
 from pipelines.errors import PipelinesError
 from pipelines.runtime.generator import HostedGenerator
@@ -22,9 +23,9 @@ class ForwardResult:
 class Sequence:
     """Made by `LanguageModel.sequence`. Holds pages of the model's cache until it is closed or dropped."""
 
-    def __init__(self, hosted: HostedGenerator) -> None:
+    def __init__(self, hosted: HostedGenerator, adapter: AnyAdapter | None) -> None:
         self._model = hosted.model
-        self._open = OpenSequence(hosted)
+        self._open = OpenSequence(hosted, adapter)
 
     @property
     def token_ids(self) -> list[int]:

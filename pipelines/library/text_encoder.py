@@ -9,6 +9,7 @@ import numpy as np
 
 from architectures.strategies.base import Batcher
 from kvcache.params import Capacity, pages_for
+from kvcache.prefix import AnyAdapter
 from pipelines.checks import check_kind, check_number, is_list
 from pipelines.errors import PipelinesError
 from pipelines.machine import available_memory, human_size
@@ -25,10 +26,11 @@ class TextEncoder:
     and makes one if none does, until `freeze`.
     """
 
-    def __init__(self, hosted: HostedModel, max_length: int, granularity: int) -> None:
+    def __init__(self, hosted: HostedModel, adapter: AnyAdapter | None, max_length: int, granularity: int) -> None:
         _check_size("granularity", granularity)
         self._hosted = hosted
         self._model = hosted.model
+        self._adapter = adapter
         self._max_length = max_length
         self._granularity = granularity
         self._lock = threading.Lock()
@@ -54,7 +56,7 @@ class TextEncoder:
         """For each segment of token ids, a new float32 array of [its length, hidden]."""
         if not is_list(segments) or any(not is_list(segment) or not len(segment) for segment in segments):
             raise PipelinesError("each segment must be a list of token ids that is not empty")
-        checked = [Segment(self._model.checked_ids(segment)) for segment in segments]
+        checked = [Segment(self._model.checked_ids(segment), adapter=self._adapter) for segment in segments]
         if not checked:
             return []
         with self._lock:

@@ -1,15 +1,20 @@
 """What every kind of model has: a bundle, its compiled graphs, a tokenizer and a length limit."""
 
+import os
+import weakref
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from pathlib import Path
+from typing import TYPE_CHECKING
 
 import numpy as np
 
 from architectures.config import UNBOUNDED
 from architectures.strategies.base import Batcher, ModelInputs
+from architectures.weights.specs import matrix_shapes
 from dataprocessing.tokenizer import Tokenizer
 from kvcache.params import Capacity
+from pipelines.bundle.adapter_files import AdapterFiles, find_adapter
 from pipelines.bundle.manifest import TOKENIZER
 from pipelines.bundle.resolve import Bundle
 from pipelines.checks import check_number
@@ -18,6 +23,9 @@ from pipelines.machine import check_weights_fit
 from pipelines.models.compiled import CompiledGraphs
 from pipelines.models.logprobs import HeadOutputs
 from pipelines.options import LoadOptions
+
+if TYPE_CHECKING:
+    from pipelines.models.adapters import LoadedAdapter
 
 _LIMIT_OF_LAST_RESORT = 512
 
@@ -68,7 +76,10 @@ class PipelineModel:
         self.chat_template, self.tool_template = bundle.contents.chat_template, bundle.contents.tool_template
         if options.chat_template:
             self.chat_template, self.tool_template = _read_template(Path(options.chat_template).expanduser()), None
-        if self.chat_template is None:
+        self._adapters: weakref.WeakSet[LoadedAdapter] = weakref.WeakSet()
+        self.adapter = self._own_adapter()
+        """The one that it was loaded with."""
+        if self.template_with(self.adapter) is None:
             self.refuse_options("which has no chat template", "chat_template_kwargs")
 
     def load_model(self) -> None:
@@ -76,8 +87,29 @@ class PipelineModel:
 
     def change_bundle(self, bundle: Bundle) -> None:
         """To the same checkpoint in other types. Nothing changes if its graphs cannot be had."""
+        if self._adapters and not self.shares_adapters(bundle):
+            raise PipelinesError(f"{bundle.name} takes new weights beside an adapter only if it is loaded as float32")
         self.graphs = CompiledGraphs(bundle, self.options.gpu, self.allowance.threads, long_context=self.long_context)
         self.bundle = bundle
+
+    @user_errors()
+    def load_adapter(self, files: AdapterFiles) -> "LoadedAdapter":
+        """It stays in memory for as long as the caller, or a request, has it."""
+        from pipelines.models.adapters import LoadedAdapter
+
+        adapter = LoadedAdapter(files, self.bundle)
+        self._adapters.add(adapter)
+        return adapter
+
+    def shares_adapters(self, other: Bundle) -> bool:
+        """Whether its adapters fit the same checkpoint in other types."""
+        return matrix_shapes(other.plan.tensors) == matrix_shapes(self.bundle.plan.tensors)
+
+    def template_with(self, adapter: "LoadedAdapter | None", *, tools: bool = False) -> str | None:
+        """The user's chat template comes first, then the adapter's, then the model's."""
+        if adapter and not self.options.chat_template and adapter.chat_template not in (None, self.chat_template):
+            return adapter.chat_template
+        return (tools and self.tool_template) or self.chat_template
 
     def execute(self, inputs: ModelInputs, batcher: Batcher, head_rows: Sequence[int] = ()) -> ModelOutputs:
         """A graph may end with the output head for these rows, which saves a second execution for each token."""
@@ -106,6 +138,12 @@ class PipelineModel:
         if usual is None and not self.config.bounded:
             usual = self.bundle.contents.token_limit or _LIMIT_OF_LAST_RESORT
         return chosen or min(usual or trained, most)
+
+    def _own_adapter(self) -> "LoadedAdapter | None":
+        files = self.bundle.adapter
+        if self.options.adapter is not None:
+            files = find_adapter(os.fspath(self.options.adapter), force=self.options.force_download)
+        return self.load_adapter(files) if files else None
 
     def _spare_memory(self, available: int) -> int:
         """What is left beside the weights, before any cache takes it. Refuses weights that do not fit."""

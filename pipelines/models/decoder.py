@@ -6,7 +6,7 @@ from collections.abc import Sequence
 import numpy as np
 
 from architectures.strategies.base import Batcher, Chunks, ModelInputs
-from architectures.strategies.paged.batcher import RaggedBatcher
+from architectures.strategies.paged.batcher import NO_ADAPTERS, RaggedBatcher
 from kvcache.manager import CachedSequence, KVCacheManager
 from kvcache.params import PAGE_SIZE, Capacity, pages_for
 from pipelines.bundle.resolve import Bundle
@@ -101,7 +101,7 @@ class DecoderModel(PipelineModel):
         return run_greedily(self.graphs, self.batcher, inputs, steps, take, deadline)
 
     def output_head(self, hidden: np.ndarray) -> HeadOutputs:
-        arrays = [result.to_numpy() for result in self.graphs.run("head", {"hidden": hidden})]
+        arrays = [result.to_numpy() for result in self.graphs.run("head", {"hidden": hidden, "adapters": NO_ADAPTERS})]
         return HeadOutputs(*arrays) if len(arrays) > 1 else HeadOutputs.from_logits(arrays[0])
 
     def record_scores(self, context: TextContext, head: HeadOutputs, row: int, count: int) -> None:

@@ -7,7 +7,7 @@ from dataclasses import replace
 import numpy as np
 
 from architectures.strategies.base import ModelInputs
-from architectures.strategies.paged.batcher import RaggedBatcher
+from architectures.strategies.paged.batcher import NO_ADAPTERS, RaggedBatcher
 from kvcache.groups import UNLIMITED
 from kvcache.manager import CachedSequence
 from kvcache.params import PREFILL_CHUNK
@@ -60,6 +60,7 @@ class CopyDraft(Draft):
     def __init__(self, model: DecoderModel, bundle: Bundle) -> None:
         super().__init__(model, bundle)
         self._graphs = CompiledGraphs(bundle, None, model.allowance.threads, long_context=model.long_context)
+        self._bundle = bundle
         self._forks: dict[TextContext, CachedSequence] = {}
 
     def reset(self) -> None:
@@ -86,7 +87,10 @@ class CopyDraft(Draft):
         sequences = [self._forks.get(context, context.held) for context in contexts]
         inputs = self.model.prepare_initial_token_inputs(sequences, last_tokens)
         rows = np.arange(len(contexts), dtype=np.int32)
-        execute = self._graphs.prepare(inputs.graph, inputs.arrays | {"head_rows": rows})
+        arrays = inputs.arrays | {"head_rows": rows}
+        if len(arrays["adapters"]) and not self.model.shares_adapters(self._bundle):
+            arrays["adapters"] = NO_ADAPTERS  # It only guesses worse.
+        execute = self._graphs.prepare(inputs.graph, arrays)
 
         def run() -> HeadOutputs:
             hidden, *head = (result.to_numpy() for result in execute())

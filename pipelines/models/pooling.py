@@ -7,6 +7,7 @@ import numpy as np
 
 from architectures.strategies.base import Batcher
 from kvcache.params import Capacity, pages_for
+from kvcache.prefix import AnyAdapter
 from pipelines.bundle.drafts import find_draft
 from pipelines.bundle.resolve import Bundle
 from pipelines.models.base import Allowance, PipelineModel
@@ -21,13 +22,14 @@ class Segment:
     tokens: list[int]
     types: list[int] | None = None
     """Which text of a pair each token belongs to."""
+    adapter: AnyAdapter | None = None
 
 
 def encode(model: PipelineModel, batcher: Batcher, segments: Sequence[Segment]) -> list[np.ndarray]:
     """Each segment's hidden states. The batcher's cache is scratch memory, and has room for them all."""
     cache = batcher.cache
     chunks = [segment.tokens for segment in segments]
-    sequences = [cache.claim() for _ in segments]
+    sequences = [cache.claim(adapter=segment.adapter) for segment in segments]
     try:
         reserved = [cache.reserve(each, len(chunk)) for each, chunk in zip(sequences, chunks, strict=True)]
         assert all(reserved)

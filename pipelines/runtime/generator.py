@@ -7,6 +7,7 @@ from pathlib import Path
 import numpy as np
 
 from kvcache.manager import KVCacheManager
+from kvcache.prefix import AnyAdapter
 from pipelines.atomic import check_writable, staged_file
 from pipelines.bundle.drafts import find_draft
 from pipelines.bundle.resolve import Bundle
@@ -40,6 +41,11 @@ class HostedGenerator(HostedModel):
         self.builder = RequestBuilder(self.model)
         self.weights = LiveWeights(self.model)
         super().__init__(wake_host)
+
+    @property
+    def identity(self) -> str:
+        """Of the weights that it was loaded with, an adapter's included."""
+        return self.weights.fingerprint + _suffix(self.model.adapter)
 
     def statistics(self) -> Statistics:
         engine, pool = self._engine, self.model.cache.primary.pool
@@ -78,24 +84,26 @@ class HostedGenerator(HostedModel):
             raise PipelinesError(f"{path} exists and is not a cache snapshot; choose another file")
 
     @user_errors()
-    def save_snapshot(self, path: Path, max_position: int | None = None) -> int:
+    def save_snapshot(self, path: Path, adapter: AnyAdapter | None, max_position: int | None = None) -> int:
         from kvcache import snapshot
 
         self.check_snapshot_target(path)
         with self.between_steps(), staged_file(path) as staging:
-            return snapshot.dump(self._prefix_cache(), staging, self.weights.fingerprint, max_position)
+            fingerprint = self.weights.fingerprint + _suffix(adapter)
+            return snapshot.dump(self._prefix_cache(), staging, fingerprint, max_position, adapter=adapter)
 
     @user_errors()
-    def load_snapshot(self, path: Path, max_position: int | None = None) -> int:
+    def load_snapshot(self, path: Path, adapter: AnyAdapter | None, max_position: int | None = None) -> int:
         from kvcache import snapshot
 
         with self.between_steps():
             added, dropped = snapshot.load(
                 self._prefix_cache(),
                 path,
-                self.weights.fingerprint,
+                self.weights.fingerprint + _suffix(adapter),
                 max_position,
-                former=self.weights.former_fingerprints,
+                former=() if adapter else self.weights.former_fingerprints,
+                adapter=adapter,
             )
         if dropped:
             _log.warning("%d tokens of %s found no room in the KV cache.", dropped, path)
@@ -118,3 +126,8 @@ class HostedGenerator(HostedModel):
         if not self.model.cache.prefix_cache:
             raise PipelinesError("a snapshot holds the prefix cache, which is turned off")
         return self.model.cache
+
+
+def _suffix(adapter: AnyAdapter | None) -> str:
+    """Of a fingerprint."""
+    return f":{adapter.key.hex()}" if adapter else ""

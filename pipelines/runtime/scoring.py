@@ -31,10 +31,14 @@ def windows(length: int, size: int, stride: int) -> list[tuple[int, int, int]]:
 
 
 def score_texts(
-    hosted: HostedGenerator, pairs: Iterable[Pair | Exception], *, stride: int | None, logprobs: int
+    hosted: HostedGenerator,
+    builder: RequestBuilder,
+    pairs: Iterable[Pair | Exception],
+    *,
+    stride: int | None,
+    logprobs: int,
 ) -> Iterator[Score | Exception]:
     """In order. A text that cannot be scored gives its error in its place."""
-    builder = hosted.builder
     size = min(hosted.model.max_length, hosted.model.cache.longest())
     if size < 2:
         raise OptionError("max_length", "must be at least 2 to score a text")
@@ -85,7 +89,8 @@ def _requests(
     tokens, pieces = builder.echoed(text)
     sampling = Sampling(max_new_tokens=0)
     for start, end, skip in windows(len(tokens), size, stride or size // 2):
-        yield Request(tokens=tokens[start:end], sampling=sampling, logprobs=logprobs, echo=pieces[start:end]), skip
+        window, echo = tokens[start:end], pieces[start:end]
+        yield Request(tokens=window, adapter=builder.adapter, sampling=sampling, logprobs=logprobs, echo=echo), skip
 
 
 def _with_offsets(scored: list[ScoredToken]) -> list[ScoredToken]:

@@ -7,6 +7,7 @@ import numpy as np
 
 from kvcache.manager import CachedSequence, KVCacheManager
 from kvcache.params import PREFILL_CHUNK
+from kvcache.prefix import AnyAdapter
 from pipelines.checks import check_number
 from pipelines.errors import PipelinesError
 from pipelines.models.decoder import HEAD_ROWS
@@ -16,8 +17,8 @@ from pipelines.runtime.generator import HostedGenerator
 class OpenSequence:
     """Holds pages until it is emptied or dropped. A reset of the model's cache empties it."""
 
-    def __init__(self, hosted: HostedGenerator) -> None:
-        self._hosted = hosted
+    def __init__(self, hosted: HostedGenerator, adapter: AnyAdapter | None) -> None:
+        self._hosted, self._adapter = hosted, adapter
         self._cache: weakref.ref[KVCacheManager] | None = None
         self._tokens: list[int] = []  # After a rewind the cache may hold fewer, and the rest are computed again.
 
@@ -70,7 +71,7 @@ class OpenSequence:
         if self._cache is None or self._cache() is not cache:
             self._cache = weakref.ref(cache)
             self._tokens = []
-            self._sequence = cache.claim()
+            self._sequence = cache.claim(adapter=self._adapter)
             weakref.finalize(
                 self, self._hosted.clean_up_later, functools.partial(_release, self._cache, self._sequence)
             )

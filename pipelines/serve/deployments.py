@@ -68,7 +68,7 @@ class Replica:
             options = replace(options, threads=math.ceil(cores))
         hosted = HOST.load(found, options)
         if snapshot and isinstance(hosted, HostedGenerator):
-            hosted.load_snapshot(Path(snapshot))
+            hosted.load_snapshot(Path(snapshot), hosted.model.adapter)
         self._service = Service(HOST, hosted, replace(settings, cors_origins=()))
         self._app = create_app(self._service)
 

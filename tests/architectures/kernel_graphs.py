@@ -9,7 +9,7 @@ from max.graph import DeviceRef, Graph, KernelLibrary, Module, TensorType, ops
 
 from architectures.graphs import KERNELS, input_type
 from architectures.strategies.base import Input
-from architectures.strategies.paged.strategy import THREAD_POOL
+from architectures.strategies.paged.strategy import ADAPTERS, THREAD_POOL
 from architectures.weights.types import WEIGHT_TYPES
 
 EPS = 1e-5
@@ -47,7 +47,8 @@ def _vector(name):
 
 def _add(module, kernels, name, kernel, inputs, parameters, *, stops_early=False):
     """The graph's first input only gives the result its shape."""
-    specs = [_matrix("like"), *inputs, THREAD_POOL]
+    adapters = [ADAPTERS, _vector("numbers")] if kernel.endswith("linear") else []
+    specs = [_matrix("like"), *inputs, *adapters, THREAD_POOL]
     with Graph(name, input_types=[input_type(s, CPU) for s in specs], module=module, kernel_library=kernels) as graph:
         like, *operands, memory = graph.inputs
         threads = ops.inplace_custom("pipelines_start_threads", CPU, [memory], [TensorType(DType.int64, [2], CPU)])[0]

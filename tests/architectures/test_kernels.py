@@ -13,6 +13,7 @@ import pytest
 from max import driver, engine
 
 from architectures.plan import source_fingerprint
+from architectures.strategies.paged.batcher import NO_ADAPTERS
 from architectures.strategies.paged.strategy import THREAD_POOL_WORDS
 from architectures.weights.layouts import pack, unpack
 from architectures.weights.quantize import dequantize, quantize
@@ -47,10 +48,11 @@ def call(request):
             subprocess.run([sys.executable, "-m", kernel_graphs.__name__, request.param, staging], cwd=ROOT, check=True)
     graphs = engine.InferenceSession(devices=[driver.CPU()]).init_all(engine.read(path))
 
-    def run(name, shape, *inputs, threads=2, thread_memory=None):
+    def run(name, shape, *inputs, threads=2, thread_memory=None, runs=NO_ADAPTERS):
         if thread_memory is None:
             thread_memory = np.full(THREAD_POOL_WORDS, threads, np.int64)
-        arrays = [np.zeros(shape, np.float32), *inputs, thread_memory]
+        adapters = [runs, np.arange(3, dtype=np.int32)] if name.startswith(("linear", "joined", "stops")) else []
+        arrays = [np.zeros(shape, np.float32), *inputs, *adapters, thread_memory]
         return graphs[name].execute(*map(driver.Buffer.from_dlpack, arrays))[0].to_numpy()
 
     return run

@@ -1,5 +1,6 @@
 """A batch as one ragged vector of tokens, with each sequence's page tables."""
 
+import itertools
 from collections.abc import Sequence
 from dataclasses import replace
 
@@ -8,6 +9,8 @@ from max.driver import Buffer
 
 from architectures.strategies.base import Batcher, Chunks, DeviceTensor, ModelInputs, ragged_tokens
 from kvcache.manager import CachedSequence, KVCacheManager
+
+NO_ADAPTERS = np.zeros((0, 3), np.int64)
 
 
 class RaggedBatcher(Batcher):
@@ -28,6 +31,7 @@ class RaggedBatcher(Batcher):
             "positions": np.arange(len(tokens), dtype=np.int32) + np.repeat(starts - offsets[:-1], counts),
             "row_offsets": offsets,
             "lengths": starts + counts,
+            "adapters": _adapter_runs(sequences, offsets),
             **self._pools,
             **self._tables("table", sequences),
             **self._slots(sequences, offsets),
@@ -43,6 +47,7 @@ class RaggedBatcher(Batcher):
             "positions": ends,
             "row_offsets": row_offsets,
             "lengths": ends + 1,
+            "adapters": _adapter_runs(previous.sequences, row_offsets),
             **self._slots(previous.sequences, row_offsets),
         }
         if previous.sources:
@@ -113,3 +118,14 @@ class RaggedBatcher(Batcher):
             arrays[f"table.{number}"] = np.array([sequence.tables[number][0] for sequence in sequences], np.int32)
             arrays[f"saves.{number}"] = saves
         return arrays
+
+
+def _adapter_runs(sequences: Sequence[CachedSequence], row_offsets: np.ndarray) -> np.ndarray:
+    """Neighbours that have the same adapter read it together."""
+    runs, first = [], 0
+    for adapter, neighbours in itertools.groupby(sequence.adapter for sequence in sequences):
+        end = first + len(list(neighbours))
+        if adapter:
+            runs.append((row_offsets[first], row_offsets[end], adapter.address))
+        first = end
+    return np.array(runs, np.int64) if runs else NO_ADAPTERS

@@ -22,11 +22,19 @@ pipelines.load(sys.argv[1], threads=int(sys.argv[2]))
 print(sum(len(os.sched_getaffinity(int(thread))) == 1 for thread in os.listdir("/proc/self/task")))
 """
 IDLING = """
-import resource, sys, time, pipelines
-pipelines.load(sys.argv[1]).generate([5], max_new_tokens=1)
-before = resource.getrusage(resource.RUSAGE_SELF).ru_nvcsw
+import os, re, sys, time, pipelines
+from pathlib import Path
+
+def wakeups():
+    found = {thread: Path(f"/proc/{thread}/status").read_text() for thread in os.listdir("/proc/self/task")}
+    return {thread: int(re.search(r"\\nvoluntary_ctxt_switches:(.*)", text)[1]) for thread, text in found.items()}
+
+model = pipelines.load(sys.argv[1])
+model.generate([5], max_new_tokens=1)
+before = wakeups()
 time.sleep(0.5)
-print(resource.getrusage(resource.RUSAGE_SELF).ru_nvcsw - before)
+restless = [thread for thread, count in wakeups().items() if count - before.get(thread, 0) > 200]
+print(*(Path(f"/proc/{thread}/timerslack_ns").read_text() for thread in restless))
 """
 
 
@@ -45,10 +53,14 @@ def test_logits_and_hidden_states_after_a_rewind(smol):
     assert_close(result.hidden_states, reference.hidden_states(SMOL, ids[:41] + ids[:9])[41:])
 
 
-@pytest.mark.skipif(sys.platform != "linux", reason="only Linux lets timers be relaxed")
+@pytest.mark.skipif(sys.platform != "linux" or os.getuid(), reason="only Linux's root reads another thread's timers")
 def test_an_idle_model_sleeps(tiny_llama):
-    """Left alone, a thread of MAX's wakes thousands of times a second."""
-    assert int(subprocess.check_output([sys.executable, "-c", IDLING, tiny_llama])) < 200
+    """Left alone, a thread of MAX's wakes thousands of times a second.
+
+    One that may oversleep still wakes with any other timer on its core, so on a busy machine its count says nothing.
+    """
+    slacks = subprocess.check_output([sys.executable, "-c", IDLING, tiny_llama]).split()
+    assert set(map(int, slacks)) <= {500_000_000}
 
 
 @pytest.mark.skipif(
