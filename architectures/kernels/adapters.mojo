@@ -46,8 +46,8 @@ struct _Update(TrivialRegisterPassable):
     var type: Int
     var a: BytePtr  # [rank / _RANKS, inputs / HALF, _RANKS, HALF]
     var scales: FloatPtr  # [rank]
-    var b: BytePtr  # [lines, HALF]: for each half of a panel, a line for each rank that reaches it
     var halves: IntPtr  # [halves + 1, 2]: the first of those ranks, and of those lines
+    var b: BytePtr  # [lines, HALF]: for each half of a panel, a line for each rank that reaches it
 
 
 @fieldwise_init
@@ -164,12 +164,16 @@ struct _Shrinking(Jobs):
         var rows = min(_JOB_ROWS, adapters.run(number).end - first_row)
 
         var width = align_up(self.inputs, HALF)
+        var groups = update.rank // _RANKS
+        var first_group = groups * slice // self.slices
+        var start = Int(update.a) + first_group * _RANKS * width * (4 if update.type == 0 else 2)
+        for line in range(0, _LEAD_BYTES, 64):
+            prefetch_l2(start + line)
         var scratch = Scratch(rows * width * 4)
         var staged = scratch.start[DType.float32]()
         for row in range(rows):
             self._stage(staged.unsafe_offset(row * width), first_row + row, width)
-        var groups = update.rank // _RANKS
-        for group in range(groups * slice // self.slices, groups * (slice + 1) // self.slices):
+        for group in range(first_group, groups * (slice + 1) // self.slices):
             comptime for type in range(_TYPES):
                 if update.type == type:
                     var whole = rows - rows % _ROWS

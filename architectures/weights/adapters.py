@@ -6,7 +6,7 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 
-from architectures.weights.layouts import aligned, row_order
+from architectures.weights.layouts import CACHE_LINE, aligned_zeros, row_order
 from architectures.weights.recipes import Recipe
 from architectures.weights.specs import PANEL, Matrix, TensorInfo, matrix_numbers
 
@@ -36,24 +36,26 @@ class Adapter:
 
     def __init__(self, factors: Mapping[str, Factors], recipes: Mapping[str, Recipe]) -> None:
         """`factors` are under the names of `adaptable` matrices, and have their shapes."""
-        tensors = {name: recipe.info for name, recipe in recipes.items()}
-        numbers = matrix_numbers(tensors)
+        numbers = matrix_numbers({name: recipe.info for name, recipe in recipes.items()})
+        packed = {
+            name: _pack(recipe.spec, recipe.info, factors)
+            for name, recipe in recipes.items()
+            if isinstance(recipe.spec, Matrix) and not factors.keys().isdisjoint(recipe.spec.parts)
+        }
+        # One block, in the order of use: it gets huge pages, and a prefetch that runs on fetches what comes next.
+        self._memory = aligned_zeros(sum(_room(array) for arrays in packed.values() for array in arrays))
         self._updates = np.zeros((len(numbers), _FIELDS), np.int64)
-        self._arrays: list[np.ndarray] = []
-        digest = hashlib.blake2b(digest_size=16)
-        for name, number in numbers.items():
-            spec = recipes[name].spec
-            assert isinstance(spec, Matrix)
-            if factors.keys().isdisjoint(spec.parts):
-                continue
-            arrays = [aligned(array) for array in _pack(spec, tensors[name], factors)]
-            a, scales, b, _ = arrays
-            addresses = [array.ctypes.data for array in arrays]
-            self._updates[number] = len(scales), _TYPES.index(a.dtype.name), *addresses
-            self._arrays += arrays
-            digest.update(f"{name} {a.dtype.name} {a.shape} {b.shape}".encode())
+        digest, start = hashlib.blake2b(digest_size=16), 0
+        for name, arrays in packed.items():
+            a, scales, *_ = arrays
+            fields = [len(scales), _TYPES.index(a.dtype.name)]
             for array in arrays:
-                digest.update(array.view(np.uint8).data)
+                self._memory[start : start + array.nbytes] = array.ravel().view(np.uint8)
+                fields.append(self._memory.ctypes.data + start)
+                start += _room(array)
+            self._updates[numbers[name]] = fields
+            digest.update(f"{name} {a.dtype.name} {a.shape}".encode())
+        digest.update(self._memory.data)
         self.key = digest.digest()
         """The same for adapters that compute the same."""
         self.address: int = self._updates.ctypes.data
@@ -64,6 +66,10 @@ def adaptable(recipes: Mapping[str, Recipe]) -> dict[str, tuple[int, int]]:
     specs = (recipe.spec for recipe in recipes.values())
     linear = (spec for spec in specs if isinstance(spec, Matrix) and spec.role in ("layer", "router"))
     return {name: (rows, spec.inputs) for spec in linear if not spec.experts for name, rows in spec.parts.items()}
+
+
+def _room(array: np.ndarray) -> int:
+    return array.nbytes + -array.nbytes % CACHE_LINE
 
 
 def _pack(spec: Matrix, info: TensorInfo, factors: Mapping[str, Factors]) -> list[np.ndarray]:
@@ -94,4 +100,4 @@ def _pack(spec: Matrix, info: TensorInfo, factors: Mapping[str, Factors]) -> lis
     halves = np.zeros((len(lanes) + 1, 2), np.int32)
     halves[:-1, 0] = kept.argmax(axis=1)
     halves[1:, 1] = kept.sum(axis=1).cumsum()
-    return [a.reshape(rank // _RANKS, _RANKS, -1, _HALF).swapaxes(1, 2), scales, lines, halves]
+    return [a.reshape(rank // _RANKS, _RANKS, -1, _HALF).swapaxes(1, 2), scales, halves, lines]

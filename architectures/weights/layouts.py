@@ -9,15 +9,13 @@ from architectures.weights.specs import PANEL, TensorInfo
 from architectures.weights.types import WEIGHT_TYPES
 
 _HALF = PANEL // 2
-_CACHE_LINE = 64
+CACHE_LINE = 64
 
 
-def aligned(array: np.ndarray) -> np.ndarray:
-    """A contiguous copy that starts on a cache line."""
-    room = np.empty(array.nbytes + _CACHE_LINE, np.uint8)
-    copy = room[-room.ctypes.data % _CACHE_LINE :][: array.nbytes].view(array.dtype).reshape(array.shape)
-    copy[:] = array
-    return copy
+def aligned_zeros(size: int) -> np.ndarray:
+    """Bytes that start on a cache line."""
+    room = np.zeros(size + CACHE_LINE, np.uint8)
+    return room[-room.ctypes.data % CACHE_LINE :][:size]
 
 
 def row_order(info: TensorInfo) -> np.ndarray:

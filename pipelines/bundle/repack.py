@@ -8,7 +8,7 @@ import numpy as np
 
 from architectures.plan import GraphPlan
 from architectures.weights.checkpoint import Stored
-from architectures.weights.layouts import aligned, unpack
+from architectures.weights.layouts import aligned_zeros, unpack
 from architectures.weights.packing import check_sources, each_expert, make_pieces
 from architectures.weights.quantize import widen
 from architectures.weights.recipes import Recipe
@@ -67,7 +67,8 @@ def repack(
         if current and not recipe.spec.sources.keys() <= tensors.keys():
             sources = {**_parts(recipe, current[name]), **tensors}
         check_sources(recipe.spec, sources)
-        packed[name] = aligned(np.concatenate(list(make_pieces(recipe, sources))))
+        room = aligned_zeros(recipe.info.size).reshape(recipe.info.stored_shape)
+        packed[name] = np.concatenate(list(make_pieces(recipe, sources)), out=room)
         pieces = zip(each_expert(recipe, sources), np.split(packed[name], recipe.info.experts or 1), strict=True)
         rounded = rounded or any(_loses_precision(*expert, piece) for expert, piece in pieces)
     if rounded:
