@@ -48,6 +48,11 @@ class GraphPlan:
         }[self.architecture.kind]
 
     @property
+    def weight_bytes(self) -> int:
+        """The memory that the weights take while it runs."""
+        return sum(map(self.strategy.weight_bytes, self.tensors.values()))
+
+    @property
     def has_tiled_heads(self) -> bool:
         """Whether recurrent layers keep a GGUF file's order of heads, which is not the checkpoint's."""
         return any(isinstance(layer, Recurrent) and layer.tiled for layer in self.body.layers.values())

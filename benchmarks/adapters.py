@@ -8,7 +8,7 @@ import numpy as np
 from safetensors.numpy import save_file
 
 from benchmarks import SMOL, STORE, ours
-from benchmarks.workloads import DECODE, Measure, rate, token_ids
+from benchmarks.workloads import Measure, rate, token_ids
 
 ADAPTERS = 4
 RANK = 16
@@ -33,7 +33,7 @@ def _random_adapter(size: str, seed: int) -> Path:
     return folder
 
 
-def batch(size: str, sequences: int, *, adapted: bool, prompt: int = 1, new: int = DECODE) -> Measure:
+def batch(size: str, sequences: int, prompt: int, new: int, *, adapted: bool) -> Measure:
     """Each of four callers has a quarter of the sequences. Counts the prompts' tokens if they are the longer part."""
     base, pool = ours.load(size), ThreadPoolExecutor(ADAPTERS)
     models = [base.with_adapter(_random_adapter(size, seed)) if adapted else base for seed in range(ADAPTERS)]

@@ -6,6 +6,7 @@ import os
 import subprocess
 import sys
 import tempfile
+import threading
 import time
 import urllib.request
 from concurrent.futures import ThreadPoolExecutor
@@ -116,6 +117,7 @@ def _server(*flags: str, size: str = "135M") -> Any:
     atexit.register(process.terminate)
     assert process.stderr
     address = next(line for line in process.stderr if line.startswith(b"Serving")).split()[-1].decode()
+    threading.Thread(target=process.stderr.read, daemon=True).start()  # Its log would fill the pipe.
 
     def post(**body: Any) -> bytes:
         headers = {"Content-Type": "application/json"}

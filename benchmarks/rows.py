@@ -178,8 +178,8 @@ _DRAFT_ROWS = {
 }
 
 
-def _adapted(work: str, size: str, sequences: int, **lengths: int) -> Row:
-    batch = partial(adapters.batch, size, sequences, **lengths)
+def _adapted(work: str, size: str, sequences: int, prompt: int = 1, new: int = DECODE) -> Row:
+    batch = partial(adapters.batch, size, sequences, prompt, new)
     goal = Goal(0.8, {"The base": partial(batch, adapted=False)})
     return Row(f"Four adapters, {size}, {work}", partial(batch, adapted=True), [goal])
 

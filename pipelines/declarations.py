@@ -65,8 +65,11 @@ class Name(Text):
         checked_path(name, value)
 
 
+@dataclass(frozen=True)
 class Texts(Kind):
     """One text or several."""
+
+    metavar: str | None = None
 
     def check(self, name: str, value: Any) -> None:
         texts = [value] if isinstance(value, str) else value
@@ -145,8 +148,6 @@ class Option:
     """Its flags, if they are not just its name."""
     field: str | None = None
     """Its name in a request, if that differs."""
-    variable: str | None = None
-    """An environment variable that gives it."""
     in_checkpoint: bool = False
     """A model's generation config may set it."""
     in_bundle: bool = False

@@ -67,11 +67,7 @@ class LoadOptions(Options):
         Switch(), "Ask the hub again, and rebuild the cached weights.", default=False, in_bundle=True
     )
     verify: bool = option(Switch(), "Check the weights against their checksum.", default=False, in_bundle=True)
-    adapter: PathLike | None = option(
-        Name("PATH"),
-        "A LoRA adapter as peft saves it: a folder or a hub id.",
-        only=["generate", "chat", "score", "embed", "classify", "pull"],
-    )
+    adapter: PathLike | None = option(Name("PATH"), "A LoRA adapter as peft saves it: a folder or a hub id.")
     chat_template: PathLike | None = option(File(), "A Jinja file to use in place of the model's chat template.")
     chat_template_kwargs: Mapping[str, Any] | None = option(
         Variables(), "A variable for the chat template, such as enable_thinking=false.", flags="--template-arg"
@@ -200,6 +196,7 @@ class GenerationOptions(Options):
     json_schema: Mapping[str, Any] | None = option(
         JsonObject(), "Generate JSON that follows this schema.", only=["generate"], field="response_format"
     )
+    choice: str | Sequence[str] = option(Texts(), "Answer with exactly one of these.", default=(), only=["generate"])
     raw: bool = option(Switch(), "Skip the chat template.", default=False, only=["generate"])
     system: str | None = option(Text(), "A system message for the chat template.", only=["generate", "chat"])
     tools: Sequence[Mapping[str, Any]] | None = option(
@@ -235,6 +232,9 @@ class GenerationOptions(Options):
         super().__post_init__()
         if self.max_new_tokens is not None and (self.min_new_tokens or 0) > self.max_new_tokens:
             raise OptionError("min_new_tokens", f"is above the maximum of {self.max_new_tokens}")
+        for other in ("json_schema", "tools", "stop", "echo") if self.choices else ():
+            if getattr(self, other) not in (None, False, (), []):
+                raise OptionError("choice", f"does not go with {other}")
         if self.continue_final_message and self.add_generation_prompt:
             raise OptionError("continue_final_message", "does not go with add_generation_prompt")
 
@@ -243,7 +243,13 @@ class GenerationOptions(Options):
         """What may hold the text to a grammar."""
         if self.json_schema is not None:
             return "a JSON schema"
+        if self.choices:
+            return "choices"
         return "tools" if self.tools and self.tool_choice != "none" else None
+
+    @property
+    def choices(self) -> tuple[str, ...]:
+        return (self.choice,) if isinstance(self.choice, str) else tuple(self.choice)
 
     @property
     def stops(self) -> tuple[str, ...]:

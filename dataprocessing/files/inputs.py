@@ -6,13 +6,15 @@ import json
 import logging
 import re
 from collections.abc import Iterator
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
 from dataprocessing.errors import InputError
 from dataprocessing.files.decoding import TextFile
-from dataprocessing.files.rows import USUAL_COLUMNS, Row, id_column, text_column
+from dataprocessing.files.rows import USUAL_COLUMNS, Row, id_column, matching, text_column
 from dataprocessing.files.tables import SEPARATORS, Table
+from dataprocessing.files.template import Template
 
 _FORMAT_OF = {".jsonl": "jsonl", ".ndjson": "jsonl", ".json": "jsonl", ".csv": "csv", ".tsv": "tsv", ".tab": "tsv"}
 _ARRAY_START = re.compile(r'\[\s*(\{\s*(".*)?|".*"\s*[,\]])?$')
@@ -24,22 +26,39 @@ class InputFile:
     """Opening reads the file through, so that a fault which spoils all of it is known at once."""
 
     def __init__(
-        self, path: Path, name: str, *, kind: str | None = None, column: str | None = None, encoding: str | None = None
+        self,
+        path: Path,
+        name: str,
+        *,
+        kind: str | None = None,
+        column: str | None = None,
+        encoding: str | None = None,
+        template: Template | None = None,
+        conversations: bool = False,
     ) -> None:
+        """With `conversations`, a JSON object may have `messages` in place of a text."""
         self._name, self._column = name, column
+        self._template, self._conversations = template, conversations
         self._path, self._encoding = path, encoding
         self._lines = TextFile(path, name, encoding).lines
         self._kind = kind or _FORMAT_OF.get(Path(name).suffix.lower()) or self._check_plain()
         if self._kind == "text" and column is not None:
             raise InputError(f"{name} is read as plain lines, which have no columns; set --input-format")
+        if self._kind == "text" and template and not set(template.names) <= set(USUAL_COLUMNS):
+            raise InputError(f"{name} is read as plain lines, which a template calls {{text}}; or set --input-format")
         tabular = self._kind in ("csv", "tsv")
-        self._table = Table(self._lines, name, column, tabs=self._kind == "tsv") if tabular else None
+        self._table = Table(self._lines, name, column, template, tabs=self._kind == "tsv") if tabular else None
+        self.columns: dict[Any, str] = dict(enumerate(self._table.header)) if self._table else {}
+        """Each one's name, by its key in a row's cells."""
+        self.separator = self._table.separator if self._table else None
         self.count, usable, first, gap = 0, 0, None, None
         for row in self:
             if row.follows_blank and first:
                 gap = gap or row.place
             first = first or row
             self.count += 1
+            if not self._table:
+                self.columns |= {key: key for key in row.cells}
             if row.problem is None:
                 usable += 1
         if not usable:
@@ -72,7 +91,7 @@ class InputFile:
             if not line.strip():
                 continue
             if self._kind == "text":
-                yield Row(line.removesuffix("\n"), place=place, follows_blank=number > previous + 1)
+                yield replace(self._text_row(line.removesuffix("\n"), place), follows_blank=number > previous + 1)
             elif line.strip() == "{" and not previous:
                 raise InputError(f"{place}: this is one JSON object; give an array of items, or one on each line")
             else:
@@ -116,21 +135,46 @@ class InputFile:
             return Row(place=place, problem=f"not valid JSON ({getattr(error, 'msg', 'too deep or too long')})")
         return self._item_row(record, place)
 
+    def _text_row(self, text: str, place: str) -> Row:
+        filled = self._template.fill([text] * len(self._template.names)) if self._template else text
+        return Row(filled, place=place, cells={"text": text})
+
     def _item_row(self, record: Any, place: str) -> Row:
-        if isinstance(record, str) and self._column is None:
-            return Row(record, place=place)
+        wanted = set(self._template.names) if self._template else set()
+        if isinstance(record, str) and self._column is None and wanted <= set(USUAL_COLUMNS):
+            return self._text_row(record, place)
         if not isinstance(record, dict):
-            return Row(place=place, problem="expected a JSON object or string")
+            return Row(place=place, problem="expected a JSON object" + ("" if wanted else " or string"))
         names = list(record)
         row_id = None if (at := id_column(names)) is None else record[names[at]]
+        row = Row(id=row_id, place=place, cells={name: _as_cell(value) for name, value in record.items()})
         try:
-            index = text_column(names, self._column)
+            return self._with_text(row, record)
         except InputError as error:
-            return Row(id=row_id, place=place, problem=str(error))
-        text = record[names[index]]
-        if not isinstance(text, str) or not text.strip():
-            return Row(id=row_id, place=place, problem=f"its {names[index]!r} is empty or not a text")
-        return Row(text, row_id, place)
+            return replace(row, problem=str(error))
+
+    def _with_text(self, row: Row, record: dict[str, Any]) -> Row:
+        names = list(record)
+        if self._template:
+            values = [row.cells[names[index]] for index in self._template.columns(names)]
+            if not "".join(values).strip():
+                raise InputError(f"its {self._template.names[0]!r} is empty")
+            return replace(row, text=self._template.fill(values))
+        has_messages = self._conversations and "messages" in names and not matching(names, self._column)
+        name = "messages" if has_messages and self._column is None else names[text_column(names, self._column)]
+        value = record[name]
+        if self._conversations and isinstance(value, list) and value and all(isinstance(each, dict) for each in value):
+            return replace(row, messages=value)
+        if not isinstance(value, str) or not value.strip():
+            wanted = "a list of messages" if has_messages else "a text"
+            raise InputError(f"its {name!r} is empty or not {wanted}")
+        return replace(row, text=value)
+
+
+def _as_cell(value: Any) -> str:
+    if value is None:
+        return ""
+    return value if isinstance(value, str) else json.dumps(value, ensure_ascii=False)
 
 
 def _is_json(line: str) -> bool:

@@ -1,7 +1,8 @@
 """One item of an input file, and the choice of the column that holds its text."""
 
-from collections.abc import Sequence
-from dataclasses import dataclass
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Any
 
 from dataprocessing.errors import InputError
 
@@ -18,6 +19,10 @@ class Row:
     """Why it has no text. The other rows go on."""
     follows_blank: bool = False
     """A blank row, which was skipped, stands before it."""
+    cells: Mapping[Any, str] = field(default_factory=dict)
+    """All that it holds, by the keys of its file's `columns`."""
+    messages: list[dict[str, Any]] | None = None
+    """A conversation, in place of the text."""
 
 
 def _plain(name: str) -> str:

@@ -10,6 +10,7 @@ from dataclasses import dataclass, replace
 
 from dataprocessing.errors import InputError
 from dataprocessing.files.rows import Row, id_column, matching, text_column
+from dataprocessing.files.template import Template
 
 SEPARATORS = ",;\t|"
 _NO_SEPARATOR = "\x1f"
@@ -61,12 +62,21 @@ def _filled(cells: list[str]) -> int:
 
 
 class Table:
-    def __init__(self, lines: Callable[[], Iterator[str]], name: str, column: str | None, *, tabs: bool) -> None:
+    def __init__(
+        self,
+        lines: Callable[[], Iterator[str]],
+        name: str,
+        column: str | None,
+        template: Template | None,
+        *,
+        tabs: bool,
+    ) -> None:
         csv.field_size_limit(2**31 - 1)
-        self._lines, self._name = lines, name
+        self._lines, self._name, self._template = lines, name, template
+        column = template.names[0] if template else column
         try:
             self._dialect, (self._start, self._header) = self._find_header(column, tabs)
-            self._text = self._choose(column)
+            self._read = self._choose(column)
         except _TableError as error:
             raise InputError(f"{name}, {error}") from None
         self._id = id_column(self._header)
@@ -76,6 +86,14 @@ class Table:
             self._dialect = replace(self._dialect, spaced=True)
         if tabs and not self._quotes_are_sound():  # Only spreadsheets quote a TSV's cells.
             self._dialect = replace(self._dialect, quoted=False)
+
+    @property
+    def header(self) -> list[str]:
+        return [name.lstrip(" ") for name in self._header] if self._dialect.spaced else self._header
+
+    @property
+    def separator(self) -> str:
+        return self._dialect.separator
 
     def __iter__(self) -> Iterator[Row]:
         width, follows_blank = len(self._header), False
@@ -93,24 +111,34 @@ class Table:
 
     def _row(self, cells: list[str], place: str) -> Row:
         header = self._header
-        row = Row(id=cells[self._id] if self._id is not None and self._id < len(cells) else None, place=place)
+        row_id = cells[self._id] if self._id is not None and self._id < len(cells) else None
+        row = Row(id=row_id, place=place, cells=dict(enumerate(self._fitted(cells))))
         named = max(i for i, name in enumerate(header) if name.strip()) + 1
         # A separator in an unquoted text spills it into a cell that has no name.
-        shifted = len(cells) > len(header) and self._text + 1 < named
-        if _filled(cells[named:]) or shifted or len(cells) <= self._text:
+        shifted = len(cells) > len(header) and min(self._read) + 1 < named
+        if _filled(cells[named:]) or shifted or len(cells) <= max(self._read):
             return replace(row, problem=f"it has {len(cells)} cells, but the header has {named}; is a quote missing?")
-        if not cells[self._text].strip():
-            return replace(row, problem=f"its {header[self._text].strip()!r} is empty")
-        return replace(row, text=cells[self._text])
+        values = [cells[index] for index in self._read]
+        if not _filled(values):
+            return replace(row, problem=f"its {header[self._read[0]].strip()!r} is empty")
+        return replace(row, text=self._template.fill(values) if self._template else values[0])
 
-    def _choose(self, column: str | None) -> int:
+    def _fitted(self, cells: list[str]) -> list[str]:
+        """What lies beyond the header joins the last column, so that none of it is lost."""
+        last = len(self._header) - 1
+        return [*cells[:last], self.separator.join(cells[last:])] if _filled(cells[last + 1 :]) else cells
+
+    def _choose(self, column: str | None) -> list[int]:
+        """The columns that make the text."""
         try:
+            if self._template:
+                return self._template.columns(self._header)
             index = text_column(self._header, column)
         except InputError as error:
             raise _TableError(f"line {self._start}: {error}") from None
         if not matching(self._header, column):
             _log.warning("%s: taking line %d, %r, as the header.", self._name, self._start, self._header[index][:40])
-        return index
+        return [index]
 
     def _find_header(self, column: str | None, tabs: bool) -> tuple[_Dialect, Record]:
         separators = "\t,;|" if tabs else SEPARATORS

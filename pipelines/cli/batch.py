@@ -1,6 +1,7 @@
 """Items in, records out: what `generate`, `score`, `embed` and `classify` share."""
 
 import contextlib
+import functools
 import hashlib
 import itertools
 import json
@@ -17,14 +18,17 @@ import click
 from dataprocessing.files.decoding import read_text
 from dataprocessing.files.inputs import InputFile
 from dataprocessing.files.rows import Row
-from pipelines.cli.journal import Journal, check_output
+from dataprocessing.files.template import Template
+from pipelines.cli.journal import Convert, Journal, check_output
+from pipelines.cli.outputs import write_array, write_results
 from pipelines.cli.terminal import explain, note, write
 from pipelines.errors import OptionError, PipelinesError
 
 Item = TypeVar("Item")
 Record = dict[str, Any]
 Process = Callable[[Iterator[Any]], Iterable[Record | Exception]]
-"""Gives one result for each text or pair, in order, and passes an exception on in its place."""
+"""Gives one result for each text, pair or conversation, in order, and passes an exception on in its place."""
+_SEPARATORS = {".csv": ",", ".tsv": "\t"}
 
 
 class Batch(contextlib.ExitStack):
@@ -35,9 +39,13 @@ class Batch(contextlib.ExitStack):
     ) -> None:
         super().__init__()
         self.output: Path | None = given.pop("output_file")
+        self._suffix = self.output.suffix.lower() if self.output else ""
+        self.writes_table = self._suffix in _SEPARATORS
+        if given["as_json"] and self.writes_table:
+            raise click.UsageError(f"--json does not go with a {self._suffix} file")
         self.as_json: bool = given.pop("as_json") or self.output is not None
         self._resume: bool = given.pop("resume")
-        self._reading = {name: given.pop(name) for name in ("input_format", "column", "encoding")}
+        self._reading = {name: given.pop(name) for name in ("input_format", "column", "encoding", "template")}
         self._table, self._whole = given.pop("input_file"), given.pop("prompt_file", None)
         self._texts = texts
         self._seconds: Iterable[Row] | None = None
@@ -49,30 +57,44 @@ class Batch(contextlib.ExitStack):
             self._table, self._whole = ("-", None) if lines_from_stdin else (None, "-")
         for name, value in self._reading.items():
             applies = self._table or (self._whole and name == "encoding")
-            if value and not applies:
+            if value is not None and not applies:
                 raise click.UsageError(f"--{name.replace('_', '-')} needs --input-file")
+        if self._reading["template"] is not None and self._reading["column"]:
+            raise click.UsageError("--template names its own columns, so it does not go with --column")
         if self._resume and not self.output:
             raise click.UsageError("--resume needs --output-file")
 
-    def open(self, *, arrays: bool = False) -> None:
-        name = self._table or self._whole
+    def open(self, *, arrays: bool = False, cell: str | None = None, conversations: bool = False) -> None:
+        """If a record has a value for a `cell`, the output may be a table."""
+        name, self._cell = self._table or self._whole, cell
         if self.output:
-            if self.output.suffix.lower() in (".csv", ".tsv", ".xlsx", *([] if arrays else [".npy"])):
-                raise click.UsageError(f"--output-file holds JSON Lines, not {self.output.suffix}; name it .jsonl")
+            offered = [*([".npy"] if arrays else []), *(_SEPARATORS if cell else [])]
+            if self._suffix in (".npy", ".xlsx", *_SEPARATORS) and self._suffix not in offered:
+                endings = " or ".join([".jsonl", *offered])
+                raise click.UsageError(f"--output-file cannot be {self._suffix} here; name it {endings}")
             if name and Path(name).exists() and self.output.exists() and self.output.samefile(name):
                 raise click.UsageError("--output-file would replace the input")
             check_output(self.output, resume=self._resume)
-        self.rows: Iterable[Row] = [Row(text) for text in self._texts]
+        self.rows: Iterable[Row] = [_given_row(text) for text in self._texts]
         self.count, self._path = len(self._texts), None
         if not name:
             return
         self._path, shown = self._seekable(name), "standard input" if name == "-" else name
-        kind, column, encoding = self._reading.values()
+        kind, column, encoding, source = self._reading.values()
         if self._table:
-            self.rows = file = InputFile(self._path, shown, kind=kind, column=column, encoding=encoding)
+            template = None if source is None else Template(source)
+            self.rows = file = InputFile(
+                self._path,
+                shown,
+                kind=kind,
+                column=column,
+                encoding=encoding,
+                template=template,
+                conversations=conversations,
+            )
             self.count = file.count
         elif text := read_text(self._path, shown, encoding):
-            self.rows, self.count = [Row(text)], 1
+            self.rows, self.count = [_given_row(text)], 1
         else:
             raise PipelinesError(f"{shown} is empty; give some text")
 
@@ -97,14 +119,14 @@ class Batch(contextlib.ExitStack):
         done, failures = (journal.rows, journal.failures) if journal else (0, 0)
         started: deque[Row] = deque()
 
-        def texts() -> Iterator[str | tuple[str, str] | Exception]:
+        def texts() -> Iterator[Any]:
             pairs = itertools.zip_longest(self.rows, self._seconds or ())
             for row, second in itertools.islice(pairs, done, None):
                 started.append(row)
                 if problem := row.problem or (second and second.problem):
                     yield PipelinesError(problem)
                 else:
-                    yield (row.text, second.text) if second else row.text
+                    yield (row.text, second.text) if second else row.messages or row.text
 
         with self._progress(done) as advance:
             for index, result in enumerate(process(texts()), done):
@@ -127,12 +149,26 @@ class Batch(contextlib.ExitStack):
                     show(record)
                 advance()
         if journal:
-            journal.finish(width)
+            journal.finish(self._converter(width))
         return failures
 
     def conclude(self, failures: int) -> None:
         if failures:
             raise PipelinesError(f"{failures} of {self.count} items failed; the others were written")
+
+    def _converter(self, width: int | None) -> Convert | None:
+        if self._suffix == ".npy":
+            assert width is not None
+            return functools.partial(write_array, shape=(self.count, width))
+        if not self.writes_table:
+            return None
+        assert self._cell is not None
+        columns, separator = {"text": "text"}, _SEPARATORS[self._suffix]
+        if isinstance(self.rows, InputFile):
+            columns = self.rows.columns
+            if (separator, self.rows.separator) == (",", ";"):  # The spreadsheet that wrote it expects the same.
+                separator = ";"
+        return functools.partial(write_results, key=self._cell, rows=self.rows, columns=columns, separator=separator)
 
     def _seekable(self, name: str) -> Path:
         """A file is read more than once, so a pipe is copied first."""
@@ -164,6 +200,10 @@ class Batch(contextlib.ExitStack):
         with Progress(*columns, console=Console(stderr=True), redirect_stdout=False, refresh_per_second=2) as progress:
             task = progress.add_task("", total=self.count, completed=done)
             yield lambda: progress.advance(task)
+
+
+def _given_row(text: str) -> Row:
+    return Row(text, cells={"text": text})
 
 
 def _line(record: Record) -> bytes:

@@ -1,10 +1,9 @@
 """`pipelines chat`"""
 
-import contextlib
 import signal
 import sys
 import threading
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import TYPE_CHECKING, Any
 
 import click
@@ -21,13 +20,19 @@ if TYPE_CHECKING:
     from pipelines.runtime.generator import HostedGenerator
 
 _ROOM_FOR_AN_ANSWER = 256
+_HELP = """\
+/clear     Forget the conversation
+/help      Show this
+/bye       Leave; so do /exit and Ctrl-D
+Ctrl-C     Stop an answer
+Alt-Enter  Start a new line. Pasted lines stay one message, which Enter sends."""
 Messages = list[dict[str, str]]
 
 
 @click.command("chat")
 @flags(*option_flags(GenerationOptions, "chat"), *shared.MODEL)
 def command(model: str | None, **given: Any) -> None:
-    """Holds a conversation. Ctrl-C stops an answer, /clear forgets the turns so far, and Ctrl-D or /exit leaves.
+    """Holds a conversation. Ctrl-C stops an answer, /help lists the commands, and /bye leaves.
 
     \b
     Examples:
@@ -39,7 +44,10 @@ def command(model: str | None, **given: Any) -> None:
     if not hosted.builder.has_template:
         raise PipelinesError(f"{model} has no chat template; use `pipelines generate`")
     history: Messages = []
-    for line in _lines():
+    for line in _messages():
+        if line.strip() in ("/help", "/?"):
+            note(_HELP)
+            continue
         if line.strip() == "/clear":
             history.clear()
             note("[The conversation is forgotten.]")
@@ -54,26 +62,35 @@ def command(model: str | None, **given: Any) -> None:
             note(f"Error: {explain(error)}")
 
 
-def _lines() -> Iterator[str]:
+def _messages() -> Iterator[str]:
+    """On a terminal, a paste is one message however many lines it has. In a pipe, each line is one."""
     interactive = sys.stdin.isatty()
+    read = _editor() if interactive else input
     if interactive:
-        with contextlib.suppress(ImportError):
-            import readline  # noqa: F401  (gives `input` editing and history)
-        note("Ctrl-C stops an answer, /clear starts over, Ctrl-D leaves.")
+        note("/help lists the commands, and /bye leaves.")
     while True:
         try:
-            line = input("> " if interactive else "")
+            message = read()
         except KeyboardInterrupt:
             if not interactive:
                 raise
-            note("")
             continue
         except EOFError:
             return
-        if line.strip() == "/exit":
+        if message.strip() in ("/bye", "/exit"):
             return
-        if line.strip():
-            yield line
+        if message.strip():
+            yield message
+
+
+def _editor() -> Callable[[], str]:
+    from prompt_toolkit import PromptSession
+    from prompt_toolkit.key_binding import KeyBindings
+    from prompt_toolkit.output import create_output
+
+    keys = KeyBindings()
+    keys.add("escape", "enter")(lambda event: event.current_buffer.insert_text("\n"))
+    return PromptSession[str]("> ", key_bindings=keys, output=create_output(always_prefer_tty=True)).prompt
 
 
 def _fit(hosted: "HostedGenerator", turns: Messages, options: GenerationOptions) -> "Request":

@@ -30,11 +30,11 @@ def command(
     \b
     Examples:
       pipelines classify --text "A fine film."
-      pipelines classify --input-file reviews.csv --column review --output-file labels.jsonl
+      pipelines classify --input-file reviews.csv --column review --output-file labels.csv
     """
     loading, options = take(LoadOptions, given), take(ClassifyOptions, given)
     with Batch(given, text, "--text", lines_from_stdin=True) as batch:
-        batch.open()
+        batch.open(cell="label")
         batch.pair_up(pair, pair_column)
         if model is None and loading.serialized_model_path is None:
             model = DEFAULT_CLASSIFIER

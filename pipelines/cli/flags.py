@@ -62,20 +62,18 @@ def option_flag(name: str, option: Option) -> Flag:
     if isinstance(option.kind, Switch):
         return _switch(name, word, option)
     text = option.help
-    if option.variable:
-        text += f" Also read from {option.variable}."
     if option.default:
         text += f" [default: {option.default}]"
     names = f"{option.flags or '--' + word} {name}"
     match option.kind:
         case Whole():
-            return flag(names, int, text, envvar=option.variable)
+            return flag(names, int, text)
         case Number():
-            return flag(names, float, text, envvar=option.variable)
+            return flag(names, float, text)
         case Text(metavar):
-            return flag(names, str, text, metavar=metavar, envvar=option.variable)
-        case Texts():
-            return flag(names, str, f"{text} Repeatable.", multiple=True)
+            return flag(names, str, text, metavar=metavar)
+        case Texts(metavar):
+            return flag(names, str, f"{text} Repeatable.", multiple=True, metavar=metavar)
         case Files():
             return flag(names, str, f"{text} Repeatable.", multiple=True, metavar="FILE")
         case File():
@@ -127,17 +125,11 @@ def _read_json(path: Path) -> Any:
         raise PipelinesError(f"{path} is not valid JSON: {error}") from error
 
 
-MODEL_NAME = flag(
-    "--model --huggingface-repo-id",
-    str,
-    "Hub id (with :TAG for one of its GGUF files), checkpoint folder, GGUF file or bundle.",
-    metavar="MODEL",
-)
-MODEL = (
-    MODEL_NAME,
-    *option_flags(LoadOptions),
-    flag("--enable-echo", bool, "Accepted for scripts that pass it; echo always works.", expose_value=False),
-)
+MODEL_FLAGS = "-m --model --huggingface-repo-id"
+MODEL_HELP = "Hub id (with :TAG for one of its GGUF files), checkpoint or adapter folder, GGUF file or bundle."
+MODEL_NAME = flag(MODEL_FLAGS, str, MODEL_HELP, metavar="MODEL")
+ENABLE_ECHO = flag("--enable-echo", bool, "Accepted for scripts that pass it; echo always works.", expose_value=False)
+MODEL = (MODEL_NAME, *option_flags(LoadOptions), ENABLE_ECHO)
 FILES = (
     flag(
         "--input-file",
@@ -147,8 +139,9 @@ FILES = (
     ),
     flag("--input-format", click.Choice(["text", "jsonl", "json", "csv", "tsv"]), "[default: from the file's name]"),
     flag("--column", str, "The column or key with the text. [default: prompt, text, or the only one]"),
+    flag("--template", str, 'Make each text from its row\'s columns, as in "Classify: {review}".'),
     flag("--encoding", str, "The input's text encoding. [default: UTF-8, UTF-16 or Windows-1252]"),
-    flag("--output-file", FILE, "Write JSON Lines here."),
+    flag("--output-file", FILE, "Write JSON Lines here; for generate and classify, a table if it ends in .csv."),
     flag("--resume", bool, "Continue an interrupted run into --output-file."),
     flag("--json as_json", bool, "Print one JSON object for each item."),
 )

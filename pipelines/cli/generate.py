@@ -12,6 +12,7 @@ from pipelines.cli.batch import Batch, Record, requests_for
 from pipelines.cli.flags import flag, flags, option_flags, take
 from pipelines.cli.loading import load_generator, prepare_snapshots, save_snapshot
 from pipelines.cli.terminal import ReplyWriter, note, write
+from pipelines.errors import PipelinesError
 from pipelines.options import GenerationOptions, LoadOptions
 
 if TYPE_CHECKING:
@@ -20,6 +21,7 @@ if TYPE_CHECKING:
 
 
 @click.command("generate")
+@click.argument("text", metavar="[PROMPT]", required=False)
 @flags(
     flag("--prompt", str, "Repeatable; several run as one batch.", multiple=True),
     flag("--prompt-file", str, "A whole file as one prompt.", metavar="FILE"),
@@ -29,20 +31,30 @@ if TYPE_CHECKING:
     *shared.MODEL,
 )
 def command(
-    model: str | None, prompt: tuple[str, ...], load_cache: Path | None, save_cache: Path | None, **given: Any
+    text: str | None,
+    model: str | None,
+    prompt: tuple[str, ...],
+    load_cache: Path | None,
+    save_cache: Path | None,
+    **given: Any,
 ) -> None:
     """Generates text. Options that are not set come from the model's generation config.
 
     \b
     Examples:
-      pipelines generate --prompt "Why is the sky blue?"
-      pipelines generate --model openai-community/gpt2 --prompt "Once upon" --max-new-tokens 40 --top-p 0.9
+      pipelines generate "Why is the sky blue?"
+      pipelines generate -m openai-community/gpt2 "Once upon" --max-new-tokens 40 --top-p 0.9
       pipelines generate --input-file questions.csv --output-file answers.jsonl
+      pipelines generate --input-file reviews.csv --template "Good or bad? {review}" \\
+          --choice good --choice bad --output-file labels.csv
     """
     loading, options = take(LoadOptions, given), take(GenerationOptions, given)
-    with Batch(given, prompt, "--prompt") as batch:
+    prompts = prompt if text is None else (text, *prompt)
+    with Batch(given, prompts, "--prompt") as batch:
+        if options.logprobs is not None and batch.writes_table:
+            raise click.UsageError("--logprobs needs an --output-file of JSON Lines")
         batch.as_json |= options.logprobs is not None
-        batch.open()
+        batch.open(cell="text", conversations=True)
         hosted = load_generator(model, loading)
         prepare_snapshots(hosted, load_cache, save_cache)
         run = _Run(hosted, options, streams=not batch.as_json)
@@ -76,7 +88,12 @@ class _Run:
                 writer.update(reply.reasoning, reply.text, ended=ended)
             if ended:
                 writer = ReplyWriter()
-                yield reply.error or self._record(reply)
+                yield reply.error or self._unfinished_choice(reply) or self._record(reply)
+
+    def _unfinished_choice(self, reply: "Reply") -> PipelinesError | None:
+        if self._options.choices and reply.text not in self._options.choices:
+            return PipelinesError("the reply ended before a choice was whole; allow it more tokens")
+        return None
 
     def _record(self, reply: "Reply") -> Record:
         completion = reply.completion(0)

@@ -3,13 +3,14 @@
 import fcntl
 import json
 import shutil
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from pathlib import Path
-from typing import BinaryIO
 
 from pipelines.atomic import STAGING_SUFFIX, check_writable, staged_file
 from pipelines.cli.terminal import note
 from pipelines.errors import PipelinesError
+
+Convert = Callable[[Path, Iterator[dict]], None]
 
 
 def journal_path(output: Path) -> Path:
@@ -69,14 +70,15 @@ class Journal:
         self._file.write(line)
         self._file.flush()
 
-    def finish(self, width: int | None = None) -> None:
-        with staged_file(self._output) as staging, staging.open("wb") as target:
-            if self._output.suffix.lower() == ".npy":
-                assert width is not None
-                self._write_array(target, width)
+    def finish(self, convert: Convert | None = None) -> None:
+        """Writes the output: the records as they are, or whatever `convert` makes of them."""
+        with staged_file(self._output) as staging:
+            if convert:
+                convert(staging, (record for _, record in self._records()))
             else:
                 self._file.seek(len(self._header))
-                shutil.copyfileobj(self._file, target)
+                with staging.open("wb") as target:
+                    shutil.copyfileobj(self._file, target)
         self._path.unlink()
 
     def close(self) -> None:
@@ -84,13 +86,3 @@ class Journal:
         if self._file.seek(0, 2) <= len(self._header):
             self._path.unlink(missing_ok=True)
         self._file.close()
-
-    def _write_array(self, target: BinaryIO, width: int) -> None:
-        """A row that failed is NaN, so that the others keep their places."""
-        import numpy as np
-
-        self._file.seek(len(self._header))
-        shape = (sum(1 for _ in self._file), width)
-        np.lib.format.write_array_header_1_0(target, {"descr": "<f4", "fortran_order": False, "shape": shape})
-        for _, record in self._records():
-            target.write(np.array(record.get("embedding", [np.nan] * width), "<f4").tobytes())

@@ -7,9 +7,10 @@ from typing import Any
 
 import click
 
-from pipelines.cli import cache, chat, classify, embed, export, generate, listing, score, serve
+from pipelines.cli import cache, chat, classify, embed, export, generate, listing, pull, score, serve
 from pipelines.cli.terminal import explain, printable
 from pipelines.errors import PipelinesError, user_errors
+from pipelines.serve.settings import REQUEST_LOGGER
 from pipelines.version import __version__
 
 _INTERRUPTED, _PIPE_CLOSED = 130, 141
@@ -17,7 +18,8 @@ _INTERRUPTED, _PIPE_CLOSED = 130, 141
 
 class _Messages(logging.Handler):
     def emit(self, record: logging.LogRecord) -> None:
-        prefix = "Warning: " if record.levelno == logging.WARNING else ""
+        is_warning = record.levelno == logging.WARNING and record.name != REQUEST_LOGGER
+        prefix = "Warning: " if is_warning else ""
         print(prefix + printable(self.format(record)), file=sys.stderr, flush=True)
 
 
@@ -51,7 +53,7 @@ def main() -> None:
 
     \b
     Examples:
-      pipelines generate --prompt "Why is the sky blue?"
+      pipelines generate "Why is the sky blue?"
       pipelines chat
       pipelines serve --model HuggingFaceTB/SmolLM2-135M-Instruct
       pipelines embed --input-file texts.csv --output-file vectors.npy
@@ -62,5 +64,5 @@ def main() -> None:
     """
 
 
-for _module in (generate, chat, score, embed, classify, serve, export, listing, cache):
+for _module in (generate, chat, score, embed, classify, serve, pull, export, listing, cache):
     main.add_command(_module.command)

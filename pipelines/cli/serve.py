@@ -1,14 +1,17 @@
 """`pipelines serve`"""
 
 import contextlib
+import logging
+from collections.abc import Sequence
 from dataclasses import replace
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, cast
 
 import click
 
 from pipelines.cli import flags as shared
-from pipelines.cli.flags import flag, flags, option_flags, take
+from pipelines.cli.environment import from_environment
+from pipelines.cli.flags import flag, flags, option_flag, take
 from pipelines.cli.loading import prepare_snapshots, save_snapshot
 from pipelines.errors import PipelinesError
 from pipelines.options import DEFAULT_MODEL, LoadOptions
@@ -16,20 +19,36 @@ from pipelines.serve.settings import ServerSettings
 
 if TYPE_CHECKING:
     from pipelines.bundle.resolve import Bundle
+    from pipelines.runtime.generator import HostedGenerator
+
+_FOR_ONE_MODEL = ("revision", "weight_path", "serialized_model_path", "save_to_serialized_model_path")
 
 
 @click.command("serve")
 @flags(
-    flag("--host", str, "[default: 127.0.0.1]", default="127.0.0.1"),
-    flag("--port", click.IntRange(0, 65535), "0 takes a free one. [default: 8000]", default=8000, metavar="PORT"),
-    *option_flags(ServerSettings),
-    flag("--replicas", click.IntRange(1), "Serve from this many replicas on Ray Serve.", metavar="N"),
-    flag("--ray-address", str, "Put the replicas on this Ray cluster, rather than start one here."),
-    *shared.SNAPSHOTS,
-    *shared.MODEL,
+    *map(
+        from_environment,
+        (
+            flag(
+                shared.MODEL_FLAGS + " models", str, f"{shared.MODEL_HELP} Repeatable.", metavar="MODEL", multiple=True
+            ),
+            flag("--model-name names", str, "What clients call it; one for each --model.", multiple=True),
+            flag("--host", str, "[default: 127.0.0.1]", default="127.0.0.1"),
+            flag(
+                "--port", click.IntRange(0, 65535), "0 takes a free one. [default: 8000]", default=8000, metavar="PORT"
+            ),
+            *(option_flag(name, option) for name, option in ServerSettings.declared() if name != "model_name"),
+            flag("--replicas", click.IntRange(1), "Serve from this many replicas on Ray Serve.", metavar="N"),
+            flag("--ray-address", str, "Put the replicas on this Ray cluster, rather than start one here."),
+            *shared.SNAPSHOTS,
+            *(option_flag(name, option) for name, option in LoadOptions.declared() if name != "adapter"),
+            shared.ENABLE_ECHO,
+        ),
+    )
 )
 def command(
-    model: str | None,
+    models: tuple[str, ...],
+    names: tuple[str, ...],
     host: str,
     port: int,
     replicas: int | None,
@@ -40,44 +59,68 @@ def command(
 ) -> None:
     """Serves OpenAI's and Anthropic's APIs, and a page at /.
 
+    Each flag is also read from the environment: --api-key from PIPELINES_API_KEY, and so on.
+
     \b
     Examples:
       pipelines serve
-      pipelines serve --model sentence-transformers/all-MiniLM-L6-v2 --port 8001
+      pipelines serve -m sentence-transformers/all-MiniLM-L6-v2 -m HuggingFaceTB/SmolLM2-360M-Instruct
+      pipelines serve --adapter support=./support-lora --default temperature=0
       pipelines serve --model smol --replicas 2
     """
     options = take(LoadOptions, given)
-    given["model_name"] = given["model_name"] or model or str(options.serialized_model_path or DEFAULT_MODEL)
-    settings = take(ServerSettings, given)
+    wanted = _by_name(models, names, options)
+    settings = take(ServerSettings, given | {"model_name": next(iter(wanted))})
+    logging.getLogger("pipelines").setLevel(settings.log_level.upper())
     on_ray = replicas is not None or ray_address is not None
     if on_ray:
         from pipelines.serve.replicas import import_ray
 
         if save_cache:
             raise click.UsageError("--save-cache does not go with replicas, each of which has a cache of its own")
+        if len(wanted) > 1:
+            raise click.UsageError("replicas serve one --model, with any number of adapters")
         import_ray()
 
-    from pipelines.runtime.generator import HostedGenerator
     from pipelines.runtime.host import HOST, find
     from pipelines.serve import server
+    from pipelines.serve.lineup import is_decoder, load_lineup
     from pipelines.serve.service import Service
 
     with server.bind(host, port, has_key=settings.api_key is not None) as bound:
-        bundle = find(model, options)
-        keeps_prefixes = bundle.task == "generate" and bundle.plan.architecture.kind == "decoder"
-        if (load_cache or save_cache) and not keeps_prefixes:
-            raise PipelinesError(f"cache snapshots need a decoder, which {bundle.name} is not")
+        with server.loading(bound, settings):
+            bundles = {name: find(model, options) for name, model in wanted.items()}
+            decoders = [name for name, bundle in bundles.items() if is_decoder(bundle)]
+            if (load_cache or save_cache) and len(decoders) != 1:
+                raise PipelinesError(f"cache snapshots need a decoder, and only one; this server has {len(decoders)}")
+            lineup = [] if on_ray else load_lineup(HOST, bundles, options, settings)
+            cached = [cast("HostedGenerator", entry.hosted) for entry in lineup if entry.name in decoders]
+            for hosted in cached:
+                prepare_snapshots(hosted, load_cache, save_cache)
         if on_ray:
             listen = bound.getsockname()[:2]
             bound.close()
+            (bundle,) = bundles.values()
             _serve_replicas(bundle, replicas or 1, options, settings, ray_address, listen, load_cache)
             return
-        hosted = HOST.load(bundle, options)
-        if isinstance(hosted, HostedGenerator):
-            prepare_snapshots(hosted, load_cache, save_cache)
-        server.run(Service(HOST, hosted, settings), bound)
-    if isinstance(hosted, HostedGenerator):
+        server.run(Service(HOST, lineup, settings), bound)
+    for hosted in cached:
         save_snapshot(hosted, save_cache)
+
+
+def _by_name(models: Sequence[str], names: Sequence[str], options: LoadOptions) -> dict[str, str | None]:
+    """The models, under the names that clients use."""
+    if len(models) < 2:
+        model = models[0] if models else None
+        name = names[-1] if names else None
+        return {name or model or str(options.serialized_model_path or DEFAULT_MODEL): model}
+    for option in _FOR_ONE_MODEL:
+        if getattr(options, option):
+            raise click.UsageError(f"--{option.replace('_', '-')} needs a single --model")
+    names = names or models
+    if len(set(names)) != len(models) or len(names) != len(models):
+        raise click.UsageError("each --model needs a name of its own; give one --model-name for each")
+    return dict(zip(names, models, strict=True))
 
 
 def _serve_replicas(
@@ -91,12 +134,19 @@ def _serve_replicas(
 ) -> None:
     """Every replica opens one exported bundle, so none compiles."""
     from pipelines.atomic import workspace
+    from pipelines.bundle.adapter_files import find_adapter
     from pipelines.bundle.cache import cache_root
     from pipelines.bundle.drafts import find_draft
     from pipelines.bundle.export import export_bundle
     from pipelines.machine import available_memory
     from pipelines.serve.replicas import run_replicas
 
+    # The replicas may start in another folder. A bundle holds no adapter, so each loads that itself.
+    if not address:
+        found = {name: find_adapter(path).folder.absolute() for name, path in settings.adapter_paths.items()}
+        settings = replace(settings, adapters=[f"{name}={folder}" for name, folder in found.items()])
+    if bundle.adapter:
+        options, bundle = replace(options, adapter=bundle.adapter.folder.absolute()), replace(bundle, adapter=None)
     with contextlib.ExitStack() as stack:
         path = options.save_to_serialized_model_path
         if path is None and bundle.graphs.path != bundle.weights.path:

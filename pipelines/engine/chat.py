@@ -58,13 +58,15 @@ class ChatFormat:
         return conversation.read_messages(messages, short_ids=bool(self._calls and self._calls.short_ids))
 
     def prompt(self, messages: list[Message], options: GenerationOptions, offer: Offer) -> ChatPrompt:
-        markup = self._markup(offer, has_schema=options.json_schema is not None)
+        markup = self._markup(offer, has_schema=options.json_schema is not None or bool(options.choices))
         variables = self._variables(options)
         settings: dict[str, Any] = {"tools": [tool.declaration() for tool in offer.shown], "variables": variables}
         messages = self._as_template_takes(messages, offer)
         if options.continue_final_message:
             if markup.bound:
-                raise OptionError("continue_final_message", "does not go with a JSON schema or a required tool call")
+                raise OptionError(
+                    "continue_final_message", "does not go with a JSON schema, choices or a required tool call"
+                )
             if "tool_calls" in messages[-1]:
                 raise OptionError("continue_final_message", "does not go with a message that has tool calls")
             text = self._template.render_unfinished(messages, **settings)

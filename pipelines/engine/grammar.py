@@ -136,6 +136,13 @@ class _Pieces:
         return self.matched.tokenize_bytes(text.encode("latin-1"))
 
 
+def constraining_option(schema: Mapping[str, Any] | None, choices: Collection[str]) -> str:
+    """The one to name in an error."""
+    if choices:
+        return "choice"
+    return "tools" if schema is None else "json_schema"
+
+
 class GrammarCompiler:
     def __init__(self, tokenizer: Tokenizer, vocab_size: int, eos_ids: Collection[int], option: str) -> None:
         if not eos_ids:
@@ -148,14 +155,24 @@ class GrammarCompiler:
         self._compiled = functools.lru_cache(2)(self._compile)  # Sequences advance only their copies.
 
     def compile(
-        self, schema: Mapping[str, Any] | None, markup: Markup, spelled: Collection[int], *, parallel: bool
+        self,
+        schema: Mapping[str, Any] | None,
+        choices: tuple[str, ...],
+        markup: Markup,
+        spelled: Collection[int],
+        *,
+        parallel: bool,
     ) -> Grammar:
         """`spelled` has the special tokens that show in the text."""
-        option = "tools" if schema is None else "json_schema"
+        option = constraining_option(schema, choices)
         ids = {marker: self._tokenizer.token_id(marker) for marker in markup.markers}
         tokens = {marker: i for marker, i in ids.items() if i is not None and self._matched.is_special_token(i)}
         shape = ReplyShape(
-            schema=None if schema is None else dict(schema), markup=markup, parallel=parallel, tokens=tokens
+            schema=None if schema is None else dict(schema),
+            choices=choices,
+            markup=markup,
+            parallel=parallel,
+            tokens=tokens,
         )
         try:
             text = json.dumps(dataclasses.asdict(shape), separators=(",", ":"), ensure_ascii=False, allow_nan=False)

@@ -115,7 +115,10 @@ class RequestBuilder:
         tokens = self.model.checked_ids(tokens)
         parsed = chat if chat and not options.echo else None  # An echo is the text as it stands.
         spelled = self._spelled(parsed, options)
-        grammar = self._grammar(shared, chat.markup if chat else None, sampling.eos_ids, spelled)
+        starts_text = self.has_encoder or (bool(conversation) and not options.echo)
+        markup = chat.markup if chat else None
+        choices = self._choices(options, starts_text and not (markup and markup.thinking))
+        grammar = self._grammar(shared, choices, markup, sampling.eos_ids, spelled)
         return Request(
             tokens=tokens,
             source=source,
@@ -126,7 +129,7 @@ class RequestBuilder:
             ignored=chat.ignored if chat else (),
             logprobs=options.logprobs,
             echo=self._pieces(tokens, text, add_special_tokens=not conversation) if options.echo else None,
-            starts_text=self.has_encoder or (bool(conversation) and not options.echo),
+            starts_text=starts_text,
         )
 
     @user_errors()
@@ -220,23 +223,36 @@ class RequestBuilder:
             return self.tokenizer.special_ids
         return frozenset(self._token_ids(markers))
 
+    def _choices(self, options: GenerationOptions, starts_text: bool) -> tuple[str, ...]:
+        """Some tokenizers start a text with a space that does not show. The model expects to write it."""
+        if options.choices and starts_text:
+            first = self.tokenizer.encode("a", add_special_tokens=False)[0]
+            if self.tokenizer.piece(first) != self.tokenizer.piece(first, True):
+                return tuple(f" {choice}" for choice in options.choices)
+        return options.choices
+
     def _grammar(
-        self, shared: _Shared, markup: "Markup | None", eos_ids: frozenset[int], spelled: frozenset[int]
+        self,
+        shared: _Shared,
+        choices: tuple[str, ...],
+        markup: "Markup | None",
+        eos_ids: frozenset[int],
+        spelled: frozenset[int],
     ) -> "Grammar | None":
         schema = None if shared.offer.required else shared.options.json_schema
-        if schema is None and not (markup and markup.calls):
+        if schema is None and not choices and not (markup and markup.calls):
             return None
         from dataprocessing.replies.sections import Markup
-        from pipelines.engine.grammar import GrammarCompiler
+        from pipelines.engine.grammar import GrammarCompiler, constraining_option
 
         markup = markup or Markup()
         if eos_ids not in self._compilers:
-            option = "tools" if schema is None else "json_schema"
+            option = constraining_option(schema, choices)
             self._compilers[eos_ids] = GrammarCompiler(self.tokenizer, self.model.config.vocab_size, eos_ids, option)
-        key = eos_ids, markup.thinking, markup.starts_in_reasoning
+        key = eos_ids, choices, markup.thinking, markup.starts_in_reasoning
         if key not in shared.grammars:
             compiler = self._compilers[eos_ids]
-            shared.grammars[key] = compiler.compile(schema, markup, spelled, parallel=shared.offer.parallel)
+            shared.grammars[key] = compiler.compile(schema, choices, markup, spelled, parallel=shared.offer.parallel)
         return shared.grammars[key]
 
     def _conversation(self, prompt: Any, options: GenerationOptions) -> list[Mapping[str, str]]:

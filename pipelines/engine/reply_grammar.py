@@ -1,4 +1,4 @@
-"""Writes the grammar of a reply: its reasoning, and then JSON that fits a schema, or calls that fit their tools."""
+"""Writes the grammar of a reply: its reasoning, and then JSON that fits a schema, a choice, or calls of tools."""
 
 import copy
 import json
@@ -26,6 +26,7 @@ _NOTATIONS: dict[str, type[XmlArguments | GemmaArguments | PythonArguments]] = {
 @dataclass(frozen=True, kw_only=True)
 class ReplyShape:
     schema: Schema | None = None
+    choices: tuple[str, ...] = ()
     markup: Markup = field(default_factory=Markup)
     parallel: bool = True
     tokens: dict[str, int] = field(default_factory=dict)
@@ -36,13 +37,15 @@ def write_grammar(shape: ReplyShape, tokens: Mapping[str, int], *, lenient: bool
     """Also gives the keywords that it does not enforce, apart from those that llguidance warns of."""
     markup, rules = shape.markup, Rules(tokens, lenient=lenient)
     answers = []
+    final = either(map(rules.spelled, FINAL_HEADERS)) if markup.has_channels else ""
     if shape.schema is not None:
         schema = rewrite(copy.deepcopy(shape.schema))
         if not (markup.calls or markup.thinking):
             overrides = JSON_STYLE | {"lenient": lenient}
             return LLMatcher.grammar_from_json_schema(json.dumps(schema), overrides=overrides), []
-        header = either(map(rules.spelled, FINAL_HEADERS)) if markup.has_channels else ""
-        answers.append(f"{header} {rules.json(schema)}")
+        answers.append(f"{final} {rules.json(schema)}")
+    if shape.choices:
+        answers.append(f"{final} {rules.add(either(map(text, shape.choices)), terminal=True)}")
     if markup.calls:
         # An unbound reply has written this much of the header by the time that the grammar takes over.
         has_header = markup.has_channels and markup.bound

@@ -1,5 +1,6 @@
 """Settles a request's sampling from the user's options and the model's generation config."""
 
+import copy
 import dataclasses
 import logging
 from collections.abc import Mapping
@@ -23,6 +24,8 @@ class GenerationDefaults:
 
     def __init__(self, config: Mapping[str, Any], name: str) -> None:
         self.config = config
+        self.extra: dict[str, Any] = {}
+        """Overriding options that no config can have. Whoever knows which a request left unset applies them."""
         self.samples = bool(config.get("do_sample"))
         ends = config.get("eos_token_id", [])
         self.eos_ids = frozenset(ends if isinstance(ends, list) else [ends])
@@ -36,6 +39,15 @@ class GenerationDefaults:
             neutral = not value or (value == 1 and key in _NEUTRAL_AT_ONE)
             if key not in _UNDERSTOOD and not key.startswith(_WITHOUT_EFFECT) and not neutral:
                 _log.warning("The generation config of %s sets %s = %r, which is not supported.", name, key, value)
+
+    def overridden(self, options: Mapping[str, Any]) -> "GenerationDefaults":
+        """As if the config had those of these options that a config can have."""
+        given = {name: value for name, value in options.items() if name in _IN_CHECKPOINT}
+        other = copy.copy(self)
+        other.options = dataclasses.replace(self.options, **given)
+        other.extra = {name: value for name, value in options.items() if name not in given}
+        other.samples = self.samples or not given.keys().isdisjoint(_SAMPLING)
+        return other
 
     def pick(self, options: GenerationOptions, name: str, fallback: Any = None) -> Any:
         """The user's value, or else the config's."""

@@ -19,7 +19,6 @@ from pipelines.bundle.manifest import TOKENIZER
 from pipelines.bundle.resolve import Bundle
 from pipelines.checks import check_number
 from pipelines.errors import OptionError, PipelinesError, user_errors
-from pipelines.machine import check_weights_fit
 from pipelines.models.compiled import CompiledGraphs
 from pipelines.models.logprobs import HeadOutputs
 from pipelines.options import LoadOptions
@@ -36,7 +35,7 @@ class Allowance:
 
     threads: int
     memory: int
-    """Bytes that are available now."""
+    """Bytes that are available now, for its weights and its cache."""
     promised: int = 0
     """Bytes of those into which other models' caches may grow."""
 
@@ -64,7 +63,8 @@ class PipelineModel:
         self.allowance = allowance
         self.long_context = 0 < self.config.short_positions < (options.max_length or 0)
         """Long RoPE is chosen once for all sequences, so that no score depends on the tokens after it."""
-        self.spare_memory = self._spare_memory(allowance.memory)
+        self.spare_memory = allowance.memory - bundle.plan.weight_bytes
+        """What is left beside the weights, before any cache takes it."""
         self.cache_bytes = 0
         """What its cache may grow to."""
         self.tokenizer = Tokenizer(
@@ -144,12 +144,6 @@ class PipelineModel:
         if self.options.adapter is not None:
             files = find_adapter(os.fspath(self.options.adapter), force=self.options.force_download)
         return self.load_adapter(files) if files else None
-
-    def _spare_memory(self, available: int) -> int:
-        """What is left beside the weights, before any cache takes it. Refuses weights that do not fit."""
-        weights = sum(map(self.strategy.weight_bytes, self.bundle.plan.tensors.values()))
-        check_weights_fit(self.bundle.name, weights, available)
-        return available - weights
 
     def checked_ids(self, ids: Iterable[int]) -> list[int]:
         """The kernels read whatever an id points at."""

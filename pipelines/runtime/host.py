@@ -3,21 +3,23 @@
 import logging
 import queue
 import threading
+import time
 import weakref
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from pathlib import Path
 
 from pipelines.bundle.drafts import find_draft
 from pipelines.bundle.export import check_target, export_bundle
 from pipelines.bundle.resolve import Bundle, resolve
 from pipelines.errors import user_errors
-from pipelines.machine import available_memory, usable_cores
+from pipelines.machine import available_memory, check_weights_fit, usable_cores
 from pipelines.models.base import Allowance
 from pipelines.models.forks import check_not_forked
 from pipelines.options import LoadOptions
 from pipelines.runtime.embedder import HostedEmbedder
 from pipelines.runtime.generator import HostedGenerator
 from pipelines.runtime.hosted import HostedModel
+from pipelines.runtime.turns import Turns
 
 _log = logging.getLogger("pipelines")
 
@@ -44,16 +46,23 @@ class Host:
     def models(self) -> list[HostedModel]:
         return [model for reference in self._models if (model := reference())]
 
-    @user_errors()
     def load(self, bundle: Bundle, options: LoadOptions) -> HostedGenerator | HostedEmbedder:
+        return self.load_together([(bundle, options)])[0]
+
+    @user_errors()
+    def load_together(self, wanted: Sequence[tuple[Bundle, LoadOptions]]) -> list[HostedGenerator | HostedEmbedder]:
+        """Under one budget: those that generate get equal parts of the memory that all the weights leave."""
         check_not_forked()
-        hosted_type = HostedGenerator if bundle.task == "generate" else HostedEmbedder
-        hosted = hosted_type(bundle, options, self._allowance(options), self._wake)
-        with self._registering:
-            self._models = [weakref.ref(model) for model in (*self.models, hosted)]
-        if options.save_to_serialized_model_path is not None:
-            export_bundle(bundle, Path(options.save_to_serialized_model_path), find_draft(bundle, options))
-        return hosted
+        bundles = [bundle for bundle, _ in wanted]
+        available, weights = available_memory(), sum(bundle.plan.weight_bytes for bundle in bundles)
+        check_weights_fit(" and ".join(bundle.name for bundle in bundles), weights, available)
+        parts = max(sum(bundle.task == "generate" for bundle in bundles), 1)
+        promised = sum(hosted.model.cache_bytes for hosted in self.models) // parts
+        loaded = []
+        for bundle, options in wanted:
+            memory = bundle.plan.weight_bytes + (available - weights) // parts
+            loaded.append(self._load(bundle, options, Allowance(_threads(options), memory, promised)))
+        return loaded
 
     def start(self, on_failure: Callable[[], None]) -> None:
         """From now on a thread steps the models in turn, for clients that cannot block. A step that fails ends it."""
@@ -68,28 +77,39 @@ class Host:
         if self._thread:
             self._thread.join()
 
-    def _allowance(self, options: LoadOptions) -> Allowance:
-        cores = usable_cores()
-        if options.threads and options.threads > cores:
-            _log.warning("Using %d threads, not %d: this process may use no more cores.", cores, options.threads)
-        promised = sum(hosted.model.cache_bytes for hosted in self.models)
-        return Allowance(min(options.threads or cores, cores), available_memory(), promised)
+    def _load(self, bundle: Bundle, options: LoadOptions, allowance: Allowance) -> HostedGenerator | HostedEmbedder:
+        hosted_type = HostedGenerator if bundle.task == "generate" else HostedEmbedder
+        hosted = hosted_type(bundle, options, allowance, self._wake)
+        with self._registering:
+            self._models = [weakref.ref(model) for model in (*self.models, hosted)]
+        if options.save_to_serialized_model_path is not None:
+            export_bundle(bundle, Path(options.save_to_serialized_model_path), find_draft(bundle, options))
+        return hosted
 
     def _wake(self) -> None:
         if self._thread and self._wakeups.empty():
             self._wakeups.put(None)
 
     def _run(self, on_failure: Callable[[], None]) -> None:
+        turns = Turns[HostedModel]()
         try:
             while not self._stopping:
-                busy = [hosted for hosted in self.models if hosted.has_work]
-                for hosted in busy:
+                if busy := [hosted for hosted in self.models if hosted.has_work]:
+                    hosted, began = turns.next(busy), time.perf_counter()
                     hosted.step()
-                if not busy:
+                    turns.charge(hosted, time.perf_counter() - began)
+                else:
                     self._wakeups.get()
         except BaseException:
             _log.exception("The worker has died.")
             on_failure()
+
+
+def _threads(options: LoadOptions) -> int:
+    cores = usable_cores()
+    if options.threads and options.threads > cores:
+        _log.warning("Using %d threads, not %d: this process may use no more cores.", cores, options.threads)
+    return min(options.threads or cores, cores)
 
 
 HOST = Host()

@@ -12,7 +12,7 @@ from pipelines.engine.request import AnyRequest
 from pipelines.errors import InterruptedRequestError
 from pipelines.runtime.hosted import HostedModel, Ticket
 from pipelines.serve.guard import left
-from pipelines.serve.metrics import Metrics, RequestMeter
+from pipelines.serve.metrics import RequestMeter
 from pipelines.serve.refusals import WORKER_DIED
 from pipelines.serve.responses import ApiError
 
@@ -23,7 +23,8 @@ Step = list[tuple[int, Event]]
 class _Submission:
     """One HTTP request's part of the queue, and the way back to its event loop."""
 
-    def __init__(self, requests: Sequence[AnyRequest]) -> None:
+    def __init__(self, requests: Sequence[AnyRequest], meter: RequestMeter) -> None:
+        self.meter = meter
         self.unfinished = {request: position for position, request in enumerate(requests)}
         self.inbox: asyncio.Queue[Step | Exception] = asyncio.Queue()
         self._loop = asyncio.get_running_loop()
@@ -34,14 +35,17 @@ class _Submission:
 
 
 class RequestQueue:
-    def __init__(self, hosted: HostedModel, metrics: Metrics, max_queue: int) -> None:
-        self._hosted, self._metrics, self._max_queue = hosted, metrics, max_queue
+    def __init__(self, hosted: HostedModel, max_queue: int) -> None:
+        self._hosted, self._max_queue = hosted, max_queue
         self._lock = threading.Lock()
         self._submissions: set[_Submission] = set()
         self._load = 0  # Sequences or texts that are accepted and have not ended
         self.refusal: ApiError | None = None
         """Set once no more work is taken."""
-        metrics.waiting.set_function(lambda: max(self._load - hosted.statistics().running, 0))
+
+    def figures(self) -> dict[str, int]:
+        statistics = self._hosted.statistics()
+        return {**vars(statistics), "waiting": max(self._load - statistics.running, 0)}
 
     def check_open(self) -> None:
         if self.refusal:
@@ -58,12 +62,12 @@ class RequestQueue:
             with self._lock:
                 self._load -= count
 
-    def submit(self, requests: Sequence[AnyRequest], receive: Receive) -> AsyncIterator[Step]:
+    def submit(self, requests: Sequence[AnyRequest], receive: Receive, meter: RequestMeter) -> AsyncIterator[Step]:
         """Queues the requests or refuses them at once. Then gives each step's events.
 
         The work is cancelled when one request fails, or when `receive` says that the client has gone.
         """
-        submission, meter = _Submission(requests), RequestMeter(self._metrics)
+        submission = _Submission(requests, meter)
         with self._lock:
             self._take_places(len(requests))
             self._submissions.add(submission)
@@ -118,7 +122,7 @@ class RequestQueue:
             self._submissions.discard(submission)
         if unfinished:
             self._hosted.cancel(unfinished)
-            self._metrics.cancelled.inc(len(unfinished))
+            submission.meter.note_cancelled(len(unfinished))
             submission.deliver(error)
 
 

@@ -12,13 +12,23 @@ from pipelines.serve.generation import add_generation_routes
 from pipelines.serve.guard import guarded
 from pipelines.serve.info import add_info_routes, add_open_routes
 from pipelines.serve.protocols.anthropic_messages import add_messages_routes
+from pipelines.serve.protocols.cohere_embed import add_cohere_routes
 from pipelines.serve.protocols.openai_responses import add_responses_routes
+from pipelines.serve.record import record_of
 from pipelines.serve.refusals import as_api_error, describe_invalid
+from pipelines.serve.request_log import logged
 from pipelines.serve.responses import ApiError, notices
 from pipelines.serve.service import Service
 from pipelines.version import __version__
 
-_ROUTES = (add_generation_routes, add_responses_routes, add_messages_routes, add_embedding_routes, add_info_routes)
+_ROUTES = (
+    add_generation_routes,
+    add_responses_routes,
+    add_messages_routes,
+    add_embedding_routes,
+    add_cohere_routes,
+    add_info_routes,
+)
 
 
 def create_app(service: Service) -> ASGIApp:
@@ -33,7 +43,10 @@ def create_app(service: Service) -> ASGIApp:
     add_open_routes(app, service)
 
     @app.exception_handler(RequestValidationError)
-    async def invalid(_: fastapi.Request, error: RequestValidationError) -> Response:
+    async def invalid(http: fastapi.Request, error: RequestValidationError) -> Response:
+        name = error.body.get("model") if isinstance(error.body, dict) else None
+        if isinstance(name, str) and name in service.served:
+            record_of(http.scope).model = name
         return describe_invalid(error.errors(), error.body).response()
 
     @app.exception_handler(HTTPException)
@@ -46,7 +59,7 @@ def create_app(service: Service) -> ASGIApp:
 
     app.add_middleware(_answering)
     app.add_middleware(_with_notices)
-    return _counted(guarded(app, service.settings), service)
+    return logged(_counted(guarded(app, service.settings), service))
 
 
 def _answering(app: ASGIApp) -> ASGIApp:
@@ -78,7 +91,7 @@ def _counted(app: ASGIApp, service: Service) -> ASGIApp:
         async def observe(message: Message) -> None:
             if message["type"] == "http.response.start":
                 route = getattr(scope.get("route"), "path", "other")
-                service.metrics.requests.labels(route, message["status"]).inc()
+                service.metrics.requests.labels(record_of(scope).model, route, message["status"]).inc()
             await send(message)
 
         await app(scope, receive, observe)

@@ -5,6 +5,7 @@ Ray routes an HTTP request before its body is read, so the gateway reads it and 
 
 import asyncio
 import contextlib
+import logging
 import math
 import os
 from collections import Counter
@@ -27,6 +28,7 @@ from dataprocessing.tokenizer import Tokenizer
 from pipelines.bundle.manifest import TOKENIZER
 from pipelines.options import LoadOptions
 from pipelines.serve.guard import guarded, left, replaying
+from pipelines.serve.request_log import logged
 from pipelines.serve.responses import ApiError, route_of
 from pipelines.serve.routing import preference, prefix_key
 from pipelines.serve.settings import ServerSettings
@@ -35,6 +37,13 @@ _ATTEMPTS = 3
 _HEALTH_PATIENCE = 5
 _REPLICA_LOST = (ray.exceptions.RayError, RayServeException)
 _SCOPE_KEYS = ("type", "http_version", "method", "scheme", "path", "root_path", "query_string", "headers")
+
+
+def _log_to_stderr(settings: ServerSettings) -> None:
+    """Ray keeps what an actor writes there, and shows it where the application was started."""
+    logger = logging.getLogger("pipelines")
+    logger.handlers, logger.propagate = [logging.StreamHandler()], False
+    logger.setLevel(settings.log_level.upper())
 
 
 class PrefixRouter(RequestRouter):
@@ -60,16 +69,18 @@ class Replica:
         from pipelines.runtime.generator import HostedGenerator
         from pipelines.runtime.host import HOST, find
         from pipelines.serve.app import create_app
+        from pipelines.serve.lineup import load_lineup
         from pipelines.serve.service import Service
 
         found = find(bundle, options)
         if found.plan.strategy.uses_kernels:
             cores = ray.get_runtime_context().get_assigned_resources().get("CPU", 1)
             options = replace(options, threads=math.ceil(cores))
-        hosted = HOST.load(found, options)
-        if snapshot and isinstance(hosted, HostedGenerator):
+        _log_to_stderr(settings)
+        lineup = load_lineup(HOST, {settings.model_name: found}, options, settings)
+        if snapshot and isinstance(hosted := lineup[0].hosted, HostedGenerator):
             hosted.load_snapshot(Path(snapshot), hosted.model.adapter)
-        self._service = Service(HOST, hosted, replace(settings, cors_origins=()))
+        self._service = Service(HOST, lineup, replace(settings, cors_origins=()))
         self._app = create_app(self._service)
 
     async def handle(self, scope: Scope, body: bytes, *, prefix: bytes | None) -> AsyncIterator[Message]:
@@ -97,8 +108,8 @@ class Replica:
         return families
 
     def check_health(self) -> None:
-        if self._service.queue.refusal:
-            raise RuntimeError(str(self._service.queue.refusal))
+        if self._service.refusal:
+            raise RuntimeError(str(self._service.refusal))
 
 
 @serve.ingress()
@@ -110,7 +121,8 @@ class Gateway:
         self._settings = settings
 
     def __serve_build_asgi_app__(self) -> Any:
-        return guarded(self._app, self._settings)
+        _log_to_stderr(self._settings)
+        return logged(guarded(self._app, self._settings), only_refusals=True)  # The replicas log the rest.
 
     async def _app(self, scope: Scope, receive: Receive, send: Send) -> None:
         if scope["type"] != "http":

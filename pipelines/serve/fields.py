@@ -40,6 +40,7 @@ _ONLY_IN_PYTHON = [
 ]
 _ONLY_IN_CHAT = "use /v1/chat/completions"
 _NOTHING_STORED = "this server stores nothing, so send the whole conversation"
+_FLOATS = ("float", "float32", ["float"])
 _TEXT_ONLY = "only text is supported"
 # These are the fields of OpenAI, vLLM, llama.cpp, Ollama, OpenRouter, Cohere, Jina and Voyage, and our Python options.
 _GENERATION = {
@@ -55,7 +56,7 @@ _GENERATION = {
     **_refuse("documents", "put them in chat_template_kwargs"),
     **_refuse("spaces_between_special_tokens", idle=(True,)),
     **_refuse("guided_json guided_regex guided_choice guided_grammar structured_outputs", "use response_format"),
-    **_refuse("grammar json_schema format regex ebnf", "use response_format"),
+    **_refuse("choice grammar json_schema format regex ebnf", "use response_format"),
     **_refuse("stop_token_ids stop_sequences include_stop_str_in_output", "use stop"),
     **_refuse("bad_words allowed_token_ids", "use logit_bias"),
     **_refuse("max_new_tokens n_predict num_predict max_output_tokens", "use max_tokens", idle=(-1,)),
@@ -113,12 +114,17 @@ _UNSUPPORTED: dict[type, dict[str, _Unsupported]] = {
         **_refuse("stop", "use stop_sequences"),
     },
     schemas.EmbeddingRequest: {
-        **_POOLING,
+        **{name: rule for name, rule in _POOLING.items() if name not in ("input_type", "task")},
         **_refuse("output_dimension", "use dimensions"),
-        **_refuse("output_dtype embedding_type embed_dtype", "vectors are float32", idle=("float", "float32")),
-        **_refuse("normalize normalized pooling", "the model's own settings apply", idle=()),
+        **_refuse("output_dtype embedding_type encoding_type embed_dtype", "vectors are float32", idle=_FLOATS),
+        **_refuse("normalize pooling", "the model's own settings apply", idle=()),
         **_refuse("late_chunking"),
     },
+    protocol_schemas.CohereEmbedRequest: {
+        **_refuse("images inputs", "send texts"),
+        **_refuse("max_tokens", "texts are cut at the model's limit"),
+    },
+    schemas.Document: _refuse("image", _TEXT_ONLY),
     schemas.RerankRequest: {
         **{name: rule for name, rule in _POOLING.items() if name != "instruction"},
         **_refuse("top_k", "use top_n"),

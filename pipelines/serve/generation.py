@@ -59,7 +59,7 @@ async def _answer(
     prompts: int,
     form: _Form,
 ) -> Response:
-    service.check_request(body, http)
+    served = service.admit(body, http, "generate")
     count = prompts * body.n
     if count > MAX_ITEMS:
         raise ApiError(400, f"{prompts} prompts times n = {body.n} is above the limit of {MAX_ITEMS}", param="n")
@@ -69,11 +69,11 @@ async def _answer(
     if isinstance(body, schemas.ChatRequest):
         body.tools = service.functions(http, body.tools, "function")
         has_schema |= bool(body.tools)
-    requests = await service.prepare(http, count, choices(service.builder, body, count), has_schema=has_schema)
-    steps = service.queue.submit(requests, http.receive)
-    envelope = {"id": f"{form.id_prefix}-{uuid.uuid4().hex}", "created": int(time.time()), "model": service.name}
+    requests = await served.prepare(http, count, choices(served, body, count), has_schema=has_schema)
+    steps = served.submit(requests, http)
+    envelope = {"id": f"{form.id_prefix}-{uuid.uuid4().hex}", "created": int(time.time()), "model": served.name}
     if body.stream:
-        return event_stream(_stream(steps, count, {**envelope, "object": form.chunk_object}, form, body))
+        return event_stream(_stream(steps, count, {**envelope, "object": form.chunk_object}, form, body, http))
     finished, ends = await _gather(steps, form)
     return json_response({**envelope, "object": form.whole_object, "choices": finished, "usage": _usage(ends, body.n)})
 
@@ -109,7 +109,7 @@ async def _gather(steps: AsyncIterator[Step], form: _Form) -> tuple[list[msgspec
 
 
 async def _stream(
-    steps: AsyncIterator[Step], count: int, envelope: dict[str, Any], form: _Form, body: Body
+    steps: AsyncIterator[Step], count: int, envelope: dict[str, Any], form: _Form, body: Body, http: fastapi.Request
 ) -> AsyncIterator[bytes]:
     with_usage = body.stream_options is not None and body.stream_options.include_usage
     envelope |= {"usage": None} if with_usage else {}
@@ -129,7 +129,7 @@ async def _stream(
                 yield unsent + events
                 unsent = b""
     except Exception as error:  # The status line has gone, so the error travels as an event.
-        yield event(as_api_error(error).body())
+        yield as_api_error(error).event(http.scope)
         return
     if with_usage:
         yield event({**envelope, "choices": [], "usage": _usage(ends, body.n)})

@@ -1,4 +1,4 @@
-"""The routes that run no model: the tokenizer, the model's card, health, metrics and the page."""
+"""The routes that run no model: the tokenizer, the models' cards, health, metrics and the page."""
 
 from collections.abc import Callable, Iterator
 from pathlib import Path
@@ -8,8 +8,10 @@ import prometheus_client
 from starlette.responses import FileResponse, PlainTextResponse, Response
 
 from pipelines.errors import user_errors
+from pipelines.models.base import PipelineModel
 from pipelines.serve import responses, schemas
 from pipelines.serve.responses import ApiError, documented, json_response
+from pipelines.serve.served import Served
 from pipelines.serve.service import Service
 from pipelines.serve.settings import MAX_TOKENIZE_BYTES
 
@@ -18,50 +20,57 @@ _POLICY = "default-src 'self'; img-src data:; base-uri 'none'; form-action 'none
 
 
 def add_info_routes(router: fastapi.APIRouter, service: Service) -> None:
-    model = service.model
-    card: responses.ModelCard = {
-        "id": service.name,
-        "object": "model",
-        "created": service.started,
-        "owned_by": "max-pipelines",
-        "max_model_len": model.max_length,
-    }
+    def card(served: Served) -> responses.ModelCard:
+        return {
+            "id": served.name,
+            "object": "model",
+            "created": service.started,
+            "owned_by": "max-pipelines",
+            "max_model_len": served.model.max_length,
+            "tasks": list(served.tasks),
+            "parent": served.parent,
+        }
 
-    async def answer(http: fastapi.Request, work: Callable[[], object]) -> Response:
+    async def answer(served: Served, http: fastapi.Request, work: Callable[[PipelineModel], object]) -> Response:
         def reply() -> Iterator[Response]:
             with user_errors():
-                body = work()
+                body = work(served.model)
             yield json_response(body)
 
-        return (await service.preparer.prepare(http, 1, reply()))[0]
+        return (await served.preparer.prepare(http, 1, reply()))[0]
 
     @router.post("/tokenize", **documented(responses.Tokens))
     async def tokenize(body: schemas.TokenizeRequest, http: fastapi.Request) -> Response:
-        service.check_request(body, http)
+        served = service.admit(body, http, "generate")
         if (size := len(body.prompt.encode(errors="replace"))) > MAX_TOKENIZE_BYTES:
             raise ApiError(400, f"prompt has {size} bytes, but the limit is {MAX_TOKENIZE_BYTES}", param="prompt")
         return await answer(
-            http, lambda: {"tokens": model.tokenizer.encode(body.prompt, add_special_tokens=body.add_special_tokens)}
+            served,
+            http,
+            lambda model: {"tokens": model.tokenizer.encode(body.prompt, add_special_tokens=body.add_special_tokens)},
         )
 
     @router.post("/detokenize", **documented(responses.Detokenized))
     async def detokenize(body: schemas.DetokenizeRequest, http: fastapi.Request) -> Response:
-        service.check_request(body, http)
-        return await answer(http, lambda: {"prompt": model.tokenizer.decode(model.checked_ids(body.tokens))})
+        served = service.admit(body, http, "generate")
+        return await answer(
+            served, http, lambda model: {"prompt": model.tokenizer.decode(model.checked_ids(body.tokens))}
+        )
 
     @router.get("/tokenizer_info", **documented(responses.TokenizerInfo))
-    async def tokenizer_info() -> Response:
-        info = {name: model.tokenizer.special_tokens.get(name) for name in responses.TokenizerInfo.__annotations__}
-        return json_response({**info, "chat_template": model.chat_template})
+    async def tokenizer_info(http: fastapi.Request, model: str | None = None) -> Response:
+        served = service.find(model, http, "generate")
+        special = served.model.tokenizer.special_tokens
+        info = {name: special.get(name) for name in responses.TokenizerInfo.__annotations__}
+        return json_response({**info, "chat_template": served.chat_template})
 
     @router.get("/v1/models", **documented(responses.ModelList))
     async def list_models() -> Response:
-        return json_response({"object": "list", "data": [card]})
+        return json_response({"object": "list", "data": [card(served) for served in service.served.values()]})
 
     @router.get("/v1/models/{name:path}", **documented(responses.ModelCard))
-    async def retrieve_model(name: str) -> Response:
-        service.check_name(name)
-        return json_response(card)
+    async def retrieve_model(name: str, http: fastapi.Request) -> Response:
+        return json_response(card(service.find(name, http, "generate")))
 
     @router.get("/metrics", response_class=PlainTextResponse)
     async def metrics() -> Response:
@@ -74,8 +83,8 @@ def add_open_routes(app: fastapi.FastAPI, service: Service) -> None:
     @app.get("/health", **documented(responses.Health))
     async def health() -> Response:
         """200 only while requests can be served."""
-        if service.queue.refusal:
-            raise ApiError(503, str(service.queue.refusal))
+        if service.refusal:
+            raise ApiError(503, str(service.refusal))
         return json_response({"status": "ok"})
 
     def static(name: str) -> Callable[[], Response]:

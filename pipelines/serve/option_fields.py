@@ -33,9 +33,9 @@ def with_options(base: type[BaseModel], options: type[Options], route: str) -> A
 
 
 def given_options(options: type[Options], route: str, body: BaseModel) -> dict[str, Any]:
-    """A request's values, under the options' own names."""
-    offered = ((name, option) for name, option in options.declared() if option.offered_by(route))
-    return {name: getattr(body, option.field or name) for name, option in offered}
+    """A request's values, under the options' own names. One that it leaves unset is None."""
+    fields = {name: option.field or name for name, option in options.declared() if option.offered_by(route)}
+    return {name: getattr(body, field) if field in body.model_fields_set else None for name, field in fields.items()}
 
 
 def _annotation(kind: Kind) -> Any:

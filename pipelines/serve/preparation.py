@@ -10,7 +10,7 @@ import fastapi
 from pipelines.engine.request import AnyRequest
 from pipelines.serve.admission import RequestQueue
 from pipelines.serve.guard import left
-from pipelines.serve.metrics import Metrics
+from pipelines.serve.metrics import ModelMetrics
 from pipelines.serve.responses import ApiError
 from pipelines.serve.settings import MAX_REQUEST_TOKENS, SMALL_BODY_BYTES
 
@@ -18,23 +18,27 @@ Item = TypeVar("Item")
 SomeRequest = TypeVar("SomeRequest", bound=AnyRequest)
 
 
-class Preparer:
+class PreparingThreads:
     """Large bodies and schemas have threads of their own, so that neither holds up an ordinary request."""
 
-    def __init__(self, queue: RequestQueue, metrics: Metrics) -> None:
-        self._queue, self._metrics = queue, metrics
-        self._small = ThreadPoolExecutor(4, "pipelines-small")
-        self._large = ThreadPoolExecutor(1, "pipelines-large")
-        self._schemas = ThreadPoolExecutor(2, "pipelines-schemas")
+    def __init__(self) -> None:
+        self.small = ThreadPoolExecutor(4, "pipelines-small")
+        self.large = ThreadPoolExecutor(1, "pipelines-large")
+        self.schemas = ThreadPoolExecutor(2, "pipelines-schemas")
+
+
+class Preparer:
+    def __init__(self, queue: RequestQueue, metrics: ModelMetrics, threads: PreparingThreads) -> None:
+        self._queue, self._metrics, self._threads = queue, metrics, threads
 
     async def prepare(
         self, http: fastapi.Request, count: int, items: Iterator[Item], *, has_schema: bool = False
     ) -> list[Item]:
         """Runs a generator of `count` items, and abandons it between two if the client leaves or the server stops."""
         is_large = len(await http.body()) > SMALL_BODY_BYTES
-        threads = self._schemas if has_schema else self._small
+        threads = self._threads.schemas if has_schema else self._threads.small
         if is_large:
-            threads = self._large
+            threads = self._threads.large
 
         def collect() -> list[Item]:
             found: list[Item] = []

@@ -4,7 +4,7 @@ from typing import Annotated, Any, Literal
 
 from pydantic import Field, field_validator
 
-from pipelines.serve.schemas import WITHOUT_EFFECT, ForModel, Stop, Strict, within_message_limit
+from pipelines.serve.schemas import PURPOSE, WITHOUT_EFFECT, ForModel, Stop, Strict, Texts, within_message_limit
 from pipelines.serve.settings import MAX_STOPS
 
 
@@ -127,3 +127,12 @@ class MessagesRequest(_Conversing):
     cache_control: dict[str, Any] | None = WITHOUT_EFFECT
 
     _few_enough = field_validator("messages", "system", mode="before")(within_message_limit)
+
+
+class CohereEmbedRequest(ForModel):
+    texts: Texts
+    input_type: str | None = Field(None, description=PURPOSE)
+    embedding_types: list[Literal["float", "base64"]] | None = None
+    output_dimension: int | None = Field(None, ge=1)
+    truncate: Literal["END", "NONE"] = "END"
+    priority: int | None = WITHOUT_EFFECT

@@ -23,6 +23,7 @@ def import_ray() -> Any:
     if importlib.util.find_spec("ray") is None:
         raise PipelinesError('replicas need Ray; in the checkout of max-pipelines, run: pip install ".[ray]"')
     os.environ.setdefault("RAY_USAGE_STATS_ENABLED", "0")
+    os.environ.setdefault("RAY_DEDUP_LOGS", "0")  # It would take all requests' lines for repeats of one.
     import ray
     import ray.serve
 
@@ -33,7 +34,8 @@ def ray_application(arguments: Mapping[str, Any]) -> Any:
     """Builds the application for a Ray Serve config file: `import_path: pipelines:ray_application`.
 
     `bundle` is the path of an exported bundle on every node. The other arguments are `replicas`, `threads` for each,
-    `model_name`, `api_key`, `cors_origins`, `max_queue`, `shutdown_timeout`, `load_cache`, and the options of `load`.
+    `model_name`, `adapters`, `defaults`, `log_level`, `api_key`, `cors_origins`, `max_queue`, `shutdown_timeout`,
+    `load_cache`, and the options of `load`.
     """
     given = dict(arguments)
     if not isinstance(bundle := given.pop("bundle", None), str):

@@ -14,6 +14,7 @@ from dataprocessing.json_text import json_line
 from pipelines.engine.events import FinishReason
 from pipelines.options import MESSAGES_ROUTE, RESPONSES_ROUTE
 from pipelines.runtime.results import Logprobs
+from pipelines.serve.record import record_of
 
 IGNORED_FIELDS, UNENFORCED_SCHEMA, TRUNCATED_INPUTS = NOTICE_HEADERS = (
     "X-Ignored-Fields",
@@ -75,8 +76,12 @@ class ApiError(Exception):
         kind = _ANTHROPIC_ERRORS.get(self.status, body["error"]["type"])
         return {"type": "error", "error": {"type": kind, "message": body["error"]["message"]}}
 
+    def record(self, scope: Scope) -> None:
+        record_of(scope).refusal = self.status, str(self)
+
     def event(self, scope: Scope) -> bytes:
         """For a stream that has begun."""
+        self.record(scope)
         if route_of(scope) == RESPONSES_ROUTE:
             body = self.body()
             return event({**body, **body["error"], "type": "error"}, "error")
@@ -92,6 +97,7 @@ class _ErrorResponse(Response):
         self._error = error
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        self._error.record(scope)
         headers = {401: {"WWW-Authenticate": "Bearer"}, 429: {"Retry-After": "1"}, 503: {"Retry-After": "1"}}
         response = json_response(self._error.body_for(scope), self.status_code, headers.get(self.status_code))
         await response(scope, receive, send)
@@ -256,6 +262,8 @@ class ModelCard(TypedDict):
     created: int
     owned_by: str
     max_model_len: int
+    tasks: list[str]
+    parent: str | None
 
 
 class ModelList(TypedDict):

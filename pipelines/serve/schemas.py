@@ -25,6 +25,7 @@ Pair = Annotated[list[str], Field(min_length=2, max_length=2)]
 Inputs = str | Texts | Ids | Annotated[list[Ids], Field(min_length=1, max_length=MAX_ITEMS, fail_fast=True)]
 Stop = Annotated[str, Field(min_length=1, max_length=MAX_STOP_LENGTH)]
 _HOLDING_PARTS = ("content", "output", "summary", "tool_calls")
+PURPOSE = "What the texts are for, such as query or document. It chooses the model's prompt for that, if it has one."
 WITHOUT_EFFECT: Any = Field(None, description="Accepted; it has no bearing on the result.")
 
 
@@ -57,7 +58,7 @@ class Strict(BaseModel):
 
 
 class ForModel(Strict):
-    model: str | None = Field(None, description="If given, the served model's name.")
+    model: str | None = Field(None, description="A served name. By default, the last model that fits the route.")
     user: str | None = WITHOUT_EFFECT
 
 
@@ -132,13 +133,18 @@ class ChatRequest(_ChatOptions):
     _few_enough = field_validator("messages", mode="before")(within_message_limit)
 
 
-class EmbeddingRequest(_EmbeddingOptions):
-    input: Inputs
-    encoding_format: Literal["float", "base64"] = "float"
-
-
 class Document(Strict):
     text: str
+
+
+class EmbeddingRequest(_EmbeddingOptions):
+    input: Inputs | Annotated[list[Document], Field(min_length=1, max_length=MAX_ITEMS, fail_fast=True)]
+    encoding_format: Literal["float", "base64"] = "float"
+    task: str | None = Field(None, description=PURPOSE)
+    input_type: str | None = Field(None, description=PURPOSE)
+    normalized: bool | None = Field(None, description="Scale each vector to length 1; by default, as the model does.")
+    embedding_type: Any = Field(None, description="May only be float.")
+    encoding_type: str | None = Field(None, description="May only be float.")
 
 
 class RerankRequest(_RerankOptions):

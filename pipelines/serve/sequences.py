@@ -5,12 +5,12 @@ from collections.abc import Iterator
 from dataclasses import replace
 from typing import Any
 
-from pipelines.engine.prompts import RequestBuilder
 from pipelines.engine.request import Request
 from pipelines.options import CHAT_ROUTE, COMPLETIONS_ROUTE, GenerationOptions
 from pipelines.serve import schemas
 from pipelines.serve.option_fields import given_options
 from pipelines.serve.responses import ApiError
+from pipelines.serve.served import Served
 from pipelines.serve.settings import MAX_SCORES
 
 Body = schemas.CompletionRequest | schemas.ChatRequest
@@ -19,13 +19,13 @@ _WITH_TARGET = {"model", "user", "prompt", "target", "logprobs", "stream", "stre
 _TOKEN_ID = re.compile("[0-9]{1,9}")
 
 
-def choices(builder: RequestBuilder, body: Body, count: int) -> Iterator[Request]:
+def choices(served: Served, body: Body, count: int) -> Iterator[Request]:
     """Lazily, so that the caller can stop between two. `count` is how many there are."""
     if isinstance(body, schemas.ChatRequest):
-        requests = _chat_requests(builder, body)
+        requests = _chat_requests(served, body)
         has_length = body.max_tokens is not None or body.max_completion_tokens is not None
     else:
-        requests = _completion_requests(builder, body)
+        requests = _completion_requests(served, body)
         has_length = body.max_tokens is not None
     left = MAX_SCORES
     for request in requests:
@@ -47,10 +47,10 @@ def choices(builder: RequestBuilder, body: Body, count: int) -> Iterator[Request
         yield from _samples(request, body.n)
 
 
-def conversation_request(builder: RequestBuilder, messages: list[dict[str, Any]], options: dict[str, Any]) -> Request:
-    if not builder.has_template:
+def conversation_request(served: Served, messages: list[dict[str, Any]], options: dict[str, Any]) -> Request:
+    if not served.builder.has_template:
         raise ApiError(400, "this model has no chat template; send a prompt to /v1/completions instead")
-    return builder.with_options(_settled(builder, options))(messages)
+    return served.builder.with_options(_settled(served, options))(messages)
 
 
 def _given(body: Body, route: str) -> dict[str, Any]:
@@ -58,8 +58,13 @@ def _given(body: Body, route: str) -> dict[str, Any]:
     return given_options(GenerationOptions, route, body) | read
 
 
-def _settled(builder: RequestBuilder, options: dict[str, Any]) -> GenerationOptions:
+def _settled(served: Served, options: dict[str, Any]) -> GenerationOptions:
+    builder = served.builder
     own = builder.defaults
+    unset = {name: value for name, value in own.extra.items() if options.get(name) is None}
+    if options.get("raw"):
+        unset.pop("reasoning_effort", None)
+    options = options | unset
     searches = (options.get("num_beams") or own.options.num_beams or 1) > 1
     if options["temperature"] is None and not (own.samples or builder.has_encoder or searches):
         options = options | {"temperature": 1.0}  # OpenAI's default, where neither the model nor beam search has a say
@@ -86,10 +91,10 @@ def _schema(wanted: schemas.ResponseFormat | None) -> dict[str, Any] | None:
     return {"type": "object"} if wanted.type == "json_object" else None
 
 
-def _completion_requests(builder: RequestBuilder, body: schemas.CompletionRequest) -> Iterator[Request]:
+def _completion_requests(served: Served, body: schemas.CompletionRequest) -> Iterator[Request]:
     if body.best_of not in (None, body.n):
         raise ApiError(400, "best_of is not supported; ask for n choices with logprobs", param="best_of")
-    prompts = schemas.as_list(body.prompt)
+    builder, prompts = served.builder, schemas.as_list(body.prompt)
     if body.target is not None:
         others = (body.model_fields_set & type(body).model_fields.keys()) - _WITH_TARGET
         if others:
@@ -98,15 +103,16 @@ def _completion_requests(builder: RequestBuilder, body: schemas.CompletionReques
             raise ApiError(400, "target needs an encoder-decoder, and a prompt that is text", param="target")
         yield from map(builder.with_target(body.target, body.logprobs or 0), prompts)
         return
-    options = _settled(builder, _given(body, COMPLETIONS_ROUTE) | {"raw": True})
+    options = _settled(served, _given(body, COMPLETIONS_ROUTE) | {"raw": True})
     usual = max(_USUAL_COMPLETION_LENGTH, body.min_tokens or 0)
+    has_length = body.max_tokens is not None or "max_new_tokens" in served.defaults
     for request in map(builder.with_options(options), prompts):
-        if body.max_tokens is None and not builder.has_encoder and options.json_schema is None:
+        if not has_length and not builder.has_encoder and options.json_schema is None:
             request = _with_sampling(request, max_new_tokens=min(request.sampling.max_new_tokens, usual))
         yield request
 
 
-def _chat_requests(builder: RequestBuilder, body: schemas.ChatRequest) -> Iterator[Request]:
+def _chat_requests(served: Served, body: schemas.ChatRequest) -> Iterator[Request]:
     if body.top_logprobs and not body.logprobs:
         raise ApiError(400, "top_logprobs needs logprobs to be true", param="top_logprobs")
     lengths = {body.max_tokens, body.max_completion_tokens} - {None}
@@ -115,7 +121,7 @@ def _chat_requests(builder: RequestBuilder, body: schemas.ChatRequest) -> Iterat
     messages = [_plain_message(message) for message in body.messages]
     logprobs = (body.top_logprobs or 0) if body.logprobs else None
     options = _given(body, CHAT_ROUTE) | {"max_new_tokens": next(iter(lengths), None), "logprobs": logprobs}
-    yield conversation_request(builder, messages, options)
+    yield conversation_request(served, messages, options)
 
 
 def _plain_message(message: schemas.Message) -> dict[str, Any]:

@@ -1,5 +1,6 @@
 """Runs one service on a socket, until a signal or its worker's death."""
 
+import contextlib
 import errno
 import ipaddress
 import logging
@@ -7,27 +8,35 @@ import signal
 import socket
 import sys
 import threading
+from collections.abc import Iterator
 from types import FrameType
+from typing import Any
 
 import uvicorn
+from starlette.types import ASGIApp, Receive, Scope, Send
 
 from pipelines.errors import PipelinesError
 from pipelines.serve.app import create_app
+from pipelines.serve.guard import guarded
+from pipelines.serve.request_log import logged
+from pipelines.serve.responses import ApiError
 from pipelines.serve.service import Service
-from pipelines.serve.settings import API_KEY_VARIABLE
+from pipelines.serve.settings import API_KEY_VARIABLE, ServerSettings
 
+_BACKLOG = 2048
 _LAST_WORDS = 3
 """Seconds in which requests that were cut off can still be told so."""
 _log = logging.getLogger("pipelines")
 
 
 def bind(host: str, port: int, *, has_key: bool) -> socket.socket:
-    """Takes the port before the model loads, but accepts nothing yet."""
+    """Takes the port before the models load."""
     try:
         family, kind, protocol, _, address = socket.getaddrinfo(host, port, type=socket.SOCK_STREAM)[0]
         bound = socket.socket(family, kind, protocol)
         bound.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
         bound.bind(address)
+        bound.listen(_BACKLOG)
     except OSError as error:
         remedy = "--port" if error.errno in (errno.EADDRINUSE, errno.EACCES) else "--host"
         raise PipelinesError(f"cannot listen on {host}:{port} ({error.strerror}); choose another {remedy}") from error
@@ -44,19 +53,35 @@ def announce(name: str, host: str, port: int) -> None:
     _log.info("Serving %s at http://%s:%d", name, f"[{host}]" if ":" in host else host, port)
 
 
+def _config(app: ASGIApp, patience: float, **settings: Any) -> uvicorn.Config:
+    quiet: dict[str, Any] = {"lifespan": "off", "log_level": "warning", "access_log": False}
+    return uvicorn.Config(app, interface="asgi3", timeout_graceful_shutdown=int(patience), **quiet, **settings)
+
+
+@contextlib.contextmanager
+def loading(bound: socket.socket, settings: ServerSettings) -> Iterator[None]:
+    """Meanwhile a thread answers every request with 503. The socket stays open, so none is lost in the handover."""
+
+    async def refuse(scope: Scope, receive: Receive, send: Send) -> None:
+        await ApiError(503, "the server is loading its models; try again shortly").response()(scope, receive, send)
+
+    server = uvicorn.Server(_config(logged(guarded(refuse, settings)), 1, headers=[("connection", "close")]))
+    thread = threading.Thread(target=server.run, args=[[bound.dup()]], name="pipelines-loading", daemon=True)
+    thread.start()
+    try:
+        yield
+    finally:
+        while thread.is_alive() and not server.started:  # Told to exit before that, it would leave its socket open.
+            thread.join(0.01)
+        server.should_exit = True
+        thread.join()
+
+
 class _Server(uvicorn.Server):
     def __init__(self, service: Service) -> None:
         patience = service.settings.shutdown_timeout
-        config = uvicorn.Config(
-            create_app(service),
-            interface="asgi3",
-            lifespan="off",
-            log_level="warning",
-            access_log=False,
-            timeout_keep_alive=75,  # Longer than clients keep an idle connection, so that none is closed under them.
-            timeout_graceful_shutdown=int(patience) + _LAST_WORDS,
-        )
-        super().__init__(config)
+        # Connections are kept for longer than clients keep an idle one, so that none is closed under them.
+        super().__init__(_config(create_app(service), patience + _LAST_WORDS, timeout_keep_alive=75))
         self._deadline = threading.Timer(patience, service.stop)
         self._deadline.daemon = True
 
@@ -73,8 +98,7 @@ def run(service: Service, bound: socket.socket) -> None:
     for number in (signal.SIGTERM, signal.SIGINT):
         signal.signal(number, lambda *_: setattr(server, "should_exit", True))
     sys.setswitchinterval(0.001)  # The worker needs the interpreter back after each kernel run.
-    bound.listen(2048)
-    announce(service.name, *bound.getsockname()[:2])
+    announce(", ".join(service.served), *bound.getsockname()[:2])
     server.run([bound])
     service.stop()
     if service.crashed:

@@ -1,57 +1,71 @@
-"""What the routes share: the hosted model, its queue and the settings."""
+"""What the routes share: the served models and the settings."""
 
 import time
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
 import fastapi
 
-from pipelines.engine.prompts import RequestBuilder
-from pipelines.engine.request import Request
-from pipelines.engine.texts import PoolingBuilder
-from pipelines.runtime.generator import HostedGenerator
 from pipelines.runtime.host import Host
-from pipelines.runtime.hosted import HostedModel
 from pipelines.serve.admission import RequestQueue
 from pipelines.serve.fields import IgnoredLog, ignored_fields
-from pipelines.serve.guard import hold
+from pipelines.serve.lineup import Entry
 from pipelines.serve.metrics import Metrics
-from pipelines.serve.preparation import Preparer, within_token_limit
+from pipelines.serve.preparation import PreparingThreads
+from pipelines.serve.record import record_of
 from pipelines.serve.refusals import WORKER_DIED
-from pipelines.serve.responses import IGNORED_FIELDS, UNENFORCED_SCHEMA, ApiError, add_notice
+from pipelines.serve.responses import IGNORED_FIELDS, ApiError, add_notice
 from pipelines.serve.schemas import ForModel
+from pipelines.serve.served import Served, Task
 from pipelines.serve.settings import ServerSettings
-
-_MEMORY_PER_BODY_BYTE = 6
-"""What a body takes once it is read, parsed and tokenized."""
 
 
 class Service:
     """Starts the host's thread, since the event loop cannot step a model itself."""
 
-    def __init__(self, host: Host, hosted: HostedModel, settings: ServerSettings) -> None:
+    def __init__(self, host: Host, lineup: Sequence[Entry], settings: ServerSettings) -> None:
         self.settings = settings
-        self.name = settings.model_name
         self.started = int(time.time())
-        self.model = hosted.model
-        self.metrics = Metrics(hosted.statistics)
-        self.queue = RequestQueue(hosted, self.metrics, settings.max_queue)
-        self.preparer = Preparer(self.queue, self.metrics)
+        # Each model has its own queue, so that a flood of requests to one refuses none to another.
+        self._queues = {each.name: RequestQueue(each.hosted, settings.max_queue) for each in lineup if not each.parent}
+        self.metrics = Metrics({name: queue.figures for name, queue in self._queues.items()})
+        threads, defaults = PreparingThreads(), settings.default_options
+        self.served: dict[str, Served] = {}
+        for entry in lineup:
+            queue = self._queues[entry.parent or entry.name]
+            self.served[entry.name] = Served(entry, queue, self.metrics.of(entry.name), threads, defaults)
         self.crashed = False
         self.on_crash: Callable[[], None] = lambda: None
         self._host = host
-        self._hosted = hosted
         self._ignored = IgnoredLog()
         host.start(on_failure=self._crash)
 
+    @property
+    def refusal(self) -> ApiError | None:
+        """Set once no more work is taken."""
+        return next((queue.refusal for queue in self._queues.values() if queue.refusal), None)
+
     def stop(self) -> None:
         """Ends the requests that are left with an error, and waits for the step in progress."""
-        self.queue.close(ApiError(503, "the server is shutting down"))
+        self._close(ApiError(503, "the server is shutting down"))
         self._host.stop()
 
-    def check_request(self, body: ForModel, http: fastapi.Request) -> None:
-        self.check_name(body.model)
+    def admit(self, body: ForModel, http: fastapi.Request, task: Task) -> Served:
+        """Finds a request's model, and applies the rule for fields."""
+        served = self.find(body.model, http, task)
         self.report_ignored(http, ignored_fields(body))
+        return served
+
+    def find(self, name: str | None, http: fastapi.Request, task: Task) -> Served:
+        """Without a name, the last model that was made for the task; or the last of all, which may refuse."""
+        if name is None:
+            models = [served for served in self.served.values() if not served.parent]
+            name = ([served for served in models if task in served.tasks] or models)[-1].name
+        if name not in self.served:
+            message = f"the model is not served: this server has {', '.join(map(repr, self.served))}, not {name!r}"
+            raise ApiError(404, message, param="model", code="model_not_found")
+        record_of(http.scope).model = name
+        return self.served[name]
 
     def report_ignored(self, http: fastapi.Request, names: Iterable[str]) -> None:
         distinct = list(dict.fromkeys(names))
@@ -66,36 +80,11 @@ class Service:
         self.report_ignored(http, (f"tools.{each}" for each in kinds if each != kind))
         return [tool for tool, each in zip(tools, kinds, strict=True) if each == kind]
 
-    async def prepare(
-        self, http: fastapi.Request, count: int, making: Iterator[Request], *, has_schema: bool
-    ) -> list[Request]:
-        """Makes requests to generate, and reports what they leave undone."""
-        requests = await self.preparer.prepare(http, count, within_token_limit(making), has_schema=has_schema)
-        add_notice(http.scope, IGNORED_FIELDS, requests[0].ignored)
-        if grammar := requests[0].sampling.grammar:
-            add_notice(http.scope, UNENFORCED_SCHEMA, grammar.verdict.unenforced)
-            hold(http.scope, grammar.verdict.size // _MEMORY_PER_BODY_BYTE)
-        return requests
-
-    def check_name(self, name: str | None) -> None:
-        if name not in (None, self.name):
-            raise ApiError(404, f"this server has {self.name!r}, not {name!r}", param="model", code="model_not_found")
-
-    @property
-    def builder(self) -> RequestBuilder:
-        if not isinstance(self._hosted, HostedGenerator):
-            raise ApiError(
-                400, f"{self.name} is an encoder and does not generate; use /v1/embeddings, /v1/rerank or /classify"
-            )
-        return self._hosted.builder
-
-    @property
-    def pooling_builder(self) -> PoolingBuilder:
-        if not self.model.bundle.pools:
-            raise ApiError(400, f"{self.name} generates text, and neither embeds nor reranks; use /v1/completions")
-        return self._hosted.pooling_builder
+    def _close(self, error: ApiError) -> None:
+        for queue in self._queues.values():
+            queue.close(error)
 
     def _crash(self) -> None:
         self.crashed = True
-        self.queue.close(ApiError(500, WORKER_DIED))
+        self._close(ApiError(500, WORKER_DIED))
         self.on_crash()

@@ -1,12 +1,16 @@
 """The server's options and its stated limits."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
 
-from pipelines.declarations import Number, Options, Text, Texts, Whole, option
+from pipelines.declarations import Choice, Number, Options, Text, Texts, Variables, Whole, option
 from pipelines.errors import OptionError
+from pipelines.options import CHAT_ROUTE, GenerationOptions
 
 API_KEY_VARIABLE = "PIPELINES_API_KEY"
+REQUEST_LOGGER = "pipelines.requests"
 MAX_BODY_BYTES = 8 * 2**20
 BODY_PATIENCE = 60
 """Seconds for which a client may stall in the middle of a body."""
@@ -32,17 +36,36 @@ MAX_TOKENIZE_BYTES = 2**20
 MAX_DETOKENIZE_TOKENS = 2**19
 MAX_STOPS = 64
 MAX_STOP_LENGTH = 1024
+_MAY_HAVE_DEFAULTS = [
+    *(
+        name
+        for name, declared in GenerationOptions.declared()
+        if declared.in_checkpoint and declared.offered_by(CHAT_ROUTE)
+    ),
+    *("stop", "seed", "presence_penalty", "frequency_penalty", "ignore_eos", "skip_special_tokens"),
+    *("reasoning_effort", "parallel_tool_calls"),
+]
+"""The other options change what a reply is made of, which a client must know."""
 
 
 @dataclass(frozen=True, kw_only=True)
 class ServerSettings(Options):
     model_name: str = option(Text(), "The name that clients use. [default: what --model was given]")
-    api_key: str | None = option(Text(), "Require this key.", variable=API_KEY_VARIABLE, secret=True)
+    adapters: Sequence[str] = option(
+        Texts("NAME=PATH"), "A LoRA adapter, which a request chooses as its model.", default=(), flags="--adapter"
+    )
+    defaults: Mapping[str, Any] | None = option(
+        Variables(), "A generation option for requests that leave it unset, such as temperature=0.", flags="--default"
+    )
+    log_level: str = option(
+        Choice(("debug", "info", "warning", "error")), "warning leaves out the requests that succeed.", default="info"
+    )
+    api_key: str | None = option(Text(), "Require this key.", secret=True)
     cors_origins: Sequence[str] = option(
         Texts(), "Let pages from this origin call the server.", default=(), flags="--cors-origin"
     )
     max_queue: int = option(
-        Whole(1), "Sequences or texts that may be in preparation, wait or run; more get a 429.", default=4096
+        Whole(1), "Sequences or texts that a model may have in progress; more get a 429.", default=4096
     )
     shutdown_timeout: float = option(Number(0), "Seconds for running requests to end after SIGTERM.", default=30.0)
 
@@ -50,3 +73,34 @@ class ServerSettings(Options):
         super().__post_init__()
         if self.api_key is not None and not self.api_key.strip():
             raise OptionError("api_key", "is empty; give a key, or leave it out to serve without one")
+        self.adapter_paths, self.default_options  # noqa: B018  # Each checks what it reads.
+
+    @property
+    def adapter_paths(self) -> dict[str, str]:
+        """One without a name goes by its path."""
+        paths: dict[str, str] = {}
+        for given in [self.adapters] if isinstance(self.adapters, str) else self.adapters:
+            name, equals, path = given.partition("=")
+            if not equals or Path(given).exists():
+                name = path = given
+            if not name or not path or name in paths:
+                raise OptionError("adapter", f"takes NAME=PATH with a name of its own, not {given!r}")
+            paths[name] = path
+        return paths
+
+    @property
+    def default_options(self) -> dict[str, Any]:
+        """A key may be spelled as a request's field, a flag or a Python keyword."""
+        by_field = {declared.field: name for name, declared in GenerationOptions.declared()}
+        options = {}
+        for key, value in (self.defaults or {}).items():
+            name = by_field.get(key.replace("-", "_"), key.replace("-", "_"))
+            if name not in _MAY_HAVE_DEFAULTS:
+                raise OptionError("default", f"cannot set {key}; it can set {', '.join(_MAY_HAVE_DEFAULTS)}")
+            if value is not None:
+                options[name] = value
+        try:
+            GenerationOptions(**options)
+        except OptionError as error:
+            raise OptionError("default", str(error)) from error
+        return options

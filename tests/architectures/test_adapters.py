@@ -147,7 +147,7 @@ def test_sequences_beams_and_snapshots(model, tiny_llama, adapters, tmp_path):
     before = ours.generate(IDS, **SCORED)
     ours.cache_dump(tmp_path / "snapshot")
     model.reset_cache()
-    with pytest.raises(PipelinesError, match="other weights|another model"):
+    with pytest.raises(PipelinesError, match="other weights"):
         model.cache_load(tmp_path / "snapshot")
     ours.cache_load(tmp_path / "snapshot")
     after = ours.generate(IDS, **SCORED)

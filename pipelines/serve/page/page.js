@@ -18,7 +18,8 @@ async function connected(pending) {
 
 async function call(path, body, signal) {
   const headers = { "Content-Type": "application/json", ...(key && { Authorization: `Bearer ${key}` }) };
-  const request = { method: body ? "POST" : "GET", headers, body: JSON.stringify(body), signal };
+  const sent = body && JSON.stringify({ ...body, model: $("models").value || undefined });
+  const request = { method: body ? "POST" : "GET", headers, body: sent, signal };
   const response = await connected(fetch(path, request));
   if (response.status === 401) {
     $("key-form").hidden = false;
@@ -56,7 +57,13 @@ function onSubmit(id, action) {
 }
 
 async function connect() {
-  $("model").textContent = (await (await call("v1/models")).json()).data[0].id;
+  const { data } = await (await call("v1/models")).json();
+  const generating = data.filter(({ tasks }) => tasks.includes("generate"));
+  const offered = generating.length ? generating : data.slice(0, 1);
+  $("models").replaceChildren(...offered.map(({ id }) => new Option(id, id)));
+  $("models").value = offered.findLast(({ parent }) => !parent).id; // As for a request that names none
+  $("models").hidden = offered.length < 2;
+  $("model").textContent = offered.length < 2 ? offered[0].id : "";
   $("key-form").hidden = true;
   document.querySelector("section:not([hidden]) textarea").focus();
 }
@@ -251,6 +258,10 @@ onSubmit("score-form", score);
 onSubmit("key-form", () => {
   key = $("key").value;
   return connect();
+});
+$("models").addEventListener("change", () => {
+  scoring?.abort();
+  $("result").hidden = true; // Those were another model's scores.
 });
 $("stop").addEventListener("click", () => answering?.abort());
 $("clear").addEventListener("click", () => {

@@ -34,7 +34,6 @@ _DELTAS = {
 
 def add_messages_routes(router: fastapi.APIRouter, service: Service) -> None:
     def read_options(body: MessagesRequest, http: fastapi.Request) -> Json:
-        service.check_request(body, http)
         tools = [
             {"name": tool.get("name"), "description": tool.get("description"), "parameters": tool.get("input_schema")}
             for tool in service.functions(http, body.tools, "custom")
@@ -44,24 +43,24 @@ def add_messages_routes(router: fastapi.APIRouter, service: Service) -> None:
     @router.post(MESSAGES_ROUTE, **documented(dict, streams=True))
     async def messages(body: MessagesRequest, http: fastapi.Request) -> Response:
         """Anthropic's Messages protocol, with its shape for errors."""
-        options = read_options(body, http)
+        served, options = service.admit(body, http, "generate"), read_options(body, http)
 
         def make() -> Iterator[Request]:
-            yield conversation_request(service.builder, _messages(body), options)
+            yield conversation_request(served, _messages(body), options)
 
         has_schema = bool(options["tools"]) or options["json_schema"] is not None
-        (request,) = await service.prepare(http, 1, make(), has_schema=has_schema)
-        return await answer(service, http, _Writer(request, service.name), streams=body.stream)
+        (request,) = await served.prepare(http, 1, make(), has_schema=has_schema)
+        return await answer(served, http, _Writer(request, served.name), streams=body.stream)
 
     @router.post(f"{MESSAGES_ROUTE}/count_tokens", **documented(dict))
     async def count_tokens(body: MessagesRequest, http: fastapi.Request) -> Response:
         """The length of the prompt that this request would make, even if that is past the context."""
-        options = read_options(body, http)
+        served, options = service.admit(body, http, "generate"), read_options(body, http)
 
         def count() -> Iterator[int]:
-            yield service.builder.count_tokens(_messages(body), GenerationOptions.from_keywords(options))
+            yield served.builder.count_tokens(_messages(body), GenerationOptions.from_keywords(options))
 
-        (tokens,) = await service.preparer.prepare(http, 1, count())
+        (tokens,) = await served.preparer.prepare(http, 1, count())
         return json_response({"input_tokens": tokens})
 
 
@@ -99,9 +98,9 @@ def _options(body: MessagesRequest) -> Json:
     named = {"type": "function", "function": {"name": choice.name}}
     return {name: getattr(body, name) for name in ("temperature", "top_p", "top_k", "seed")} | {
         "max_new_tokens": body.max_tokens,
-        "stop": body.stop_sequences,
+        "stop": body.stop_sequences or None,
         "tool_choice": {"any": "required", "tool": named}.get(choice.type, choice.type),
-        "parallel_tool_calls": not choice.disable_parallel_tool_use,
+        "parallel_tool_calls": False if choice.disable_parallel_tool_use else None,
         "json_schema": schema_of(body.output_config.format),
         "reasoning_effort": effort,
         "chat_template_kwargs": variables,

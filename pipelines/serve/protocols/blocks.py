@@ -14,7 +14,7 @@ from pipelines.serve.admission import Step
 from pipelines.serve.protocol_schemas import ContentBlock, Format, ItemPart
 from pipelines.serve.refusals import as_api_error
 from pipelines.serve.responses import ApiError, event, event_stream, json_response
-from pipelines.serve.service import Service
+from pipelines.serve.served import Served
 
 Json = dict[str, Any]
 Kind = Literal["reasoning", "text", "call"]
@@ -94,8 +94,8 @@ class BlockWriter(ABC):
             yield from self.closed(self.blocks[-1])
 
 
-async def answer(service: Service, http: fastapi.Request, writer: BlockWriter, *, streams: bool) -> Response:
-    steps = service.queue.submit([writer.request], http.receive)
+async def answer(served: Served, http: fastapi.Request, writer: BlockWriter, *, streams: bool) -> Response:
+    steps = served.submit([writer.request], http)
     if streams:
         return event_stream(_stream(steps, writer, http))
     async for step in steps:

@@ -36,17 +36,17 @@ def add_responses_routes(router: fastapi.APIRouter, service: Service) -> None:
     @router.post(RESPONSES_ROUTE, **documented(dict, streams=True))
     async def responses(body: ResponsesRequest, http: fastapi.Request) -> Response:
         """OpenAI's Responses protocol, without stored state."""
-        service.check_request(body, http)
+        served = service.admit(body, http, "generate")
         service.report_ignored(http, [f"include.{name}" for name in body.include])
         tools = service.functions(http, body.tools, "function")
         schema = schema_of(body.text.format)
 
         def make() -> Iterator[Request]:
             options = _options(body) | {"tools": tools, "json_schema": schema}
-            yield conversation_request(service.builder, _messages(body), options)
+            yield conversation_request(served, _messages(body), options)
 
-        (request,) = await service.prepare(http, 1, make(), has_schema=bool(tools) or schema is not None)
-        return await answer(service, http, _Writer(request, body, service.name), streams=body.stream)
+        (request,) = await served.prepare(http, 1, make(), has_schema=bool(tools) or schema is not None)
+        return await answer(served, http, _Writer(request, body, served.name), streams=body.stream)
 
     @router.api_route(f"{RESPONSES_ROUTE}/{{rest:path}}", methods=["GET", "POST", "DELETE"], include_in_schema=False)
     async def stored(rest: str) -> Response:
@@ -81,7 +81,7 @@ def _messages(body: ResponsesRequest) -> list[Json]:
 
 def _options(body: ResponsesRequest) -> Json:
     same = ("temperature", "top_p", "top_k", "seed", "chat_template_kwargs", "parallel_tool_calls")
-    return {name: getattr(body, name) for name in same} | {
+    return {name: getattr(body, name) if name in body.model_fields_set else None for name in same} | {
         "max_new_tokens": body.max_output_tokens,
         "reasoning_effort": body.reasoning.effort,
         "tool_choice": _tool_choice(body.tool_choice),

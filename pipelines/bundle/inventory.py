@@ -1,0 +1,73 @@
+"""The models that this machine has: built in our cache, or downloaded into the hub's."""
+
+import contextlib
+from collections.abc import Iterator
+from dataclasses import dataclass
+from pathlib import Path
+
+from architectures.errors import CheckpointError
+from architectures.registry import identify
+from architectures.weights.gguf_names import all_parts
+from pipelines.bundle import cache
+from pipelines.bundle.adapter_files import ADAPTER_WEIGHTS
+from pipelines.bundle.description import read_json
+from pipelines.bundle.gguf_tags import gguf_models, tags_of
+from pipelines.options import ENCODINGS
+
+
+@dataclass(frozen=True, order=True)
+class LocalModel:
+    name: str
+    state: str
+    size: int
+
+
+def local_models() -> list[LocalModel]:
+    built = list(_built())
+    names = {model.name.casefold() for model in built}
+    return sorted([*built, *(model for model in _downloaded() if model.name.casefold() not in names)])
+
+
+def _built() -> Iterator[LocalModel]:
+    """Without drafts, or what was built from files that have gone."""
+    found = {}
+    for entry in cache.entries():
+        manifest = entry.manifest
+        if not manifest or not manifest.contents or manifest.encoding not in ENCODINGS:
+            continue
+        if all(Path(each).exists() for each in entry.origin):
+            is_relative = entry.origin and not Path(manifest.source).is_absolute()
+            name = entry.origin[-1] if is_relative else manifest.source
+            state = "built" if manifest.encoding == "auto" else f"built as {manifest.encoding}"
+            found[name, state] = LocalModel(name, state, entry.size)
+    return iter(found.values())
+
+
+def _downloaded() -> Iterator[LocalModel]:
+    from huggingface_hub import errors, scan_cache_dir
+
+    with contextlib.suppress(errors.CacheNotFound):
+        for repository in scan_cache_dir().repos:
+            if repository.repo_type == "model" and (revision := repository.refs.get("main")):
+                folder = revision.snapshot_path
+                sizes = {file.file_path.relative_to(folder): file.size_on_disk for file in revision.files}
+                yield from _models_in(repository.repo_id, folder, sizes)
+
+
+def _models_in(name: str, folder: Path, sizes: dict[Path, int]) -> Iterator[LocalModel]:
+    for first in gguf_models(map(str, sizes)):
+        size = sum(sizes.get(part, 0) for part in all_parts(first))
+        yield LocalModel(f"{name}:{tags_of([first])[0]}", "downloaded", size)
+    size = sum(size for path, size in sizes.items() if path.suffix == ".safetensors")
+    if Path(ADAPTER_WEIGHTS) in sizes:
+        yield LocalModel(name, "adapter", size)
+    elif size and _is_supported(folder):
+        yield LocalModel(name, "downloaded", size)
+
+
+def _is_supported(folder: Path) -> bool:
+    try:
+        identify(read_json(folder / "config.json"), pools=(folder / "modules.json").is_file())
+    except (CheckpointError, OSError):
+        return False
+    return True

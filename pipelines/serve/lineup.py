@@ -1,0 +1,83 @@
+"""Loads all that a server offers, at its start. No request can name anything else."""
+
+import logging
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, replace
+
+from pipelines.bundle.adapter_files import AdapterFiles, find_adapter
+from pipelines.bundle.lora import MisfitError
+from pipelines.bundle.resolve import Bundle
+from pipelines.errors import OptionError, PipelinesError, user_errors
+from pipelines.models.adapters import LoadedAdapter
+from pipelines.options import LoadOptions
+from pipelines.runtime.host import Host
+from pipelines.runtime.hosted import HostedModel
+from pipelines.serve.settings import ServerSettings
+
+_log = logging.getLogger("pipelines")
+
+
+def _generates(bundle: Bundle) -> bool:
+    return bundle.task == "generate"
+
+
+def is_decoder(bundle: Bundle) -> bool:
+    return _generates(bundle) and bundle.plan.architecture.kind == "decoder"
+
+
+_MEANT_FOR: dict[str, Callable[[Bundle], bool]] = {
+    **dict.fromkeys(("max_length", "max_num_steps", "speculate"), _generates),
+    **dict.fromkeys(("kv_cache_tokens", "kv_cache_dtype", "prefix_cache"), _generates),
+    **dict.fromkeys(("draft", "chat_template"), is_decoder),
+    "chat_template_kwargs": lambda bundle: _generates(bundle) and bundle.contents.chat_template is not None,
+    "max_source_length": lambda bundle: _generates(bundle) and not is_decoder(bundle),
+}
+"""Options that only some models get. If no model is of that kind, all do, and so can refuse it."""
+
+
+@dataclass(frozen=True)
+class Entry:
+    name: str
+    hosted: HostedModel
+    adapter: LoadedAdapter | None
+    parent: str | None = None
+    """For a named adapter, its base's name."""
+
+
+@user_errors()
+def load_lineup(
+    host: Host, bundles: Mapping[str, Bundle], options: LoadOptions, settings: ServerSettings
+) -> list[Entry]:
+    """The models under their names, and then the adapters."""
+    found = list(bundles.values())
+    if settings.defaults and not any(map(_generates, found)):
+        raise OptionError("default", "is for generating, which no model of this server does")
+    adapters = {name: find_adapter(path, force=options.force_download) for name, path in settings.adapter_paths.items()}
+    if taken := adapters.keys() & bundles.keys():
+        raise OptionError("adapter", f"is named {min(taken)}, as a model is; give it as NAME=PATH")
+    loaded = host.load_together([(bundle, _options_for(bundle, found, options)) for bundle in found])
+    bases = [Entry(name, hosted, hosted.model.adapter) for name, hosted in zip(bundles, loaded, strict=True)]
+    return bases + [_adapted(name, files, bases) for name, files in adapters.items()]
+
+
+def _options_for(bundle: Bundle, bundles: Sequence[Bundle], options: LoadOptions) -> LoadOptions:
+    for name, is_meant in _MEANT_FOR.items():
+        if not is_meant(bundle) and any(map(is_meant, bundles)):
+            options = replace(options, **{name: getattr(LoadOptions, name)})
+    return options
+
+
+def _adapted(name: str, files: AdapterFiles, bases: Sequence[Entry]) -> Entry:
+    """On the model that it was trained on; if that goes by another name here, on the last one that it fits."""
+    trained_on = files.read().get("base_model_name_or_path")
+    named = [base for base in bases if base.hosted.model.bundle.name == trained_on]
+    misfits = []
+    for base in reversed(named or bases):
+        try:
+            adapter = base.hosted.model.load_adapter(files)
+        except MisfitError as error:
+            misfits.append(str(error))
+        else:
+            _log.info("The adapter %s runs on %s.", name, base.name)
+            return Entry(name, base.hosted, adapter, base.name)
+    raise PipelinesError("; ".join(misfits))
