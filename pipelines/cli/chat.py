@@ -1,5 +1,6 @@
 """`pipelines chat`"""
 
+import os
 import signal
 import sys
 import threading
@@ -85,12 +86,16 @@ def _messages() -> Iterator[str]:
 
 def _editor() -> Callable[[], str]:
     from prompt_toolkit import PromptSession
+    from prompt_toolkit.formatted_text import FormattedText
     from prompt_toolkit.key_binding import KeyBindings
     from prompt_toolkit.output import create_output
 
     keys = KeyBindings()
     keys.add("escape", "enter")(lambda event: event.current_buffer.insert_text("\n"))
-    return PromptSession[str]("> ", key_bindings=keys, output=create_output(always_prefer_tty=True)).prompt
+    os.environ.setdefault("PROMPT_TOOLKIT_NO_CPR", "1")  # Not every terminal tells where its cursor is.
+    # Without a style its space is not written, and scripts wait for that.
+    sign = FormattedText([("fg:ansidefault", "> ")])
+    return PromptSession[str](sign, key_bindings=keys, output=create_output(always_prefer_tty=True)).prompt
 
 
 def _fit(hosted: "HostedGenerator", turns: Messages, options: GenerationOptions) -> "Request":

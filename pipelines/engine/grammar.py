@@ -12,6 +12,7 @@ from typing import Any
 
 import numpy as np
 from llguidance import LLMatcher, LLTokenizer
+from tokenizers import decoders
 
 from dataprocessing.replies.channels import splitter_for
 from dataprocessing.replies.sections import Markup
@@ -143,13 +144,22 @@ def constraining_option(schema: Mapping[str, Any] | None, choices: Collection[st
     return "tools" if schema is None else "json_schema"
 
 
+def _described(tokenizer: Tokenizer) -> str:
+    """llguidance reads a SentencePiece vocabulary such as T5's only if its decoder is spelled as Llama's is."""
+    backend = tokenizer.backend
+    if isinstance(decoder := backend.decoder, decoders.Metaspace):
+        backend = copy.deepcopy(backend)
+        backend.decoder = decoders.Sequence([decoders.Replace(decoder.replacement, " "), decoders.ByteFallback()])
+    return str(backend.to_str())
+
+
 class GrammarCompiler:
     def __init__(self, tokenizer: Tokenizer, vocab_size: int, eos_ids: Collection[int], option: str) -> None:
         if not eos_ids:
             raise OptionError(option, "needs a model with an end-of-sequence token")
         self._tokenizer = tokenizer
         try:
-            self._matched = LLTokenizer(tokenizer.backend.to_str(), n_vocab=vocab_size, eos_token=sorted(eos_ids))
+            self._matched = LLTokenizer(_described(tokenizer), n_vocab=vocab_size, eos_token=sorted(eos_ids))
         except ValueError as error:
             raise OptionError(option, f"does not work with this model's tokenizer: {error}") from error
         self._compiled = functools.lru_cache(2)(self._compile)  # Sequences advance only their copies.

@@ -70,7 +70,7 @@ def _options_for(bundle: Bundle, bundles: Sequence[Bundle], options: LoadOptions
 def _adapted(name: str, files: AdapterFiles, bases: Sequence[Entry]) -> Entry:
     """On the model that it was trained on; if that goes by another name here, on the last one that it fits."""
     trained_on = files.read().get("base_model_name_or_path")
-    named = [base for base in bases if base.hosted.model.bundle.name == trained_on]
+    named = [base for base in bases if base.hosted.model.bundle.name == trained_on and not base.adapter]
     misfits = []
     for base in reversed(named or bases):
         try:

@@ -8,6 +8,7 @@ import subprocess
 import sys
 from pathlib import Path
 
+import ml_dtypes
 import numpy as np
 import pytest
 from max import driver, engine
@@ -15,9 +16,11 @@ from max import driver, engine
 from architectures.plan import source_fingerprint
 from architectures.strategies.paged.batcher import NO_ADAPTERS
 from architectures.strategies.paged.strategy import THREAD_POOL_WORDS
+from architectures.weights.adapters import Adapter, Factors
 from architectures.weights.layouts import pack, unpack
 from architectures.weights.quantize import dequantize, quantize
-from architectures.weights.specs import TensorInfo
+from architectures.weights.recipes import matrix_recipes
+from architectures.weights.specs import Matrix, TensorInfo
 from architectures.weights.types import WEIGHT_TYPES
 from kvcache.params import PAGE_SIZE, PageSpec
 from pipelines.atomic import staged_file
@@ -100,6 +103,40 @@ def test_matmul(call, dtype, rows, inputs, outputs):
     np.testing.assert_allclose(found, y * settings["scale"] + residual * settings["adds"], atol=3e-5, rtol=3e-5)
     last = call(f"linear_{dtype}", (1, outputs), x[-1:], packed, norm, bias, residual[-1:], threads=1)
     assert np.array_equal(last, found[-1:])
+
+
+@pytest.mark.parametrize("dtype", ["bfloat16", "q4_k"])
+@pytest.mark.parametrize(("rows", "inputs", "outputs"), [(1, 1, 2), (5, 33, 31), (16, 300, 70), (211, 96, 99)])
+def test_matmul_with_adapters(call, dtype, rows, inputs, outputs):
+    """Beside the same matmul without them, which `test_matmul` checks."""
+    rng, gated = np.random.default_rng(rows), MATMULS[dtype]["gated"]
+    sizes = [outputs] * 2 if gated else [outputs // 2, outputs - outputs // 2]
+    parts = {f"part{i}": size for i, size in enumerate(sizes)}
+    packed, weights = random_matrix(rng, dtype, sum(sizes), inputs, gated)
+    recipes = matrix_recipes("matrix", Matrix(parts, inputs, gated=gated), [(dtype, len(parts))])
+    x, norm, bias = normal(rng, rows, inputs), np.ones((1, inputs), np.float32), np.zeros((1, sum(sizes)), np.float32)
+    seen = x / np.sqrt((x * x).mean(axis=1, keepdims=True) + EPS) if gated else x
+    sums = (seen if gated else rounded_to_int8(x, 256)) @ weights.T
+
+    adapters, runs = [], []
+    for number, start in enumerate(range(0, rows, max(rows // 4, 1))):
+        kind, end = (np.float32, ml_dtypes.bfloat16, np.float16)[number % 3], start + max(rows // 5, 1)
+        factors, first = {}, 0
+        for rank, (name, size) in enumerate(parts.items(), 1 + 3 * number):
+            a, b = (normal(rng, rank, inputs) / inputs**0.5).astype(kind), normal(rng, size, rank).astype(kind)
+            if number != 1 or first:
+                factors[name] = Factors(a, b, 1 / rank)
+                sums[start:end, first : first + size] += seen[start:end] @ a.T.astype(float) @ b.T.astype(float) / rank
+            first += size
+        adapters.append(Adapter(factors, recipes))
+        runs.append((start, min(end, rows), adapters[-1].address))
+    expected = ACTIVATIONS["silu"](sums[:, :outputs]) * sums[:, outputs:] if gated else sums
+    found = call(f"linear_{dtype}", expected.shape, x, packed, norm, bias, bias, runs=np.array(runs))
+    np.testing.assert_allclose(found, expected, atol=5e-5, rtol=5e-5)
+    for start, _, address in runs:
+        row, run = x[start : start + 1], np.array([[0, 1, address]])
+        alone = call(f"linear_{dtype}", (1, outputs), row, packed, norm, bias, bias, runs=run, threads=1)
+        assert np.array_equal(alone[0], found[start])
 
 
 @pytest.mark.parametrize("name", JOINED)

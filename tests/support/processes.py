@@ -95,11 +95,11 @@ class Server:
         wait_for(lambda: not any(map(self.metric, ("running_sequences", "queue_length", "kv_pages_in_use"))))
 
 
-def send(server, body, headers=None):
-    """A request for completions, without waiting for the answer."""
+def send(server, body, headers=None, path="/v1/completions"):
+    """A request, without waiting for the answer."""
     connection = http.client.HTTPConnection(server.url.removeprefix("http://"), timeout=120)
     data = body if isinstance(body, bytes) else json.dumps(body)
-    connection.request("POST", "/v1/completions", data, headers or {"Content-Type": "application/json"})
+    connection.request("POST", path, data, headers or {"Content-Type": "application/json"})
     return connection
 
 

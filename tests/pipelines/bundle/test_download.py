@@ -2,6 +2,7 @@
 
 import hashlib
 import json
+import re
 import shutil
 import threading
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
@@ -11,6 +12,7 @@ import pytest
 
 import pipelines
 from benchmarks.gguf_writer import write_gguf
+from tests.support.adapters import adapter
 from tests.support.checkpoints import copy_of, tiny
 from tests.support.gguf_splits import split_gguf
 from tests.support.processes import records, run
@@ -201,3 +203,25 @@ def test_each_refusal_has_its_remedy(hub, tiny_llama, tmp_path):
     assert "lists tokenizer.json" in generate(hub, status=1)
     hub.error = 403, "GatedRepo"
     assert "is gated" in generate(hub, "--force-download", status=1)
+
+
+def test_what_is_pulled_is_listed_and_starts_without_the_hub(hub, tiny_llama, model):
+    publish(hub, tiny_llama)
+    done = run("pull", NAME, env=hub.env)
+    assert (done.stdout, f"{NAME} is ready" in done.stderr) == ("", True)
+    assert re.search(rf"built +{NAME}\n", run("list", env=hub.env).stdout)
+    hub.requests.clear()
+    assert (generate(hub), hub.requests) == (model.generate("Hi", max_new_tokens=6).token_ids, [])
+    run("cache", "clear", "--model", NAME)
+    assert re.search(rf"downloaded +{NAME}\n", run("list", env=hub.env).stdout)
+
+
+def test_an_adapter_on_the_hub(hub, tiny_llama, model, tmp_path):
+    folder = adapter(tiny_llama, tmp_path / "adapter")
+    expected = model.with_adapter(folder).generate("Hi", max_new_tokens=6).token_ids
+    publish(hub, folder)
+    assert generate(hub) == expected != model.generate("Hi", max_new_tokens=6).token_ids
+    hub.requests.clear()
+    assert generate(hub) == generate(hub, "--model", tiny_llama, "--adapter", NAME) == expected
+    assert hub.requests == []
+    assert re.search(rf"adapter +{NAME}\n", run("list", env=hub.env).stdout)

@@ -64,3 +64,11 @@ def test_the_route(folder, classify):
             assert server.http("/classify", body)[0] == 400
         assert server.http("/classify", {"input": "a", "use_activation": False})[0] == 400
         assert server.http("/v1/embeddings", {"input": "a"})[0] == 200
+
+
+def test_a_table_gets_a_column_of_labels(folder, classify, tmp_path):
+    (tmp_path / "in.txt").write_text("\n".join(TEXTS))
+    flags = "--input-file", "in.txt", "--template", "Film: {text}", "--output-file", "out.csv"
+    run("classify", "-m", folder, *flags, cwd=tmp_path)
+    expected = ['"{}","{}",""'.format(text, classify(f"Film: {text}").label) for text in TEXTS]
+    assert (tmp_path / "out.csv").read_text("utf-8-sig").splitlines() == ['"text","output","error"', *expected]

@@ -127,6 +127,24 @@ def test_ctrl_c_stops_the_answer_but_not_the_chat():
     assert terminal.process.wait(60) == 0
 
 
+def test_a_pasted_paragraph_is_one_message(smol):
+    terminal = Terminal("chat", "-m", SMOL, "--max-new-tokens", 12)
+    terminal.read_until("\x1b[?2004h")  # Asks the terminal to mark pastes
+    terminal.type("/help\r")
+    terminal.read_until("Forget the conversation")
+    terminal.read_until("\x1b[?2004h")
+    terminal.type("\x1b[200~My name is Ada.\r\rWhat is my name?\x1b[201~\r/bye\r")
+    terminal.read_until(smol.generate("My name is Ada.\n\nWhat is my name?", max_new_tokens=12).text)
+    assert terminal.process.wait(60) == 0
+
+
+def test_a_prompt_needs_no_flag(smol):
+    assert (
+        run("generate", "-m", SMOL, "Hi there", *SHORT).stdout
+        == smol.generate("Hi there", max_new_tokens=6).text + "\n"
+    )
+
+
 @pytest.mark.parametrize(("ending", "status"), [("interrupt", 130), ("close", 141)])
 def test_ctrl_c_and_a_closed_pipe_end_quietly(smol, ending, status):
     process = start("generate", "--model", SMOL, "--prompt", "Hi", "--ignore-eos")

@@ -13,7 +13,7 @@ from pipelines.options import EmbeddingOptions, GenerationOptions, LoadOptions
 from pipelines.runtime.host import Host, find
 from pipelines.runtime.hosted import Ticket
 from pipelines.runtime.replies import all_finished
-from tests.support import MINILM, reference
+from tests.support import GPT2, MINILM, SMOL, reference
 from tests.support.checkpoints import random_ids
 from tests.support.processes import wait_for
 
@@ -122,3 +122,16 @@ def test_a_decoder_embeds_if_its_bundle_has_that_head(tiny_llama, tmp_path):
     loaded, texts = pipelines.load(tmp_path / "bundle"), ["the thin end", "a" * 70]
     expected = [reference.hidden_states(tiny_llama, loaded.tokenize(text))[-1] for text in texts]
     reference.assert_close(loaded.embed(texts), np.array(expected))
+
+
+def test_models_loaded_together_stay_within_one_budget(smol, gpt2, minilm, monkeypatch):
+    options = LoadOptions(draft="none")
+    wanted = [(find(name, options), options) for name in (SMOL, MINILM, GPT2)]
+    weights = sum(bundle.weight_bytes for bundle, _ in wanted)
+    monkeypatch.setattr("pipelines.runtime.host.available_memory", lambda: weights + 80 * 2**20)
+    caches = [hosted.model.cache_bytes for hosted in Host().load_together(wanted)]
+    assert min(caches[0], caches[2]) > 25 * 2**20
+    assert sum(caches) <= 80 * 2**20
+    monkeypatch.setattr("pipelines.runtime.host.available_memory", lambda: weights - 2**20)
+    with pytest.raises(pipelines.PipelinesError, match=f"the weights of {SMOL} and {MINILM} and {GPT2} need"):
+        Host().load_together(wanted)

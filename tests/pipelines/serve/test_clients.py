@@ -1,4 +1,4 @@
-"""litellm, LangChain and the agent frameworks with their defaults. They are large, so they are installed apart."""
+"""litellm, LangChain, LlamaIndex, Cohere and the agent frameworks. They are large, so they are installed apart."""
 
 import json
 import os
@@ -8,12 +8,15 @@ import sys
 import pytest
 
 import pipelines
-from tests.support import CACHE, GRANITE, MINILM, RERANKER
+from tests.support import CACHE, GRANITE, MINILM, RERANKER, SMOL
 from tests.support.agents import TASK
 from tests.support.processes import serving
 
 pytestmark = pytest.mark.slow
 PACKAGES = "litellm==1.114.2", "langchain-openai==1.8.11", "langchain-cohere==0.6.0"
+PACKAGES += "langchain-community==0.4.2", "llama-index-embeddings-openai-like==0.4.0"
+PACKAGES += "llama-index-embeddings-cohere==0.9.0", "llama-index-postprocessor-cohere-rerank==0.10.0"
+PACKAGES += "llama-index-embeddings-jinaai==0.7.0", "llama-index-postprocessor-jinaai-rerank==0.6.0"
 AGENT_PACKAGES = (
     "pydantic-ai-slim[openai,anthropic]==2.84.0",
     "openai-agents==0.30.0",
@@ -55,6 +58,59 @@ results = [CohereRerank(model=name, base_url=url, cohere_api_key="none").rerank(
 for provider in ("cohere", "hosted_vllm", "jina_ai"):
     results.append(litellm.rerank(f"{provider}/{name}", query, documents, api_base=url, api_key="none").results)
 found = [[[each["index"], each["relevance_score"]] for each in ranked] for ranked in results]
+
+import cohere
+from llama_index.core.schema import NodeWithScore, TextNode
+from llama_index.postprocessor import cohere_rerank, jinaai_rerank
+
+for kind in (cohere.Client, cohere.ClientV2):
+    ranked = kind(api_key="none", base_url=url).rerank(model=name, query=query, documents=documents).results
+    found.append([[each.index, each.relevance_score] for each in ranked])
+nodes = [NodeWithScore(node=TextNode(text=text)) for text in documents]
+for kind, base in ((cohere_rerank.CohereRerank, url), (jinaai_rerank.JinaRerank, f"{url}/v1")):
+    ranked = kind(model=name, base_url=base, api_key="none").postprocess_nodes(nodes, query_str=query)
+    found.append([[documents.index(each.text), each.score] for each in ranked])
+"""
+OTHER_EMBEDDERS = """
+import cohere, litellm
+from langchain_cohere import CohereEmbeddings
+from langchain_community.embeddings import jina
+from llama_index.embeddings.cohere import CohereEmbedding
+from llama_index.embeddings.jinaai import JinaEmbedding
+from llama_index.embeddings.openai_like import OpenAILikeEmbedding
+
+text, key = "Hello world", {"api_key": "none"}
+asked = {"model": name, "texts": [text], "input_type": "search_query"}
+found = [
+    cohere.Client(base_url=url, **key).embed(**asked).embeddings[0],
+    cohere.ClientV2(base_url=url, **key).embed(**asked, embedding_types=["float"]).embeddings.float_[0],
+    CohereEmbeddings(model=name, base_url=url, cohere_api_key="none").embed_query(text),
+    CohereEmbedding(model_name=name, base_url=url, **key).get_query_embedding(text),
+    OpenAILikeEmbedding(model_name=name, api_base=f"{url}/v1", **key).get_query_embedding(text),
+]
+for provider, base in (("openai", "/v1"), ("hosted_vllm", "/v1"), ("jina_ai", "/v1"), ("cohere", "")):
+    found.append(litellm.embedding(f"{provider}/{name}", [text], api_base=url + base, **key).data[0]["embedding"])
+# These two have no argument for the address.
+jina.JINA_API_URL = f"{url}/v1/embeddings"
+found.append(jina.JinaEmbeddings(model_name=name, jina_api_key="none").embed_query(text))
+embedder = JinaEmbedding(model=name, task="retrieval.query", **key)
+embedder._api.api_url = f"{url}/v1/embeddings"
+found.append(embedder.get_query_embedding(text))
+"""
+SEARCH = f"""
+from langchain_cohere import CohereRerank
+from langchain_core.vectorstores import InMemoryVectorStore
+from langchain_openai import ChatOpenAI, OpenAIEmbeddings
+
+openai = dict(base_url=url + "/v1", api_key="none")
+texts = ["Cats purr.", "The kettle costs 23 euros.", "The lamp costs 40 euros.", "Paris is in France."]
+embedder = OpenAIEmbeddings(model={MINILM!r}, check_embedding_ctx_length=False, **openai)
+store = InMemoryVectorStore.from_texts(texts, embedder)
+question = "How much does the kettle cost?"
+reranker = CohereRerank(model={RERANKER!r}, base_url=url, cohere_api_key="none", top_n=1)
+(best,) = reranker.compress_documents(store.similarity_search(question, k=3), question)
+answer = ChatOpenAI(model={SMOL!r}, temperature=0, **openai).invoke(best.page_content + " " + question)
+found = [best.page_content, answer.text]
 """
 AGENT = f"""
 import asyncio
@@ -167,4 +223,15 @@ def test_an_overflow_raises_the_clients_own_exception(client, server):
 def test_reranking(client):
     ranked = pipelines.load(RERANKER).rerank("Where is Paris?", ["Cats purr.", "Paris is in France."])
     with serving(RERANKER) as server:
-        assert client(RERANKING, server) == [[[each.index, each.relevance_score] for each in ranked]] * 4
+        assert client(RERANKING, server) == [[[each.index, each.relevance_score] for each in ranked]] * 8
+
+
+def test_other_embedding_clients(client, minilm):
+    with serving(MINILM, "--model-name", "embed-english-v3.0") as server:  # LlamaIndex takes only Cohere's own names.
+        assert client(OTHER_EMBEDDERS, server) == [minilm.embed("Hello world").tolist()] * 11
+
+
+def test_a_search_service_on_one_process(client):
+    with serving(MINILM, "-m", RERANKER, "-m", SMOL) as server:
+        best, answer = client(SEARCH, server)
+    assert (best, "23" in answer) == ("The kettle costs 23 euros.", True)

@@ -3,11 +3,13 @@ from concurrent.futures import ThreadPoolExecutor
 import numpy as np
 import openai
 import pytest
+from sentence_transformers import SentenceTransformer
 
 import pipelines
 from benchmarks.workloads import PROSE, mixed_texts
 from tests.support import MINILM, RERANKER
 from tests.support.processes import serving
+from tests.support.reference import assert_close
 
 
 @pytest.fixture(scope="module")
@@ -69,3 +71,25 @@ def test_rerank():
     assert results[0]["index"] == 1
     assert others == [[{**each, "document": {"text": documents[each["index"]]}} for each in results]] * 2
     assert cut == vars(ranker.rerank(query, ["Berlin has"])[0])
+
+
+def test_coheres_and_jinas_fields_choose_the_models_prompts(tmp_path):
+    theirs = SentenceTransformer(MINILM, prompts={"query": "query: ", "document": "passage: "})
+    theirs.save(str(tmp_path), create_model_card=False)
+    query, document, plain = theirs.encode_query(["Hi"]), theirs.encode_document(["Hi"]), theirs.encode(["Hi"])
+    with serving(tmp_path) as server:
+        for purpose, expected in (("search_query", query), ("search_document", document), ("clustering", plain)):
+            body = {"texts": ["Hi"], "input_type": purpose}
+            assert_close(server.http("/v1/embed", body)[1]["embeddings"], expected, 1e-5)
+            assert_close(server.http("/v2/embed", body)[1]["embeddings"]["float"], expected, 1e-5)
+        for task, expected in (("retrieval.query", query), ("retrieval.passage", document)):
+            body = {"input": [{"text": "Hi"}], "task": task, "normalized": True, "embedding_type": "float"}
+            assert_close([server.http("/v1/embeddings", body)[1]["data"][0]["embedding"]], expected, 1e-5)
+        for path, body, message in (
+            ("/v2/embed", {"texts": ["Hi"], "input_type": "image"}, "input_type must be one of"),
+            ("/v2/embed", {"texts": ["Hi"], "embedding_types": ["int8"]}, "must be 'float' or 'base64'"),
+            ("/v2/embed", {"texts": [PROSE[:9000]], "truncate": "NONE"}, "too long"),
+            ("/v1/embeddings", {"input": "Hi", "encoding_type": "binary"}, "vectors are float32"),
+            ("/v1/embeddings", {"input": "Hi", "task": "query", "prompt_name": "query"}, "does not go with"),
+        ):
+            assert message in server.http(path, body)[1]["error"]["message"]

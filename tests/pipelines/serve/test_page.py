@@ -1,5 +1,6 @@
 """The page, in headless Chromium."""
 
+import contextlib
 import json
 import math
 import os
@@ -8,7 +9,7 @@ import shutil
 import pytest
 from playwright.sync_api import expect, sync_playwright
 
-from tests.support import SMOL
+from tests.support import MINILM, SMOL
 from tests.support.processes import serving
 
 CHROMIUM = next(filter(None, map(shutil.which, ("chromium", "chromium-browser", "google-chrome"))), None)
@@ -22,8 +23,8 @@ def server():
         yield running
 
 
-@pytest.fixture
-def page(server):
+@contextlib.contextmanager
+def opened(server):
     """At a phone's width, with the key typed in. Afterwards, nothing has come from elsewhere or overflowed."""
     offline = ["--host-resolver-rules=MAP * ~NOTFOUND, EXCLUDE 127.0.0.1", "--disable-quic"]
     with sync_playwright() as playwright:
@@ -34,12 +35,29 @@ def page(server):
         page.goto(server.url)
         page.locator("#key").fill("secret")
         page.keyboard.press("Enter")
-        expect(page.locator("#model")).to_have_text(SMOL)
         yield page
         assert all(url.startswith(server.url) for url in urls)
         assert not errors
         assert page.evaluate("document.documentElement.scrollWidth") <= 360
         assert page.locator("img, b").count() == 0
+
+
+@pytest.fixture
+def page(server):
+    with opened(server) as page:
+        expect(page.locator("#model")).to_have_text(SMOL)
+        yield page
+
+
+def test_choosing_among_the_models_that_generate(parrot):
+    names = [f"--model-name={name}" for name in (MARKUP, "embedder", "smol")]
+    with serving(parrot, "-m", MINILM, "-m", SMOL, *names, key="secret") as server, opened(server) as page:
+        expect(page.locator("#models option")).to_have_text([MARKUP, "smol"])
+        expect(page.get_by_label("Model")).to_have_value("smol")
+        page.get_by_label("Model").select_option(MARKUP)
+        page.locator("#message").fill("Hi")
+        page.keyboard.press("Enter")
+        expect(page.locator(".assistant")).to_have_text("It is so.", timeout=60000)
 
 
 def test_chat_shows_markup_in_a_reply_as_text(page):

@@ -17,6 +17,7 @@ from hypothesis import strategies as st
 import pipelines
 from pipelines.serve.routing import OVERLOAD_MARGIN, preference, prefix_key
 from tests.support import ROOT, SMOL
+from tests.support.adapters import adapter
 from tests.support.checkpoints import random_ids
 from tests.support.processes import run, serving, wait_for
 
@@ -30,6 +31,7 @@ def test_in_a_network_of_their_own(tmp_path, marks):
     if subprocess.run(["sh", "-c", '"$@"', "sh", *ISOLATE, "true"], check=False).returncode:
         pytest.skip("needs unshare and ip, and leave to make a network namespace")
     pipelines.export(SMOL, tmp_path / "bundle")
+    adapter(SMOL, tmp_path / "adapter", size=0.02)
     command = [*ISOLATE, sys.executable, "-m", "pytest", "-q", __file__, "-k", "isolated_", "-m", marks]
     environment = os.environ | {BUNDLE_VARIABLE: str(tmp_path / "bundle")}
     done = subprocess.run(command, env=environment, cwd=ROOT, capture_output=True, text=True, timeout=900, check=False)
@@ -48,13 +50,28 @@ def cache(tmp_path_factory):
 
 
 @pytest.fixture(scope="module")
-def replicas(bundle, cache):
-    with serving(bundle, "--replicas", 2, key="secret", env={"PIPELINES_CACHE_DIR": str(cache)}) as server:
+def lora(bundle):
+    return os.path.join(os.path.dirname(bundle), "adapter")
+
+
+@pytest.fixture(scope="module")
+def replicas(bundle, lora, cache):
+    flags = "--replicas", 2, "--adapter", f"tuned={lora}"
+    with serving(bundle, *flags, key="secret", env={"PIPELINES_CACHE_DIR": str(cache)}) as server:
         yield server
 
 
 def pids(server):
     return {int(sample.labels["pid"]) for sample in server.samples("kv_pages")}
+
+
+@isolated
+def test_isolated_adapters_and_the_log(replicas, bundle, lora):
+    expected = pipelines.load(bundle, adapter=lora).generate([5, 6], max_new_tokens=4, logprobs=0).logprobs
+    reply = replicas.client.completions.create(model="tuned", prompt=[5, 6], max_tokens=4, logprobs=0, temperature=0)
+    assert reply.choices[0].logprobs.token_logprobs == expected.token_logprobs
+    replicas.http("/v1/models", headers={"Authorization": ""})
+    wait_for(lambda: "model=tuned status=200" in replicas.log and "status=401" in replicas.log)
 
 
 @isolated
