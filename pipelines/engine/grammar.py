@@ -12,7 +12,7 @@ from typing import Any
 
 import numpy as np
 from llguidance import LLMatcher, LLTokenizer
-from tokenizers import decoders
+from tokenizers import decoders, normalizers, pre_tokenizers
 
 from dataprocessing.replies.channels import splitter_for
 from dataprocessing.replies.sections import Markup
@@ -81,7 +81,7 @@ class Grammar:
         cause = self._matcher.get_error().splitlines()[0]
         if re.search("too (complex|many)|fuel|max is", cause, re.IGNORECASE):  # One of llguidance's own limits
             raise PipelinesError(_TOO_COMPLEX)
-        raise PipelinesError(f"the JSON schema could not be followed: {cause}")
+        raise PipelinesError(f"the choices or the JSON schema could not be followed: {cause}")
 
 
 class WaitingGrammar(Grammar):
@@ -145,10 +145,12 @@ def constraining_option(schema: Mapping[str, Any] | None, choices: Collection[st
 
 
 def _described(tokenizer: Tokenizer) -> str:
-    """llguidance reads a SentencePiece vocabulary such as T5's only if its decoder is spelled as Llama's is."""
+    """llguidance reads a SentencePiece vocabulary such as T5's only in Llama's form, and needs every space kept."""
     backend = tokenizer.backend
     if isinstance(decoder := backend.decoder, decoders.Metaspace):
         backend = copy.deepcopy(backend)
+        backend.normalizer = normalizers.Sequence([])
+        backend.pre_tokenizer = pre_tokenizers.Metaspace(decoder.replacement, prepend_scheme="never")
         backend.decoder = decoders.Sequence([decoders.Replace(decoder.replacement, " "), decoders.ByteFallback()])
     return str(backend.to_str())
 

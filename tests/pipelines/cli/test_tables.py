@@ -50,9 +50,9 @@ def test_a_choice_is_the_models_own_and_exact(smol, model, parrot):
     thought = pipelines.load(parrot).generate("Hi", choice=["It is", "No"])
     assert (thought.reasoning_content, thought.text) == ("Let me see.", "It is")
     translator = pipelines.load(T5)
-    for english, german in (("Thank you.", "Danke."), ("Good morning.", "Guten Morgen.")):
+    for english, german in (("Thank you.", "Vielen Dank."), ("Good morning.", "Guten Morgen.")):
         prompt = f"translate English to German: {english}"
-        assert translator.generate(prompt, choice=["Danke.", "Guten Morgen."]).text == german
+        assert translator.generate(prompt, choice=["Vielen Dank.", "Guten Morgen."]).text == german
 
 
 def test_conversations_with_an_adapter_and_a_second_round(model, tiny_llama, tmp_path):

@@ -88,7 +88,7 @@ found = [
     CohereEmbedding(model_name=name, base_url=url, **key).get_query_embedding(text),
     OpenAILikeEmbedding(model_name=name, api_base=f"{url}/v1", **key).get_query_embedding(text),
 ]
-for provider, base in (("openai", "/v1"), ("hosted_vllm", "/v1"), ("jina_ai", "/v1"), ("cohere", "")):
+for provider, base in (("openai", "/v1"), ("hosted_vllm", "/v1"), ("jina_ai", "/v1"), ("cohere", "/v2/embed")):
     found.append(litellm.embedding(f"{provider}/{name}", [text], api_base=url + base, **key).data[0]["embedding"])
 # These two have no argument for the address.
 jina.JINA_API_URL = f"{url}/v1/embeddings"
