@@ -65,11 +65,8 @@ class Name(Text):
         checked_path(name, value)
 
 
-@dataclass(frozen=True)
 class Texts(Kind):
     """One text or several."""
-
-    metavar: str | None = None
 
     def check(self, name: str, value: Any) -> None:
         texts = [value] if isinstance(value, str) else value
@@ -109,6 +106,15 @@ class Variables(Kind):
     def check(self, name: str, value: Any) -> None:
         if not isinstance(value, Mapping) or not all(isinstance(key, str) for key in value):
             raise OptionError(name, "must be a dict whose keys are text")
+
+
+class NamedPaths(Variables):
+    """A flag gives one of them, as NAME=PATH."""
+
+    def check(self, name: str, value: Any) -> None:
+        super().check(name, value)
+        for path in value.values():
+            checked_path(name, path)
 
 
 @dataclass(frozen=True)

@@ -4,10 +4,13 @@
 matrices is compiled in. `shrink` multiplies by A before the matmul, and its epilogue calls `expand` for each tile.
 """
 
+import extensibility
+from extensibility import InputTensor, OutputTensor
 from std.math import align_up, ceildiv, fma
 from std.memory import bitcast
+from std.os import abort
 
-from .common import BytePtr, FEW_REGISTERS, FloatPtr, Floats, IntPtr, Scratch, W, clear, copy, prefetch_l2, raw
+from .common import BytePtr, FEW_REGISTERS, FloatPtr, Floats, IntPtr, Raw, Scratch, W, clear, copy, prefetch_l2, raw
 from .norm import NO_NORM, Norm
 from .panels import HALF, STRIPS
 from .threads import Jobs, ThreadPool
@@ -51,7 +54,7 @@ struct _Update(TrivialRegisterPassable):
 
 
 @fieldwise_init
-struct Run(TrivialRegisterPassable):
+struct _Run(TrivialRegisterPassable):
     """Neighbouring rows with one adapter."""
 
     var start: Int
@@ -59,16 +62,54 @@ struct Run(TrivialRegisterPassable):
     var updates: Pointer[_Update, MutUntrackedOrigin]  # By the number of the matrix
 
 
-@fieldwise_init
+@extensibility.register("pipelines_with_adapters")
+struct WithAdaptersOp:
+    """Adds a batch's adapters to the threads' handle, so that a matmul needs no more operands for them.
+
+    `matrices` are the addresses of the graph's weights, by number. Both inputs outlive the graph's execution.
+    """
+
+    @staticmethod
+    def execute(
+        handle: OutputTensor[dtype=DType.int64, rank=1, ...],
+        runs: InputTensor[dtype=DType.int64, rank=2, ...],
+        matrices: InputTensor[dtype=DType.int64, rank=1, ...],
+        threads: InputTensor[dtype=DType.int64, rank=1, ...],
+    ):
+        handle[0] = threads[0]
+        handle[1] = threads[1]
+        handle[2] = Int64(Int(runs.unsafe_ptr()))
+        handle[3] = Int64(runs.dim_size(0))
+        handle[4] = Int64(Int(matrices.unsafe_ptr()))
+        handle[5] = Int64(matrices.dim_size(0))
+
+
+@no_inline
+def _number_of(weights: Int, addresses: Raw[DType.int64], count: Int) -> Int:
+    for number in range(count):
+        if Int(addresses[unsafe_offset=number]) == weights:
+            return number
+    abort("MAX has moved a matrix, so its adapters cannot be found")
+
+
 struct Adapters(TrivialRegisterPassable):
     """Those of one batch, for one matrix."""
 
-    var runs: Pointer[Run, MutUntrackedOrigin]
+    var runs: Pointer[_Run, MutUntrackedOrigin]
     var count: Int
     var matrix: Int
 
     @always_inline
-    def run(self, index: Int) -> Run:
+    def __init__(out self, handle: InputTensor[dtype=DType.int64, rank=1, ...], weights: BytePtr):
+        self.runs = Pointer[_Run, MutUntrackedOrigin](unsafe_from_address=Int(handle[2]))
+        self.count = Int(handle[3])
+        self.matrix = 0
+        if self.count:
+            var addresses = Raw[DType.int64](unsafe_from_address=Int(handle[4]))
+            self.matrix = _number_of(Int(weights), addresses, Int(handle[5]))
+
+    @always_inline
+    def run(self, index: Int) -> _Run:
         return self.runs[unsafe_offset=index]
 
     @always_inline
@@ -128,6 +169,9 @@ struct Shrunk(TrivialRegisterPassable):
                     var target = sums.unsafe_offset((2 * row + half) * W)
                     _expand_tile[type, ROWS](target, values.unsafe_offset(row * self.stride), self.stride, b, ranks)
                     row += ROWS
+
+
+comptime ShrunkPtr = Pointer[Shrunk, MutUntrackedOrigin]
 
 
 @always_inline

@@ -3,7 +3,7 @@
 from std.math import fma
 
 from .activations import CLAMPED_SWIGLU, IDENTITY, SOFT_CAP, activate, clamped_swiglu, soft_cap
-from .adapters import Shrunk
+from .adapters import ShrunkPtr
 from .common import FloatPtr, Floats, W, load_up_to, prefetch_for_write, prefetch_l2, store_up_to
 from .panels import HALF, PANEL, STRIPS
 from .routing import ChoicePtr
@@ -23,7 +23,8 @@ struct Epilogue(ImplicitlyCopyable):
     var stride: Int  # More than `outputs` where other matmuls fill the rest of each row
     # If set, each row is weighted and added to its token's row of the result, which has room for whole panels.
     var tokens: Optional[ChoicePtr]
-    var shrunk: Optional[Shrunk]  # If any row has an adapter for this matrix
+    # If any row has an adapter for this matrix. Held in place, it would slow decoding without adapters by 4%.
+    var shrunk: Optional[ShrunkPtr]
 
     @always_inline
     def move_on(mut self, outputs: Int, bias: FloatPtr):
@@ -52,7 +53,7 @@ struct Epilogue(ImplicitlyCopyable):
         var panel, part = divmod(UInt(strip), UInt(STRIPS))
         var column = Int(panel) * (HALF if self.gated else PANEL) + Int(part) * W
         if self.shrunk:
-            self.shrunk.value().expand(sums, first_row, rows, strip)
+            self.shrunk.value()[].expand(sums, first_row, rows, strip)
         if self.tokens:
             self._add_to_tokens(sums, first_row, rows, column)
             return

@@ -1,14 +1,15 @@
 """The ops of a linear layer. An op has no optional inputs: those that are not used hold anything.
 
-`runs` are the rows that have adapters, and `numbers` say which of an adapter's matrices these are.
+The `handle` is `pipelines_with_adapters`'s, for the threads and the batch's adapters.
 """
 
 import extensibility
 from extensibility import InputTensor, OutputTensor
+from std.sys import size_of
 
 from .activations import activation_named
-from .adapters import Adapters, Run, Shrunk, shrink
-from .common import Scratch, raw
+from .adapters import Adapters, Shrunk, ShrunkPtr, shrink
+from .common import FloatPtr, Scratch, raw
 from .epilogue import Epilogue
 from .matmul import Matmul
 from .matmul_jobs import run_matmul
@@ -16,19 +17,15 @@ from .norm import Norm, norm_named
 from .threads import ThreadPool
 
 
-@always_inline
-def _adapters(runs: InputTensor[dtype=DType.int64, rank=2, ...], matrix: Int32) -> Adapters:
-    var first = Pointer[Run, MutUntrackedOrigin](unsafe_from_address=Int(runs.unsafe_ptr()))
-    return Adapters(first, runs.dim_size(0), Int(matrix))
-
-
 @no_inline
 def _run_adapted[weight_type: StaticString](var matmul: Matmul[weight_type], adapters: Adapters, threads: ThreadPool):
     var rank = adapters.largest_rank()
-    var scratch = Scratch(matmul.rows * rank * 4)
+    var scratch = Scratch(size_of[Shrunk]() + matmul.rows * rank * 4)
     if rank:
-        var shrunk = Shrunk(adapters, scratch.start[DType.float32](), rank)
-        shrink(shrunk, matmul.x, matmul.inputs, matmul.norm, threads)
+        var start = Int(scratch.start[DType.uint8]())
+        var shrunk = ShrunkPtr(unsafe_from_address=start)
+        shrunk.unsafe_write(Shrunk(adapters, FloatPtr(unsafe_from_address=start + size_of[Shrunk]()), rank))
+        shrink(shrunk[], matmul.x, matmul.inputs, matmul.norm, threads)
         matmul.epilogue.shrunk = shrunk
     run_matmul(matmul, threads)
     _ = scratch^
@@ -42,8 +39,7 @@ def _multiply[
     weights: InputTensor[dtype=DType.uint8, rank=2, ...],
     norm: Norm,
     epilogue: Epilogue,
-    adapters: Adapters,
-    threads: ThreadPool,
+    handle: InputTensor[dtype=DType.int64, rank=1, ...],
 ):
     var matmul = Matmul[weight_type](
         raw[DType.float32](x.unsafe_ptr()),
@@ -55,10 +51,11 @@ def _multiply[
         weights.dim_size(0),
         weights.dim_size(1),
     )
+    var adapters = Adapters(handle, matmul.weights)
     if adapters.count:
-        _run_adapted(matmul, adapters, threads)
+        _run_adapted(matmul, adapters, ThreadPool(handle))
     else:
-        run_matmul(matmul, threads)
+        run_matmul(matmul, ThreadPool(handle))
 
 
 @extensibility.register("pipelines_linear")
@@ -80,9 +77,7 @@ struct LinearOp:
         norm_weights: InputTensor[dtype=DType.float32, rank=2, ...],
         bias: InputTensor[dtype=DType.float32, rank=2, ...],
         residual: InputTensor[dtype=DType.float32, rank=2, ...],
-        runs: InputTensor[dtype=DType.int64, rank=2, ...],
-        numbers: InputTensor[dtype=DType.int32, rank=1, ...],
-        threads: InputTensor[dtype=DType.int64, rank=1, ...],
+        handle: InputTensor[dtype=DType.int64, rank=1, ...],
     ):
         var epilogue = Epilogue(
             result=raw[DType.float32](result.unsafe_ptr()),
@@ -99,7 +94,7 @@ struct LinearOp:
             shrunk=None,
         )
         var normalize = Norm(norm_named[norm](), raw[DType.float32](norm_weights.unsafe_ptr()), eps)
-        _multiply[weight_type](x, weights, normalize, epilogue, _adapters(runs, numbers[0]), ThreadPool(threads))
+        _multiply[weight_type](x, weights, normalize, epilogue, handle)
 
 
 @extensibility.register("pipelines_joined_linear")
@@ -128,11 +123,8 @@ struct JoinedLinearOp:
         bias1: InputTensor[dtype=DType.float32, rank=2, ...],
         bias2: InputTensor[dtype=DType.float32, rank=2, ...],
         norm_weights: InputTensor[dtype=DType.float32, rank=2, ...],
-        runs: InputTensor[dtype=DType.int64, rank=2, ...],
-        numbers: InputTensor[dtype=DType.int32, rank=1, ...],
-        threads: InputTensor[dtype=DType.int64, rank=1, ...],
+        handle: InputTensor[dtype=DType.int64, rank=1, ...],
     ):
-        var pool = ThreadPool(threads)
         var normalize = Norm(norm_named[norm](), raw[DType.float32](norm_weights.unsafe_ptr()), eps)
         var epilogue = Epilogue(
             result=raw[DType.float32](result.unsafe_ptr()),
@@ -148,9 +140,9 @@ struct JoinedLinearOp:
             tokens=None,
             shrunk=None,
         )
-        _multiply[type0](x, weights0, normalize, epilogue, _adapters(runs, numbers[0]), pool)
+        _multiply[type0](x, weights0, normalize, epilogue, handle)
         epilogue.move_on(outputs1, raw[DType.float32](bias1.unsafe_ptr()))
-        _multiply[type1](x, weights1, normalize, epilogue, _adapters(runs, numbers[1]), pool)
+        _multiply[type1](x, weights1, normalize, epilogue, handle)
         comptime if outputs2:
             epilogue.move_on(outputs2, raw[DType.float32](bias2.unsafe_ptr()))
-            _multiply[type2](x, weights2, normalize, epilogue, _adapters(runs, numbers[2]), pool)
+            _multiply[type2](x, weights2, normalize, epilogue, handle)

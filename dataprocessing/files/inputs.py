@@ -164,11 +164,23 @@ class InputFile:
         name = "messages" if has_messages and self._column is None else names[text_column(names, self._column)]
         value = record[name]
         if self._conversations and isinstance(value, list) and value and all(isinstance(each, dict) for each in value):
-            return replace(row, messages=value)
+            if record.get("tools"):
+                raise InputError("it has tools, which a file job cannot call; use the server or Python")
+            return replace(row, messages=[_with_plain_content(message) for message in value])
         if not isinstance(value, str) or not value.strip():
             wanted = "a list of messages" if has_messages else "a text"
             raise InputError(f"its {name!r} is empty or not {wanted}")
         return replace(row, text=value)
+
+
+def _with_plain_content(message: dict[str, Any]) -> dict[str, Any]:
+    """OpenAI's format may give a text in parts."""
+    match message:
+        case {"content": list(parts)}:
+            if not all(isinstance(part, dict) and isinstance(part.get("text"), str) for part in parts):
+                raise InputError("a message has a part that is not text")
+            return message | {"content": "\n".join(part["text"] for part in parts)}
+    return message
 
 
 def _as_cell(value: Any) -> str:

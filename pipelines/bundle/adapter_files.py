@@ -10,12 +10,15 @@ from pipelines.errors import PipelinesError
 ADAPTER_CONFIG = "adapter_config.json"
 ADAPTER_WEIGHTS = "adapter_model.safetensors"
 _WANTED = (ADAPTER_CONFIG, ADAPTER_WEIGHTS, "chat_template.jinja", "tokenizer_config.json")
+_OWN_WEIGHTS = {"model.safetensors", "model.safetensors.index.json"}
 
 
 @dataclass(frozen=True)
 class AdapterFiles:
     name: str
     folder: Path
+    beside_base: bool
+    """Whether a whole checkpoint lies in the same folder or repository."""
 
     def read(self, file: str = ADAPTER_CONFIG) -> dict[str, Any]:
         from pipelines.bundle.description import read_json
@@ -24,7 +27,7 @@ class AdapterFiles:
 
     def base(self) -> tuple[str, str | None] | None:
         """The model that it was trained on, and its revision. None if that lies in the same folder."""
-        if (self.folder / "config.json").is_file():
+        if self.beside_base:
             return None
         config = self.read()
         name, revision = config.get("base_model_name_or_path"), config.get("revision")
@@ -44,7 +47,7 @@ def find_adapter(name: str, *, force: bool = False) -> AdapterFiles:
     if path.is_file():
         raise PipelinesError(f"the adapter {name} is a file; give the folder that has its {ADAPTER_CONFIG}")
     try:
-        found = adapter_in(Source.parse(name, None, []), force=force, expected=True)
+        found = adapter_in(Source.parse(name, None, []), force=force)
     except PipelinesError as error:
         raise PipelinesError(f"the adapter {name} cannot be had: {error}") from error
     if found is None:
@@ -52,24 +55,36 @@ def find_adapter(name: str, *, force: bool = False) -> AdapterFiles:
     return found
 
 
-def adapter_in(source: Source, *, force: bool = False, expected: bool = False) -> AdapterFiles | None:
-    """Downloads it, if need be. Unless one is `expected`, the hub is not asked about a repository seen before."""
-    if source.is_gguf:
+def adapter_in(source: Source, *, force: bool = False) -> AdapterFiles | None:
+    """Downloads it, if need be."""
+    if source.tag or Path(source.name).expanduser().is_file():
         return None
-    folder = source.local or _on_hub(source, force, expected)
-    return AdapterFiles(source.name, folder) if (folder / ADAPTER_CONFIG).is_file() else None
+    if source.local:
+        folder, names = source.local, {path.name for path in source.local.iterdir()}
+    else:
+        folder, names = _on_hub(source, force)
+    if ADAPTER_CONFIG not in names:
+        return None
+    return AdapterFiles(source.name, folder, "config.json" in names and not _OWN_WEIGHTS.isdisjoint(names))
 
 
-def _on_hub(source: Source, force: bool, expected: bool) -> Path:
+def may_be_adapter(source: Source) -> bool:
+    """Asks no server. A hub repository that was seen before is one only if that showed."""
+    if source.local or not (commit := source.known_commit()):
+        return True
+    folder = source.hub_folder() / "snapshots" / commit
+    return (folder / ADAPTER_CONFIG).is_file()
+
+
+def _on_hub(source: Source, force: bool) -> tuple[Path, set[str]]:
+    """Its folder in the hub's cache, and the names of all its files."""
+    from pipelines.bundle.download import Repository, cached_listing
+
     if not force and (commit := source.known_commit()):
-        folder = source.hub_folder() / "snapshots" / commit
-        is_adapter = expected or (folder / ADAPTER_CONFIG).is_file()
-        needed = (ADAPTER_CONFIG, ADAPTER_WEIGHTS) if is_adapter else ("config.json",)
-        if all((folder / name).is_file() for name in needed):
-            return folder
-    from pipelines.bundle.download import Repository
-
+        folder, names = source.hub_folder() / "snapshots" / commit, set(cached_listing(source, commit))
+        if names and all((folder / name).is_file() for name in names.intersection(_WANTED)):
+            return folder, names
     repository = Repository(source, force=force)
     if ADAPTER_CONFIG in repository.names:
-        repository.fetch([*_WANTED, "config.json"])
-    return repository.folder
+        repository.fetch(_WANTED)
+    return repository.folder, set(repository.names or (path.name for path in repository.folder.glob("*")))

@@ -21,7 +21,7 @@ def _listing_file(source: Source, commit: str) -> Path:
     return source.hub_folder() / "listings" / f"{commit}.json"
 
 
-def _cached_listing(source: Source, commit: str) -> dict[str, int]:
+def cached_listing(source: Source, commit: str) -> dict[str, int]:
     """Tells a file that was never downloaded from one that the repository lacks. Not every program leaves one."""
     if (ours := _listing_file(source, commit)).is_file():
         return json.loads(ours.read_bytes())
@@ -48,7 +48,7 @@ class Repository:
         except Exception as error:  # The client lets its HTTP library's errors through.
             if force or not commit or not (source.hub_folder() / "snapshots" / commit).is_dir():
                 raise self._explain(error) from error
-            self._unreachable, self._sizes = error, _cached_listing(source, commit)
+            self._unreachable, self._sizes = error, cached_listing(source, commit)
         self.commit = str(commit)
         self.folder = source.hub_folder() / "snapshots" / self.commit
 

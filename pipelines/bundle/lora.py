@@ -111,7 +111,7 @@ def _check_unused(name: str, module: str, adapter: str, bundle: Bundle) -> None:
         raise PipelinesError(
             f"the adapter {adapter} changes {module}, but embeddings, heads and experts take no adapter; {_MERGE}"
         )
-    if not WITHOUT_EFFECT.search(name):
+    if not WITHOUT_EFFECT.search(name) and name not in bundle.plan.architecture.spare(bundle.plan.config):
         raise MisfitError(f"the adapter {adapter} does not fit {bundle.name}, which has no matrix {module}")
 
 

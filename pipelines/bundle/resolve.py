@@ -8,12 +8,13 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Literal
 
 from architectures.config import ModelConfig
+from architectures.errors import CheckpointError
 from architectures.plan import Device, GraphPlan
 from architectures.strategies.base import Strategy
 from architectures.strategies.table import STRATEGIES, usual_strategy
 from architectures.weights.types import FIRST_TYPES, WEIGHT_TYPES
 from pipelines.bundle import cache
-from pipelines.bundle.adapter_files import AdapterFiles, adapter_in
+from pipelines.bundle.adapter_files import AdapterFiles, adapter_in, may_be_adapter
 from pipelines.bundle.folder import Folder
 from pipelines.bundle.graphs import check_same_shape, find_graphs
 from pipelines.bundle.manifest import FORMAT_VERSION, MANIFEST, WEIGHTS, Contents
@@ -86,22 +87,36 @@ def resolve(model: str | None, options: LoadOptions, gpu_target: str | None = No
     if options.gpu is not None:
         gpu_target = gpu_target or _local_gpu(options.gpu)
     _check_before_download(options, gpu_target)
-    adapter = None
-    if model is not None and not is_bundle(Path(model).expanduser()):
-        adapter = adapter_in(Source.parse(model, options.revision, options.weight_paths), force=options.force_download)
+    if model is None or is_bundle(Path(model).expanduser()):
+        return _resolve(model, options, gpu_target, runs)
+    source = Source.parse(model, options.revision, options.weight_paths)
+    if not (may_be_adapter(source) or options.force_download):
+        # Building downloads the small files first, which may show it to be one after all.
+        try:
+            bundle = _resolve(model, options, gpu_target, runs)
+            if not may_be_adapter(source):
+                return bundle
+        except CheckpointError:
+            if not may_be_adapter(source):
+                raise
+    adapter = adapter_in(source, force=options.force_download)
     if adapter is None:
         return _resolve(model, options, gpu_target, runs)
+    return replace(_resolve_base(adapter, options, gpu_target, runs), adapter=adapter)
+
+
+def _resolve_base(adapter: AdapterFiles, options: LoadOptions, gpu_target: str | None, runs: bool) -> Bundle:
     if options.adapter is not None:
-        raise OptionError("adapter", f"does not go with {model}, which is an adapter itself")
+        raise OptionError("adapter", f"does not go with {adapter.name}, which is an adapter itself")
     if (base := adapter.base()) is None:
-        return replace(_resolve(model, options, gpu_target, runs), adapter=adapter)
+        return _resolve(adapter.name, options, gpu_target, runs)
     name, revision = base
     try:
-        return replace(_resolve(name, replace(options, revision=revision), gpu_target, runs), adapter=adapter)
+        return _resolve(name, replace(options, revision=revision), gpu_target, runs)
     except OptionError:
         raise
     except PipelinesError as error:
-        raise PipelinesError(f"{model} is an adapter for {name}, but {error}; or {adapter.remedy}") from error
+        raise PipelinesError(f"{adapter.name} is an adapter for {name}, but {error}; or {adapter.remedy}") from error
 
 
 def _check_before_download(options: LoadOptions, gpu_target: str | None) -> None:

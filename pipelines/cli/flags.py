@@ -15,6 +15,7 @@ from pipelines.declarations import (
     Files,
     Folder,
     JsonObject,
+    NamedPaths,
     Number,
     Option,
     Options,
@@ -72,12 +73,14 @@ def option_flag(name: str, option: Option) -> Flag:
             return flag(names, float, text)
         case Text(metavar):
             return flag(names, str, text, metavar=metavar)
-        case Texts(metavar):
-            return flag(names, str, f"{text} Repeatable.", multiple=True, metavar=metavar)
+        case Texts():
+            return flag(names, str, f"{text} Repeatable.", multiple=True)
         case Files():
             return flag(names, str, f"{text} Repeatable.", multiple=True, metavar="FILE")
         case File():
             return flag(names, FILE, text)
+        case NamedPaths():
+            return flag(names, str, f"{text} Repeatable.", multiple=True, metavar="NAME=PATH", callback=_named_paths)
         case Variables():
             return flag(names, str, f"{text} Repeatable.", multiple=True, metavar="KEY=VALUE", callback=_variables)
         case Folder():
@@ -115,6 +118,19 @@ def _variables(context: click.Context, parameter: click.Parameter, given: tuple[
         except ValueError:
             variables[key] = value
     return variables or None
+
+
+def _named_paths(context: click.Context, parameter: click.Parameter, given: tuple[str, ...]) -> dict[str, str] | None:
+    """One without a name goes by its path."""
+    paths = {}
+    for each in given:
+        name, equals, path = each.partition("=")
+        if not equals or Path(each).exists():
+            name = path = each
+        if not name or not path or name in paths:
+            raise click.BadParameter(f"{each!r} is not NAME=PATH with a name of its own")
+        paths[name] = path
+    return paths or None
 
 
 def _read_json(path: Path) -> Any:

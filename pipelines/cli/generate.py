@@ -12,7 +12,6 @@ from pipelines.cli.batch import Batch, Record, requests_for
 from pipelines.cli.flags import flag, flags, option_flags, take
 from pipelines.cli.loading import load_generator, prepare_snapshots, save_snapshot
 from pipelines.cli.terminal import ReplyWriter, note, write
-from pipelines.errors import PipelinesError
 from pipelines.options import GenerationOptions, LoadOptions
 
 if TYPE_CHECKING:
@@ -49,7 +48,9 @@ def command(
           --choice good --choice bad --output-file labels.csv
     """
     loading, options = take(LoadOptions, given), take(GenerationOptions, given)
-    prompts = prompt if text is None else (text, *prompt)
+    if text is not None and prompt:
+        raise click.UsageError(f"got {text!r} beside --prompt; put a prompt of several words in quotation marks")
+    prompts = prompt if text is None else (text,)
     with Batch(given, prompts, "--prompt") as batch:
         if options.logprobs is not None and batch.writes_table:
             raise click.UsageError("--logprobs needs an --output-file of JSON Lines")
@@ -88,12 +89,7 @@ class _Run:
                 writer.update(reply.reasoning, reply.text, ended=ended)
             if ended:
                 writer = ReplyWriter()
-                yield reply.error or self._unfinished_choice(reply) or self._record(reply)
-
-    def _unfinished_choice(self, reply: "Reply") -> PipelinesError | None:
-        if self._options.choices and reply.text not in self._options.choices:
-            return PipelinesError("the reply ended before a choice was whole; allow it more tokens")
-        return None
+                yield reply.error or self._record(reply)
 
     def _record(self, reply: "Reply") -> Record:
         completion = reply.completion(0)

@@ -142,9 +142,9 @@ def _serve_replicas(
     from pipelines.serve.replicas import run_replicas
 
     # The replicas may start in another folder. A bundle holds no adapter, so each loads that itself.
-    if not address:
-        found = {name: find_adapter(path).folder.absolute() for name, path in settings.adapter_paths.items()}
-        settings = replace(settings, adapters=[f"{name}={folder}" for name, folder in found.items()])
+    if settings.adapters and not address:
+        found = {name: str(find_adapter(path).folder.absolute()) for name, path in settings.adapters.items()}
+        settings = replace(settings, adapters=found)
     if bundle.adapter:
         options, bundle = replace(options, adapter=bundle.adapter.folder.absolute()), replace(bundle, adapter=None)
     with contextlib.ExitStack() as stack:

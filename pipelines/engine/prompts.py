@@ -126,6 +126,7 @@ class RequestBuilder:
             sampling=replace(sampling, grammar=grammar),
             new_parser=parsed.new_parser if parsed else None,
             spelled=spelled,
+            choices=options.choices,
             ignored=chat.ignored if chat else (),
             logprobs=options.logprobs,
             echo=self._pieces(tokens, text, add_special_tokens=not conversation) if options.echo else None,

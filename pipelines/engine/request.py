@@ -32,6 +32,8 @@ class Request:
     """For a reply that may have reasoning or tool calls."""
     spelled: frozenset[int] = frozenset()
     """The special tokens that show in the text."""
+    choices: tuple[str, ...] = ()
+    """If any, a reply that is none of them is an error."""
     ignored: tuple[str, ...] = ()
     """The options that the chat template had no use for."""
 

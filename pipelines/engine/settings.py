@@ -11,8 +11,8 @@ from pipelines.errors import OptionError, PipelinesError
 from pipelines.options import GenerationOptions
 
 _SAMPLING = ("temperature", "top_k", "top_p", "min_p")
-_IN_CHECKPOINT = [name for name, option in GenerationOptions.declared() if option.in_checkpoint]
-_UNDERSTOOD = {*_IN_CHECKPOINT, "do_sample", "max_length", "min_length", "bos_token_id", "eos_token_id"}
+IN_CHECKPOINT = [name for name, option in GenerationOptions.declared() if option.in_checkpoint]
+_UNDERSTOOD = {*IN_CHECKPOINT, "do_sample", "max_length", "min_length", "bos_token_id", "eos_token_id"}
 _SAME_NAME = [field.name for field in dataclasses.fields(Sampling) if field.name in dict(GenerationOptions.declared())]
 _WITHOUT_EFFECT = ("_", "output_", "return_", "pad_token_id", "use_cache", "cache_", "transformers_version")
 _NEUTRAL_AT_ONE = {"typical_p", "num_beam_groups", "num_return_sequences", "encoder_repetition_penalty"}
@@ -24,12 +24,10 @@ class GenerationDefaults:
 
     def __init__(self, config: Mapping[str, Any], name: str) -> None:
         self.config = config
-        self.extra: dict[str, Any] = {}
-        """Overriding options that no config can have. Whoever knows which a request left unset applies them."""
         self.samples = bool(config.get("do_sample"))
         ends = config.get("eos_token_id", [])
         self.eos_ids = frozenset(ends if isinstance(ends, list) else [ends])
-        followed = [key for key in _IN_CHECKPOINT if self.samples or key not in _SAMPLING]
+        followed = [key for key in IN_CHECKPOINT if self.samples or key not in _SAMPLING]
         known = {key: config[key] for key in followed if key in config}
         try:
             self.options = GenerationOptions(**known)
@@ -42,11 +40,12 @@ class GenerationDefaults:
 
     def overridden(self, options: Mapping[str, Any]) -> "GenerationDefaults":
         """As if the config had those of these options that a config can have."""
-        given = {name: value for name, value in options.items() if name in _IN_CHECKPOINT}
+        given = {name: value for name, value in options.items() if name in IN_CHECKPOINT}
         other = copy.copy(self)
-        other.options = dataclasses.replace(self.options, **given)
-        other.extra = {name: value for name, value in options.items() if name not in given}
         other.samples = self.samples or not given.keys().isdisjoint(_SAMPLING)
+        if given.get("num_beams", 1) > 1:
+            other.samples, given = False, given | {"temperature": None}
+        other.options = dataclasses.replace(self.options, **given)
         return other
 
     def pick(self, options: GenerationOptions, name: str, fallback: Any = None) -> Any:

@@ -10,7 +10,7 @@ from max.driver import Buffer
 
 from architectures.strategies.paged.strategy import THREAD_POOL_WORDS
 from architectures.weights.positions import LONG_ROPE
-from architectures.weights.specs import HOST_PREFIX
+from architectures.weights.specs import HOST_PREFIX, matrix_numbers
 from pipelines.bundle.manifest import MEF
 from pipelines.bundle.resolve import Bundle
 from pipelines.machine import pin_threads, relaxed_timers
@@ -54,12 +54,15 @@ class CompiledGraphs:
             registry["rope"] = weights[LONG_ROPE].view(np.float32)
         self._models = self._session.init_all(self._compiled, weights_registry=registry)
         self._registry = registry
+        addresses = [registry[name].ctypes.data for name in matrix_numbers(self._plan.tensors)]
+        self._own_inputs = {"threads": self._threads, "matrices": Buffer.from_dlpack(np.array(addresses, np.int64))}
         self.weights = weights
 
     def prepare(self, graph: str, inputs: Mapping[str, Any]) -> Callable[[], list[Buffer]]:
         """A function that executes the graph. On the CPU, it reads the arrays as they are at each call."""
         names = self._input_names[graph]
-        buffers = [self._threads if name == "threads" else self._buffer(inputs[name]) for name in names]
+        own = self._own_inputs
+        buffers = [own[name] if name in own else self._buffer(inputs[name]) for name in names]
         return functools.partial(self._models[graph].execute, *buffers)
 
     def run(self, graph: str, inputs: Mapping[str, Any]) -> list[Buffer]:

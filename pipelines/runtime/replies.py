@@ -23,6 +23,7 @@ from pipelines.engine.events import (
     Vector,
 )
 from pipelines.engine.request import AnyRequest, Request
+from pipelines.errors import PipelinesError
 from pipelines.runtime.hosted import HostedModel, Ticket
 from pipelines.runtime.results import Completion, Delta, DeltaKind, Timing, ToolCall, Usage, as_logprobs
 
@@ -75,6 +76,8 @@ class Reply:
                 self.vector = event.values
             case End():
                 self.end, self.ended = event, time.perf_counter()
+                if isinstance(self.request, Request) and self.request.choices and self.text not in self.request.choices:
+                    self.error = PipelinesError("the reply ended before a choice was whole; allow it more tokens")
             case Error():
                 self.error, self.ended = event.error, time.perf_counter()
 

@@ -25,11 +25,15 @@ def is_decoder(bundle: Bundle) -> bool:
     return _generates(bundle) and bundle.plan.architecture.kind == "decoder"
 
 
+def _has_template(bundle: Bundle) -> bool:
+    return _generates(bundle) and bundle.contents.chat_template is not None
+
+
 _MEANT_FOR: dict[str, Callable[[Bundle], bool]] = {
     **dict.fromkeys(("max_length", "max_num_steps", "speculate"), _generates),
     **dict.fromkeys(("kv_cache_tokens", "kv_cache_dtype", "prefix_cache"), _generates),
     **dict.fromkeys(("draft", "chat_template"), is_decoder),
-    "chat_template_kwargs": lambda bundle: _generates(bundle) and bundle.contents.chat_template is not None,
+    "chat_template_kwargs": _has_template,
     "max_source_length": lambda bundle: _generates(bundle) and not is_decoder(bundle),
 }
 """Options that only some models get. If no model is of that kind, all do, and so can refuse it."""
@@ -52,7 +56,8 @@ def load_lineup(
     found = list(bundles.values())
     if settings.defaults and not any(map(_generates, found)):
         raise OptionError("default", "is for generating, which no model of this server does")
-    adapters = {name: find_adapter(path, force=options.force_download) for name, path in settings.adapter_paths.items()}
+    paths = settings.adapters or {}
+    adapters = {name: find_adapter(str(path), force=options.force_download) for name, path in paths.items()}
     if taken := adapters.keys() & bundles.keys():
         raise OptionError("adapter", f"is named {min(taken)}, as a model is; give it as NAME=PATH")
     loaded = host.load_together([(bundle, _options_for(bundle, found, options)) for bundle in found])
@@ -61,7 +66,8 @@ def load_lineup(
 
 
 def _options_for(bundle: Bundle, bundles: Sequence[Bundle], options: LoadOptions) -> LoadOptions:
-    for name, is_meant in _MEANT_FOR.items():
+    rules = _MEANT_FOR | ({"chat_template_kwargs": is_decoder} if options.chat_template else {})
+    for name, is_meant in rules.items():
         if not is_meant(bundle) and any(map(is_meant, bundles)):
             options = replace(options, **{name: getattr(LoadOptions, name)})
     return options

@@ -6,6 +6,7 @@ from dataclasses import replace
 from typing import Any
 
 from pipelines.engine.request import Request
+from pipelines.engine.settings import IN_CHECKPOINT
 from pipelines.options import CHAT_ROUTE, COMPLETIONS_ROUTE, GenerationOptions
 from pipelines.serve import schemas
 from pipelines.serve.option_fields import given_options
@@ -50,7 +51,7 @@ def choices(served: Served, body: Body, count: int) -> Iterator[Request]:
 def conversation_request(served: Served, messages: list[dict[str, Any]], options: dict[str, Any]) -> Request:
     if not served.builder.has_template:
         raise ApiError(400, "this model has no chat template; send a prompt to /v1/completions instead")
-    return served.builder.with_options(_settled(served, options))(messages)
+    return served.builder.with_options(settled(served, options))(messages)
 
 
 def _given(body: Body, route: str) -> dict[str, Any]:
@@ -58,17 +59,20 @@ def _given(body: Body, route: str) -> dict[str, Any]:
     return given_options(GenerationOptions, route, body) | read
 
 
-def _settled(served: Served, options: dict[str, Any]) -> GenerationOptions:
-    builder = served.builder
+def settled(served: Served, given: dict[str, Any]) -> GenerationOptions:
+    """With the server's defaults. Those that a generation config can have are in the builder's already."""
+    builder, options = served.builder, GenerationOptions.from_keywords(given)
+    defaults = {name: value for name, value in served.defaults.items() if name not in IN_CHECKPOINT}
+    if options.raw or "enable_thinking" in (options.chat_template_kwargs or {}):
+        defaults.pop("reasoning_effort", None)
+    if options.constraint:
+        defaults.pop("ignore_eos", None)
     own = builder.defaults
-    unset = {name: value for name, value in own.extra.items() if options.get(name) is None}
-    if options.get("raw"):
-        unset.pop("reasoning_effort", None)
-    options = options | unset
-    searches = (options.get("num_beams") or own.options.num_beams or 1) > 1
-    if options["temperature"] is None and not (own.samples or builder.has_encoder or searches):
-        options = options | {"temperature": 1.0}  # OpenAI's default, where neither the model nor beam search has a say
-    return GenerationOptions.from_keywords(options)
+    searches = (options.num_beams or own.options.num_beams or 1) > 1
+    if not (own.samples or builder.has_encoder or searches):
+        defaults["temperature"] = 1.0  # OpenAI's default, where neither the model nor beam search has a say
+    unset = {name: value for name, value in defaults.items() if given.get(name) is None}
+    return replace(options, **unset) if unset else options
 
 
 def _logit_bias(given: dict[str, Any]) -> dict[int, Any]:
@@ -103,8 +107,8 @@ def _completion_requests(served: Served, body: schemas.CompletionRequest) -> Ite
             raise ApiError(400, "target needs an encoder-decoder, and a prompt that is text", param="target")
         yield from map(builder.with_target(body.target, body.logprobs or 0), prompts)
         return
-    options = _settled(served, _given(body, COMPLETIONS_ROUTE) | {"raw": True})
-    usual = max(_USUAL_COMPLETION_LENGTH, body.min_tokens or 0)
+    options = settled(served, _given(body, COMPLETIONS_ROUTE) | {"raw": True})
+    usual = max(_USUAL_COMPLETION_LENGTH, builder.defaults.pick(options, "min_new_tokens", 0))
     has_length = body.max_tokens is not None or "max_new_tokens" in served.defaults
     for request in map(builder.with_options(options), prompts):
         if not has_length and not builder.has_encoder and options.json_schema is None:

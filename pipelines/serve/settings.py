@@ -2,10 +2,9 @@
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
-from pathlib import Path
 from typing import Any
 
-from pipelines.declarations import Choice, Number, Options, Text, Texts, Variables, Whole, option
+from pipelines.declarations import Choice, NamedPaths, Number, Options, Text, Texts, Variables, Whole, option
 from pipelines.errors import OptionError
 from pipelines.options import CHAT_ROUTE, GenerationOptions
 
@@ -51,8 +50,8 @@ _MAY_HAVE_DEFAULTS = [
 @dataclass(frozen=True, kw_only=True)
 class ServerSettings(Options):
     model_name: str = option(Text(), "The name that clients use. [default: what --model was given]")
-    adapters: Sequence[str] = option(
-        Texts("NAME=PATH"), "A LoRA adapter, which a request chooses as its model.", default=(), flags="--adapter"
+    adapters: Mapping[str, str] | None = option(
+        NamedPaths(), "A LoRA adapter, which a request chooses as its model.", flags="--adapter"
     )
     defaults: Mapping[str, Any] | None = option(
         Variables(), "A generation option for requests that leave it unset, such as temperature=0.", flags="--default"
@@ -73,20 +72,7 @@ class ServerSettings(Options):
         super().__post_init__()
         if self.api_key is not None and not self.api_key.strip():
             raise OptionError("api_key", "is empty; give a key, or leave it out to serve without one")
-        self.adapter_paths, self.default_options  # noqa: B018  # Each checks what it reads.
-
-    @property
-    def adapter_paths(self) -> dict[str, str]:
-        """One without a name goes by its path."""
-        paths: dict[str, str] = {}
-        for given in [self.adapters] if isinstance(self.adapters, str) else self.adapters:
-            name, equals, path = given.partition("=")
-            if not equals or Path(given).exists():
-                name = path = given
-            if not name or not path or name in paths:
-                raise OptionError("adapter", f"takes NAME=PATH with a name of its own, not {given!r}")
-            paths[name] = path
-        return paths
+        self.default_options  # noqa: B018  # Checks them.
 
     @property
     def default_options(self) -> dict[str, Any]:
@@ -100,7 +86,12 @@ class ServerSettings(Options):
             if value is not None:
                 options[name] = value
         try:
-            GenerationOptions(**options)
+            _check_together(GenerationOptions(**options))
         except OptionError as error:
             raise OptionError("default", str(error)) from error
         return options
+
+
+def _check_together(defaults: GenerationOptions) -> None:
+    if defaults.temperature and (defaults.num_beams or 1) > 1:
+        raise OptionError("num_beams", "does not go with sampling: beam search is deterministic")

@@ -47,11 +47,15 @@ def _vector(name):
 
 def _add(module, kernels, name, kernel, inputs, parameters, *, stops_early=False):
     """The graph's first input only gives the result its shape."""
-    adapters = [ADAPTERS, _vector("numbers")] if kernel.endswith("linear") else []
+    adapters = [*ADAPTERS.values()] if kernel.endswith("linear") else []
     specs = [_matrix("like"), *inputs, *adapters, THREAD_POOL]
     with Graph(name, input_types=[input_type(s, CPU) for s in specs], module=module, kernel_library=kernels) as graph:
         like, *operands, memory = graph.inputs
         threads = ops.inplace_custom("pipelines_start_threads", CPU, [memory], [TensorType(DType.int64, [2], CPU)])[0]
+        if adapters:
+            *operands, runs, matrices = operands
+            handle = TensorType(DType.int64, [6], CPU)
+            threads = ops.custom("pipelines_with_adapters", CPU, [runs, matrices, threads], [handle])[0]
         call = ops.inplace_custom if kernel == "attention" else ops.custom
         result = call(f"pipelines_{kernel}", CPU, [*operands, threads], [like.type], parameters)[0]
         ops.inplace_custom("pipelines_stop_threads", CPU, [memory, like if stops_early else result])

@@ -109,6 +109,7 @@ def test_on_quantized_weights_in_pieces(tmp_path):
     rounding = np.abs(echoed(base, ids) - plain).mean()
     ours = base.with_adapter(folder)
     assert np.abs(echoed(ours, ids) - expected).mean() < 2 * rounding < np.abs(expected - plain).mean() / 3
+    assert echoed(pipelines.load(folder, weight_path=file), ids) == echoed(ours, ids)
     with pytest.raises(PipelinesError, match="only if it is loaded as float32"):
         base.set_weights(dequantized)
 
@@ -186,7 +187,7 @@ def test_an_adapter_as_the_model(model, tiny_llama, adapters, tmp_path):
         ):
             with pytest.raises(PipelinesError, match=message):
                 mistake(folder)
-    (beside / "config.json").unlink()
+    (beside / "model.safetensors").unlink()  # Some trainers save the base's config alone.
     with pytest.raises(PipelinesError, match=r"is an adapter for /nowhere, but .* give the base as --model"):
         pipelines.load(beside)
 

@@ -54,7 +54,7 @@ def call(request):
     def run(name, shape, *inputs, threads=2, thread_memory=None, runs=NO_ADAPTERS):
         if thread_memory is None:
             thread_memory = np.full(THREAD_POOL_WORDS, threads, np.int64)
-        adapters = [runs, np.arange(3, dtype=np.int32)] if name.startswith(("linear", "joined", "stops")) else []
+        adapters = [runs, np.array([inputs[1].ctypes.data])] if name.startswith(("linear", "joined", "stops")) else []
         arrays = [np.zeros(shape, np.float32), *inputs, *adapters, thread_memory]
         return graphs[name].execute(*map(driver.Buffer.from_dlpack, arrays))[0].to_numpy()
 

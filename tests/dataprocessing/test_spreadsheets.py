@@ -56,3 +56,12 @@ def test_a_row_that_spills_keeps_its_cells(tmp_path):
     (tmp_path / "in.csv").write_text("id,text\n1,Fine\n2,Well, no\n")
     _, spilled = InputFile(tmp_path / "in.csv", "in.csv")
     assert (spilled.cells, "is a quote missing" in spilled.problem) == ({0: "2", 1: "Well, no"}, True)
+
+
+def test_conversations_as_openai_has_them(tmp_path):
+    parts = [{"type": "text", "text": "One"}, {"type": "text", "text": "Two"}]
+    rows = [{"messages": [{"role": "user", "content": content}]} for content in (parts, [{"type": "image_url"}])]
+    (tmp_path / "in.json").write_text(json.dumps([*rows, rows[0] | {"tools": [{}]}]))
+    text, image, tools = InputFile(tmp_path / "in.json", "in.json", conversations=True)
+    assert text.messages == [{"role": "user", "content": "One\nTwo"}]
+    assert ("not text" in image.problem, "has tools" in tools.problem) == (True, True)

@@ -9,7 +9,6 @@ from max.graph import TensorType, ops
 from architectures.layers.layout import Place
 from architectures.layers.net import Net, Value
 from architectures.layers.specs import Attention, Recurrent
-from architectures.weights.specs import matrix_numbers
 from kvcache.params import TOP_SCORES
 
 
@@ -131,7 +130,7 @@ class PagedNet(Net):
         optional = [self._optional(norm), self._if_present(bias), self._or_unused(residual)]
         return self._call(
             "linear",
-            [x, self._packed(name), *optional, *self._adapters(name), self._threads],
+            [x, self._packed(name), *optional, self._threads_and_adapters],
             [x.shape[0], info.shape[0] // 2 if info.gated else info.shape[0]],
             weight_type=info.dtype,
             norm=self.config.norm if norm else "none",
@@ -151,7 +150,7 @@ class PagedNet(Net):
         biases = [self._if_present(f"{name}.bias") for name in names]
         return self._call(
             "joined_linear",
-            [x, *map(self._packed, names), *biases, self._optional(norm), *self._adapters(*names), self._threads],
+            [x, *map(self._packed, names), *biases, self._optional(norm), self._threads_and_adapters],
             [x.shape[0], sum(outputs)],
             **{f"type{i}": self.tensors[name].dtype for i, name in enumerate(names)},
             **{f"outputs{i}": count for i, count in enumerate(outputs)},
@@ -212,15 +211,6 @@ class PagedNet(Net):
     def _packed(self, name: str) -> Value:
         return self._constant(name, DType.uint8, self.tensors[name].stored_shape)
 
-    def _adapters(self, *matrices: str) -> list[Value]:
-        """The runs of rows that have one, and the numbers of these matrices."""
-        numbers = [self._matrix_numbers[name] for name in matrices]
-        return [self.inputs["adapters"], ops.constant(numbers, DType.int32, self.device)]
-
-    @cached_property
-    def _matrix_numbers(self) -> dict[str, int]:
-        return matrix_numbers(self.tensors)
-
     def _number(self, value: int) -> Value:
         """As an operand rather than a parameter, a layer's number costs no compilation of its own."""
         return ops.constant([value], DType.int32, self.device)
@@ -247,6 +237,12 @@ class PagedNet(Net):
         handle = TensorType(DType.int64, [2], self.device)
         memory = self.inputs["threads"]
         return ops.inplace_custom("pipelines_start_threads", self.device, [memory], [handle])[0].tensor
+
+    @cached_property
+    def _threads_and_adapters(self) -> Value:
+        operands = [self.inputs["adapters"], self.inputs["matrices"], self._threads]
+        handle = TensorType(DType.int64, [6], self.device)
+        return ops.custom("pipelines_with_adapters", self.device, operands, [handle])[0].tensor
 
     @property
     def _eps(self) -> float:

@@ -17,8 +17,8 @@ if TYPE_CHECKING:
 THREAD_POOL_WORDS = 64 + 2 * 1024
 """The thread count, memory in which the kernels' threads meet, and the `HISTORY` of `kernels/lookahead.mojo`."""
 THREAD_POOL = Input("int64", (THREAD_POOL_WORDS,), mutable=True)
-ADAPTERS = Input("int64", ("runs", 3))
-"""For each run of rows that have an adapter: its start, its end, and the adapter's address."""
+ADAPTERS = {"adapters": Input("int64", ("runs", 3)), "matrices": Input("int64", ("matrices",))}
+"""The start, end and adapter's address of each run of rows that have one; and each matrix's address, by number."""
 
 
 class PagedStrategy(Strategy):
@@ -34,7 +34,7 @@ class PagedStrategy(Strategy):
     def inputs(self, graph: str, body: Body) -> dict[str, Input]:
         if graph == "head":
             hidden = Input("float32", ("rows", body.config.hidden_size))
-            return {"hidden": hidden, "adapters": ADAPTERS, "threads": THREAD_POOL}
+            return {"hidden": hidden, **ADAPTERS, "threads": THREAD_POOL}
         has_source = graph == "decode" and body.attends_to_source
         inputs = token_inputs(graph, "tokens")
         inputs["row_offsets"] = Input("int32", ("offsets",))
@@ -57,7 +57,7 @@ class PagedStrategy(Strategy):
             inputs[f"table.{number}"] = Input("int32", ("batch", f"width{number}"))
             if has_source:
                 inputs[f"source_table.{number}"] = Input("int32", ("sources", f"source_width{number}"))
-        return inputs | {"adapters": ADAPTERS, "threads": THREAD_POOL}
+        return inputs | {**ADAPTERS, "threads": THREAD_POOL}
 
     def net_type(self) -> "type[Net]":
         from architectures.strategies.paged.net import PagedNet

@@ -8,7 +8,7 @@ import msgspec
 from starlette.responses import Response
 
 from pipelines.engine.request import Request
-from pipelines.options import MESSAGES_ROUTE, GenerationOptions
+from pipelines.options import MESSAGES_ROUTE
 from pipelines.serve.protocol_schemas import ContentBlock, MessagesRequest
 from pipelines.serve.protocols.blocks import (
     Block,
@@ -21,7 +21,7 @@ from pipelines.serve.protocols.blocks import (
     schema_of,
 )
 from pipelines.serve.responses import ApiError, documented, json_response
-from pipelines.serve.sequences import conversation_request
+from pipelines.serve.sequences import conversation_request, settled
 from pipelines.serve.service import Service
 
 _STOP_REASONS = {"stop": "end_turn", "length": "max_tokens", "tool_calls": "tool_use"}
@@ -58,7 +58,7 @@ def add_messages_routes(router: fastapi.APIRouter, service: Service) -> None:
         served, options = service.admit(body, http, "generate"), read_options(body, http)
 
         def count() -> Iterator[int]:
-            yield served.builder.count_tokens(_messages(body), GenerationOptions.from_keywords(options))
+            yield served.builder.count_tokens(_messages(body), settled(served, options))
 
         (tokens,) = await served.preparer.prepare(http, 1, count())
         return json_response({"input_tokens": tokens})

@@ -123,7 +123,7 @@ def joined_text(content: str | Sequence[ItemPart] | Sequence[ContentBlock]) -> s
         return content
     for part in content:
         if part.type not in _TEXT_PARTS:
-            raise ApiError(400, f"content of the type {part.type} cannot be read: only text is supported")
+            raise ApiError(400, f"content of the type {part.type!r} cannot be read: only text is supported")
     return "\n".join(part.text for part in content)
 
 

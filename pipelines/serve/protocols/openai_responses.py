@@ -40,6 +40,8 @@ def add_responses_routes(router: fastapi.APIRouter, service: Service) -> None:
         service.report_ignored(http, [f"include.{name}" for name in body.include])
         tools = service.functions(http, body.tools, "function")
         schema = schema_of(body.text.format)
+        if "parallel_tool_calls" not in body.model_fields_set:  # The reply repeats it.
+            body.parallel_tool_calls = served.defaults.get("parallel_tool_calls", True)
 
         def make() -> Iterator[Request]:
             options = _options(body) | {"tools": tools, "json_schema": schema}
@@ -75,13 +77,13 @@ def _messages(body: ResponsesRequest) -> list[Json]:
             case "message":
                 raise ApiError(400, "a message in the input needs a role", param="input")
             case _:
-                raise ApiError(400, f"an input item of the type {item.type} is not supported", param="input")
+                raise ApiError(400, f"an input item of the type {item.type!r} is not supported", param="input")
     return messages
 
 
 def _options(body: ResponsesRequest) -> Json:
     same = ("temperature", "top_p", "top_k", "seed", "chat_template_kwargs", "parallel_tool_calls")
-    return {name: getattr(body, name) if name in body.model_fields_set else None for name in same} | {
+    return {name: getattr(body, name) for name in same} | {
         "max_new_tokens": body.max_output_tokens,
         "reasoning_effort": body.reasoning.effort,
         "tool_choice": _tool_choice(body.tool_choice),

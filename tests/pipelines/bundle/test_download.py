@@ -224,4 +224,11 @@ def test_an_adapter_on_the_hub(hub, tiny_llama, model, tmp_path):
     hub.requests.clear()
     assert generate(hub) == generate(hub, "--model", tiny_llama, "--adapter", NAME) == expected
     assert hub.requests == []
+    (folder / "chat_template.jinja").write_text("{{ messages[0].content }}")
+    hub.folders["b" * 40] = folder
+    expected = model.with_adapter(folder).generate("Hi", max_new_tokens=6).token_ids
+    assert generate(hub, "--revision", "b" * 40) == expected
+    (template,) = (tmp_path / "hub").rglob("chat_template.jinja")
+    template.unlink()  # As peft leaves the hub's cache
+    assert generate(hub, "--revision", "b" * 40) == expected
     assert re.search(rf"adapter +{NAME}\n", run("list", env=hub.env).stdout)

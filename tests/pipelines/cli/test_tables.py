@@ -47,6 +47,8 @@ def test_a_choice_is_the_models_own_and_exact(smol, model, parrot):
         assert smol.generate(f"The capital of {country} is", raw=True, choice=[" Paris", " Tokyo"]).text == f" {city}"
     choices = ["é", 'say "x"\n', "a", "a\\b", "/[^]/"]
     assert {model.generate("Hi", choice=choices, temperature=50, seed=seed).text for seed in range(80)} == set(choices)
+    with pytest.raises(pipelines.PipelinesError, match="before a choice was whole"):
+        model.generate("Hi", choice=["much too long"], max_new_tokens=2)
     thought = pipelines.load(parrot).generate("Hi", choice=["It is", "No"])
     assert (thought.reasoning_content, thought.text) == ("Let me see.", "It is")
     translator = pipelines.load(T5)
@@ -105,6 +107,7 @@ def test_a_killed_run_resumes_to_the_same_table(tiny_llama, tmp_path):
         (["--output-file", "out.csv", "--json"], 2, "--json does not go with a .csv"),
         (["--output-file", "out.xlsx"], 2, "name it .jsonl or .csv"),
         (["--output-file", "in.csv"], 2, "would replace the input"),
+        (["--prompt", "Hello", "world"], 2, "got 'world' beside --prompt"),
         (["--choice", "a", "--stop", "b"], 2, "--choice does not go with stop"),
     ],
 )

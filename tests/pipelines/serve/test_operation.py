@@ -14,7 +14,7 @@ import pytest
 import pipelines
 from pipelines.bundle import cache
 from tests.support import MINILM
-from tests.support.checkpoints import copy_of, random_ids
+from tests.support.checkpoints import copy_of, edit_json, random_ids
 from tests.support.processes import run, send, serving, start, wait_for
 
 CHAT, COMPLETIONS = "/v1/chat/completions", "/v1/completions"
@@ -140,10 +140,20 @@ def test_defaults_fill_in_only_what_a_request_leaves_unset(model, tiny_llama):
             assert completed(**own)["choices"][0]["text"] == model.generate("Hi", raw=True, **usual | own).text
         assert completed(max_tokens=2)["usage"]["completion_tokens"] == 2
         assert completed(random_ids(1020))["usage"]["completion_tokens"] == 4
+        choice = completed(response_format={"type": "json_schema", "json_schema": {"schema": {"const": 1}}})["choices"]
+        assert choice[0]["text"] == "1"
         text, turns = model.generate("Hi", **usual).text, [{"role": "user", "content": "Hi"}]
         assert server.http(CHAT, {"messages": turns})[1]["choices"][0]["message"]["content"] == text
         assert server.client.responses.create(model=server.name, input="Hi").output_text == text
         assert server.http("/v1/messages", {"messages": turns, "max_tokens": 30})[1]["content"][0]["text"] == text
+
+
+def test_defaults_come_before_the_generation_config(model, tiny_llama, tmp_path):
+    folder = copy_of(tiny_llama, tmp_path / "sampling")
+    edit_json(folder / "generation_config.json", do_sample=True, temperature=0.7)
+    with serving(folder, "--default", "num_beams=3", "--default", "min_tokens=20") as server:
+        expected = model.generate("Hi", raw=True, num_beams=3, min_new_tokens=20, max_new_tokens=20).text
+        assert server.http(COMPLETIONS, {"prompt": "Hi"})[1]["choices"][0]["text"] == expected
 
 
 @pytest.mark.parametrize(
