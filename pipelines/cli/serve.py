@@ -22,30 +22,22 @@ if TYPE_CHECKING:
     from pipelines.runtime.generator import HostedGenerator
 
 _FOR_ONE_MODEL = ("revision", "weight_path", "serialized_model_path", "save_to_serialized_model_path")
+_FLAGS = (
+    flag(f"{shared.MODEL_FLAGS} models", str, f"{shared.MODEL_HELP} Repeatable.", metavar="MODEL", multiple=True),
+    flag("--model-name names", str, "What clients call it; one for each --model.", multiple=True),
+    flag("--host", str, "[default: 127.0.0.1]", default="127.0.0.1"),
+    flag("--port", click.IntRange(0, 65535), "0 takes a free one. [default: 8000]", default=8000, metavar="PORT"),
+    *(option_flag(name, option) for name, option in ServerSettings.declared() if name != "model_name"),
+    flag("--replicas", click.IntRange(1), "Serve from this many replicas on Ray Serve.", metavar="N"),
+    flag("--ray-address", str, "Put the replicas on this Ray cluster, rather than start one here."),
+    *shared.SNAPSHOTS,
+    *(option_flag(name, option) for name, option in LoadOptions.declared() if name != "adapter"),
+    shared.ENABLE_ECHO,
+)
 
 
 @click.command("serve")
-@flags(
-    *map(
-        from_environment,
-        (
-            flag(
-                shared.MODEL_FLAGS + " models", str, f"{shared.MODEL_HELP} Repeatable.", metavar="MODEL", multiple=True
-            ),
-            flag("--model-name names", str, "What clients call it; one for each --model.", multiple=True),
-            flag("--host", str, "[default: 127.0.0.1]", default="127.0.0.1"),
-            flag(
-                "--port", click.IntRange(0, 65535), "0 takes a free one. [default: 8000]", default=8000, metavar="PORT"
-            ),
-            *(option_flag(name, option) for name, option in ServerSettings.declared() if name != "model_name"),
-            flag("--replicas", click.IntRange(1), "Serve from this many replicas on Ray Serve.", metavar="N"),
-            flag("--ray-address", str, "Put the replicas on this Ray cluster, rather than start one here."),
-            *shared.SNAPSHOTS,
-            *(option_flag(name, option) for name, option in LoadOptions.declared() if name != "adapter"),
-            shared.ENABLE_ECHO,
-        ),
-    )
-)
+@flags(*map(from_environment, _FLAGS))
 def command(
     models: tuple[str, ...],
     names: tuple[str, ...],

@@ -3,7 +3,7 @@
 import copy
 import functools
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, replace
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
@@ -12,6 +12,7 @@ from dataprocessing.infill import infill_frame
 from dataprocessing.tokenizer import readable_bytes
 from dataprocessing.tools import Offer, read_offer
 from pipelines.checks import is_list
+from pipelines.engine.constraints import Constraints
 from pipelines.engine.request import Request
 from pipelines.engine.sampling import LogitBias, Sampling
 from pipelines.engine.settings import GenerationDefaults
@@ -20,9 +21,8 @@ from pipelines.models.decoder import DecoderModel, Seq2SeqModel
 from pipelines.options import GenerationOptions
 
 if TYPE_CHECKING:
-    from dataprocessing.replies.sections import Markup
     from pipelines.engine.chat import ChatFormat, ChatPrompt
-    from pipelines.engine.grammar import Grammar, GrammarCompiler
+    from pipelines.engine.grammar import GrammarCompiler
     from pipelines.models.adapters import LoadedAdapter
 
 Prompt = str | Sequence[int] | Sequence[Mapping[str, Any]]
@@ -43,8 +43,7 @@ class _Shared:
     logit_bias: LogitBias | None
     infill: tuple[list[int], list[int], list[int]] | None
     offer: Offer
-    grammars: dict[object, "Grammar"] = field(default_factory=dict)
-    """By the tokens that may end the text, and by how it may start."""
+    constraints: Constraints
 
 
 class RequestBuilder:
@@ -76,7 +75,9 @@ class RequestBuilder:
             bias = LogitBias(ids, np.array(list(options.logit_bias.values()), np.float32))
         if options.suffix is not None:
             infill = infill_frame(self.tokenizer, self._encode(options.suffix, "suffix", add_special_tokens=False))
-        return functools.partial(self._build, _Shared(options, bias, infill, _offer(options)))
+        offer = _offer(options)
+        constraints = Constraints(options, offer, self.tokenizer, self.model.config.vocab_size, self._compilers)
+        return functools.partial(self._build, _Shared(options, bias, infill, offer, constraints))
 
     @user_errors()
     def _build(self, shared: _Shared, prompt: Prompt) -> Request:
@@ -117,8 +118,7 @@ class RequestBuilder:
         spelled = self._spelled(parsed, options)
         starts_text = self.has_encoder or (bool(conversation) and not options.echo)
         markup = chat.markup if chat else None
-        choices = self._choices(options, starts_text and not (markup and markup.thinking))
-        grammar = self._grammar(shared, choices, markup, sampling.eos_ids, spelled)
+        grammar = shared.constraints.grammar(markup, sampling.eos_ids, spelled, starts_text=starts_text)
         return Request(
             tokens=tokens,
             source=source,
@@ -223,38 +223,6 @@ class RequestBuilder:
         if markers is None or not options.skip_special_tokens:
             return self.tokenizer.special_ids
         return frozenset(self._token_ids(markers))
-
-    def _choices(self, options: GenerationOptions, starts_text: bool) -> tuple[str, ...]:
-        """Some tokenizers start a text with a space that does not show. The model expects to write it."""
-        if options.choices and starts_text:
-            first = self.tokenizer.encode("a", add_special_tokens=False)[0]
-            if self.tokenizer.piece(first) != self.tokenizer.piece(first, True):
-                return tuple(f" {choice}" for choice in options.choices)
-        return options.choices
-
-    def _grammar(
-        self,
-        shared: _Shared,
-        choices: tuple[str, ...],
-        markup: "Markup | None",
-        eos_ids: frozenset[int],
-        spelled: frozenset[int],
-    ) -> "Grammar | None":
-        schema = None if shared.offer.required else shared.options.json_schema
-        if schema is None and not choices and not (markup and markup.calls):
-            return None
-        from dataprocessing.replies.sections import Markup
-        from pipelines.engine.grammar import GrammarCompiler, constraining_option
-
-        markup = markup or Markup()
-        if eos_ids not in self._compilers:
-            option = constraining_option(schema, choices)
-            self._compilers[eos_ids] = GrammarCompiler(self.tokenizer, self.model.config.vocab_size, eos_ids, option)
-        key = eos_ids, choices, markup.thinking, markup.starts_in_reasoning
-        if key not in shared.grammars:
-            compiler = self._compilers[eos_ids]
-            shared.grammars[key] = compiler.compile(schema, choices, markup, spelled, parallel=shared.offer.parallel)
-        return shared.grammars[key]
 
     def _conversation(self, prompt: Any, options: GenerationOptions) -> list[Mapping[str, str]]:
         """Empty if the prompt takes no template."""

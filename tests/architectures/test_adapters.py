@@ -111,7 +111,7 @@ def test_on_quantized_weights_in_pieces(tmp_path):
     assert np.abs(echoed(ours, ids) - expected).mean() < 2 * rounding < np.abs(expected - plain).mean() / 3
     assert echoed(pipelines.load(folder, weight_path=file), ids) == echoed(ours, ids)
     with pytest.raises(PipelinesError, match="only if it is loaded as float32"):
-        base.set_weights(dequantized)
+        base.set_weights({"model.norm.weight": np.ones(256, np.float32)})
 
 
 @pytest.mark.parametrize("options", [{}, {"kv_cache_tokens": 700, "speculate": True}, {"draft": "q8_0"}])

@@ -44,7 +44,11 @@ def test_gpt2_to_the_end_of_its_context(name):
 @pytest.mark.parametrize(
     ("family", "settings"),
     [
-        ("llama", {"attention_bias": True, "mlp_bias": True, "head_dim": 22, "tie_word_embeddings": False}),
+        pytest.param(
+            "llama",
+            {"attention_bias": True, "mlp_bias": True, "head_dim": 22, "tie_word_embeddings": False},
+            marks=pytest.mark.extra_compile,
+        ),
         *WINDOWED.items(),
         ("qwen3", {}),
     ],
@@ -84,6 +88,7 @@ def test_a_spare_head_changes_nothing_when_tied(tiny_llama, model, tmp_path):
     assert echoed(pipelines.load(copy_of(tiny_llama, tmp_path / "copy", tensors=add_head)), IDS) == echoed(model, IDS)
 
 
+@pytest.mark.extra_compile
 def test_sharded_float16(tiny_llama, tmp_path):
     folder = copy_of(tiny_llama, tmp_path / "copy")
     (folder / "model.safetensors").unlink()

@@ -195,6 +195,7 @@ def test_a_kernel_that_the_stop_does_not_wait_for_still_ends(call):
         assert -1 in memory, "jobs were queued after the stop"
 
 
+@pytest.mark.extra_compile
 def test_a_weight_type_without_a_kernel_does_not_compile(tmp_path):
     command = [sys.executable, "-m", kernel_graphs.__name__, "host", tmp_path / "kernels.mef", "q9_9"]
     ended = subprocess.run(command, cwd=ROOT, capture_output=True, text=True)

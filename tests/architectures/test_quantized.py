@@ -149,6 +149,7 @@ def test_what_was_stored_when_a_type_was_widened_still_fits_its_file(tiny_llama,
     assert {info.dtype for info in naive.plan.tensors.values()} == {"float32"}
 
 
+@pytest.mark.extra_compile
 def test_new_weights_are_not_rounded_to_a_files_type(tiny_llama, tmp_path):
     loaded = pipelines.load(as_gguf(tiny_llama, tmp_path / "a.gguf", "Q5_1"))
     before = echoed(loaded, IDS)

@@ -90,7 +90,8 @@ def test_isolated_same_bits_as_one_server_and_cache_hits(replicas, bundle):
         )
     for prompt in prompts:
         assert replicas.complete([*prompt, 7], max_tokens=1).usage.prompt_tokens_details.cached_tokens == 50
-    assert [sample.value > 0 for sample in replicas.samples("prompt_tokens_total")] == [True, True]
+    of_the_base = [sample for sample in replicas.samples("prompt_tokens_total") if sample.labels["model"] == bundle]
+    assert [sample.value > 0 for sample in of_the_base] == [True, True]
     assert replicas.http("/v1/models", headers={"Authorization": ""})[0] == 401
     assert [replicas.http(path, headers={"Authorization": ""})[0] for path in ("/health", "/")] == [200, 200]
 
