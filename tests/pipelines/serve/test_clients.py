@@ -203,7 +203,7 @@ def client():
 
 def test_agents_run_a_task_with_two_tools_streamed_and_not():
     run = environment("agents", AGENT_PACKAGES)
-    with serving(GRANITE) as server:
+    with serving(GRANITE, "--default", "temperature=0") as server:  # One client drops its own setting.
         for script, count in ((PYDANTIC_AI, 6), (OPENAI_AGENTS, 4), (LANGCHAIN, 4)):
             found = run(AGENT + script, server)
             assert [(calls, "23" in answer) for calls, answer in found] == [(["Ada", "Lisbon"], True)] * count, found
