@@ -2,6 +2,7 @@
 
 import functools
 import logging
+import os
 from collections.abc import Iterable
 from dataclasses import dataclass, replace
 from pathlib import Path
@@ -14,7 +15,7 @@ from architectures.strategies.base import Strategy
 from architectures.strategies.table import STRATEGIES, usual_strategy
 from architectures.weights.types import FIRST_TYPES, WEIGHT_TYPES
 from pipelines.bundle import cache
-from pipelines.bundle.adapter_files import AdapterFiles, adapter_in, may_be_adapter
+from pipelines.bundle.adapter_files import AdapterFiles, adapter_in, find_adapter, may_be_adapter
 from pipelines.bundle.folder import Folder
 from pipelines.bundle.graphs import check_same_shape, find_graphs
 from pipelines.bundle.manifest import FORMAT_VERSION, MANIFEST, WEIGHTS, Contents
@@ -155,6 +156,13 @@ def _resolve(model: str | None, options: LoadOptions, gpu_target: str | None, ru
     for notice in bundle.contents.notices:
         _log.warning("%s %s.", model, notice)
     return bundle
+
+
+def chosen_adapter(bundle: Bundle, options: LoadOptions) -> AdapterFiles | None:
+    """The one that the options name, or that was named as the model."""
+    if options.adapter is None:
+        return bundle.adapter
+    return find_adapter(os.fspath(options.adapter), force=options.force_download)
 
 
 def for_new_weights(bundle: Bundle) -> Bundle:

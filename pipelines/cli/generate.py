@@ -61,7 +61,7 @@ def command(
         run = _Run(hosted, options, streams=not batch.as_json)
         ending = "\n" if batch.count == 1 else "\n\n"
         template = hosted.model.template_with(hosted.model.adapter), loading.chat_template_kwargs
-        numbers = hosted.identity, loading.kv_cache_dtype
+        numbers = hosted.fingerprint(hosted.model.adapter), loading.kv_cache_dtype
         identity = ("generate", numbers, hosted.model.max_length, options, template)
         failures = batch.run(run.process, lambda _: write(ending), identity)
         run.report()

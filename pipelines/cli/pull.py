@@ -1,6 +1,5 @@
 """`pipelines pull`"""
 
-import os
 from typing import Any
 
 import click
@@ -29,17 +28,13 @@ def command(name: str | None, model: str | None, **given: Any) -> None:
         raise click.UsageError("give the model once, with or without --model")
     options = take(LoadOptions, given)
 
-    from pipelines.bundle.adapter_files import find_adapter
     from pipelines.bundle.drafts import find_draft
     from pipelines.bundle.lora import read_factors
-    from pipelines.bundle.resolve import resolve
+    from pipelines.bundle.resolve import chosen_adapter, resolve
     from pipelines.machine import available_memory, human_size
 
     bundle = resolve(name or model, options)
-    adapter = bundle.adapter
-    if options.adapter is not None:
-        adapter = find_adapter(os.fspath(options.adapter), force=options.force_download)
-    if adapter:
+    if adapter := chosen_adapter(bundle, options):
         read_factors(adapter, bundle)
     draft = find_draft(bundle, options, available_memory() - bundle.weight_bytes)
     for each in filter(None, (bundle, draft)):

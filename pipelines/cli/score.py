@@ -64,7 +64,7 @@ def command(
                     del record["logprobs"]
                 yield record
 
-        numbers = hosted.identity, loading.kv_cache_dtype
+        numbers = hosted.fingerprint(hosted.model.adapter), loading.kv_cache_dtype
         identity = ("score", numbers, hosted.model.max_length, source, stride, logprobs)
         batch.conclude(batch.run(process, _show, identity))
 

@@ -12,7 +12,6 @@ class LoadedAdapter(Adapter):
         if not bundle.plan.strategy.uses_kernels:
             raise MisfitError(f"the adapter {files.name} needs the continuous cache strategy, on the CPU")
         super().__init__(read_factors(files, bundle), bundle.weights.recipes)
-        self.name = files.name
         # A trainer saves the tokenizer beside the adapter, with the template that it trained on.
         saved = files.read("tokenizer_config.json") if (files.folder / "tokenizer_config.json").is_file() else {}
         template, eos = saved.get("chat_template"), saved.get("eos_token")

@@ -1,6 +1,5 @@
 """What every kind of model has: a bundle, its compiled graphs, a tokenizer and a length limit."""
 
-import os
 import weakref
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
@@ -14,9 +13,9 @@ from architectures.strategies.base import Batcher, ModelInputs
 from architectures.weights.specs import matrix_shapes
 from dataprocessing.tokenizer import Tokenizer
 from kvcache.params import Capacity
-from pipelines.bundle.adapter_files import AdapterFiles, find_adapter
+from pipelines.bundle.adapter_files import AdapterFiles
 from pipelines.bundle.manifest import TOKENIZER
-from pipelines.bundle.resolve import Bundle
+from pipelines.bundle.resolve import Bundle, chosen_adapter
 from pipelines.checks import check_number
 from pipelines.errors import OptionError, PipelinesError, user_errors
 from pipelines.models.compiled import CompiledGraphs
@@ -77,7 +76,8 @@ class PipelineModel:
         if options.chat_template:
             self.chat_template, self.tool_template = _read_template(Path(options.chat_template).expanduser()), None
         self._adapters: weakref.WeakSet[LoadedAdapter] = weakref.WeakSet()
-        self.adapter = self._own_adapter()
+        files = chosen_adapter(bundle, options)
+        self.adapter = self.load_adapter(files) if files else None
         """The one that it was loaded with."""
         if self.template_with(self.adapter) is None:
             self.refuse_options("which has no chat template", "chat_template_kwargs")
@@ -138,12 +138,6 @@ class PipelineModel:
         if usual is None and not self.config.bounded:
             usual = self.bundle.contents.token_limit or _LIMIT_OF_LAST_RESORT
         return chosen or min(usual or trained, most)
-
-    def _own_adapter(self) -> "LoadedAdapter | None":
-        files = self.bundle.adapter
-        if self.options.adapter is not None:
-            files = find_adapter(os.fspath(self.options.adapter), force=self.options.force_download)
-        return self.load_adapter(files) if files else None
 
     def checked_ids(self, ids: Iterable[int]) -> list[int]:
         """The kernels read whatever an id points at."""

@@ -61,10 +61,11 @@ class CopyDraft(Draft):
         super().__init__(model, bundle)
         self._graphs = CompiledGraphs(bundle, None, model.allowance.threads, long_context=model.long_context)
         self._bundle = bundle
-        self._forks: dict[TextContext, CachedSequence] = {}
+        self.reset()
 
     def reset(self) -> None:
-        self._forks = {}
+        self._forks: dict[TextContext, CachedSequence] = {}
+        self._takes_adapters = self.model.shares_adapters(self._bundle)  # New weights may have other pieces.
 
     def prepare(self, contexts: Sequence[TextContext], steps: int) -> list[TextContext]:
         cache = self.model.cache
@@ -88,7 +89,7 @@ class CopyDraft(Draft):
         inputs = self.model.prepare_initial_token_inputs(sequences, last_tokens)
         rows = np.arange(len(contexts), dtype=np.int32)
         arrays = inputs.arrays | {"head_rows": rows}
-        if len(arrays["adapters"]) and not self.model.shares_adapters(self._bundle):
+        if not self._takes_adapters:
             arrays["adapters"] = NO_ADAPTERS  # It only guesses worse.
         execute = self._graphs.prepare(inputs.graph, arrays)
 

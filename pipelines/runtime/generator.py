@@ -42,10 +42,9 @@ class HostedGenerator(HostedModel):
         self.weights = LiveWeights(self.model)
         super().__init__(wake_host)
 
-    @property
-    def identity(self) -> str:
-        """Of the weights that it was loaded with, an adapter's included."""
-        return self.weights.fingerprint + _suffix(self.model.adapter)
+    def fingerprint(self, adapter: AnyAdapter | None) -> str:
+        """Of its weights, with this adapter on them."""
+        return f"{self.weights.fingerprint}:{adapter.key.hex()}" if adapter else self.weights.fingerprint
 
     def statistics(self) -> Statistics:
         engine, pool = self._engine, self.model.cache.primary.pool
@@ -89,8 +88,9 @@ class HostedGenerator(HostedModel):
 
         self.check_snapshot_target(path)
         with self.between_steps(), staged_file(path) as staging:
-            fingerprint = self.weights.fingerprint + _suffix(adapter)
-            return snapshot.dump(self._prefix_cache(), staging, fingerprint, max_position, adapter=adapter)
+            return snapshot.dump(
+                self._prefix_cache(), staging, self.fingerprint(adapter), max_position, adapter=adapter
+            )
 
     @user_errors()
     def load_snapshot(self, path: Path, adapter: AnyAdapter | None, max_position: int | None = None) -> int:
@@ -100,7 +100,7 @@ class HostedGenerator(HostedModel):
             added, dropped = snapshot.load(
                 self._prefix_cache(),
                 path,
-                self.weights.fingerprint + _suffix(adapter),
+                self.fingerprint(adapter),
                 max_position,
                 former=() if adapter else self.weights.former_fingerprints,
                 adapter=adapter,
@@ -126,8 +126,3 @@ class HostedGenerator(HostedModel):
         if not self.model.cache.prefix_cache:
             raise PipelinesError("a snapshot holds the prefix cache, which is turned off")
         return self.model.cache
-
-
-def _suffix(adapter: AnyAdapter | None) -> str:
-    """Of a fingerprint."""
-    return f":{adapter.key.hex()}" if adapter else ""

@@ -61,18 +61,18 @@ def _given(body: Body, route: str) -> dict[str, Any]:
 
 def settled(served: Served, given: dict[str, Any]) -> GenerationOptions:
     """With the server's defaults. Those that a generation config can have are in the builder's already."""
-    builder, options = served.builder, GenerationOptions.from_keywords(given)
+    builder = served.builder
     defaults = {name: value for name, value in served.defaults.items() if name not in IN_CHECKPOINT}
-    if options.raw or "enable_thinking" in (options.chat_template_kwargs or {}):
+    if given.get("raw") or "enable_thinking" in (given.get("chat_template_kwargs") or {}):
         defaults.pop("reasoning_effort", None)
-    if options.constraint:
-        defaults.pop("ignore_eos", None)
+    if "ignore_eos" in defaults and GenerationOptions.from_keywords(given).constraint:
+        del defaults["ignore_eos"]
     own = builder.defaults
-    searches = (options.num_beams or own.options.num_beams or 1) > 1
+    searches = (given.get("num_beams") or own.options.num_beams or 1) > 1
     if not (own.samples or builder.has_encoder or searches):
         defaults["temperature"] = 1.0  # OpenAI's default, where neither the model nor beam search has a say
     unset = {name: value for name, value in defaults.items() if given.get(name) is None}
-    return replace(options, **unset) if unset else options
+    return GenerationOptions.from_keywords(given | unset)
 
 
 def _logit_bias(given: dict[str, Any]) -> dict[int, Any]:

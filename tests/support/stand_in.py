@@ -33,6 +33,9 @@ class StandIn(Seq2SeqModel):
         self.passes = []
         self.config, self.bundle = SimpleNamespace(vocab_size=LOGITS.shape[1]), SimpleNamespace(weight_bytes=1)
 
+    def shares_adapters(self, other):
+        return True
+
     def execute(self, inputs, batcher, head_rows):
         assert len(inputs.sequences) <= self.max_batch_size
         arrays, hidden = inputs.arrays, []

@@ -32,6 +32,7 @@ class Copy(CopyDraft):
 
     def __init__(self, model, noise, share):
         self.model, self.noise, self.share = model, noise, share
+        self._bundle = model.bundle
         self.reset()
 
     def begin(self, contexts):
