@@ -3,6 +3,7 @@
 import numpy as np
 from tokenizers import AddedToken
 
+from pipelines.options import GenerationOptions
 from tests.support.checkpoints import byte_tokenizer, copy_of, edit_json, save_tokenizer
 from tests.support.packages import chat_template
 
@@ -81,3 +82,25 @@ def saying(source, target, words):
     copy_of(source, target, tensors=rewire, max_position_embeddings=8192)
     save_tokenizer(target, tokenizer, chat_template(QWEN3).read_text())
     return target
+
+
+WEATHER = [tool("weather", record(city={"type": "string"})), tool("time", record())]
+
+
+def named(name):
+    return {"type": "function", "function": {"name": name}}
+
+
+def called(reply):
+    return [(call.name, call.arguments) for call in reply.tool_calls]
+
+
+HISTORY = [
+    {"role": "user", "content": "Weather?"},
+    {"role": "assistant", "content": None, "tool_calls": [{"id": "abcDEF123", **named("weather")}]},
+    {"role": "tool", "tool_call_id": "abcDEF123", "content": "Rain"},
+]
+
+
+def prompt_of(model, messages, **options):
+    return model.detokenize(model._builder.with_options(GenerationOptions(**options))(messages).tokens)
