@@ -3,10 +3,11 @@
 from pathlib import Path
 
 from max.dtype import DType
-from max.graph import BufferType, DeviceRef, Graph, KernelLibrary, Module, TensorType
+from max.graph import BufferType, DeviceRef, Graph, KernelLibrary, Module, TensorType, ops
 
 from architectures.plan import GraphPlan
 from architectures.strategies.base import Input
+from architectures.strategies.paged.threads import JOIN_THREADS, THREAD_POOL
 
 KERNELS = Path(__file__).parent / "kernels"
 
@@ -18,6 +19,7 @@ def build_module(plan: GraphPlan) -> Graph:
     module, kernels = Module(), KernelLibrary()
     if plan.strategy.uses_kernels:
         kernels.load_paths([KERNELS])
+        add_join_graph(module, kernels)
     for name in plan.graphs:
         inputs = plan.inputs(name)
         types = [input_type(each, device) for each in inputs.values()]
@@ -29,6 +31,15 @@ def build_module(plan: GraphPlan) -> Graph:
                 results = net.with_head(getattr(plan.architecture, name)(net, plan.config))
             graph.output(*net.outputs(results))
     return graph
+
+
+def add_join_graph(module: Module, kernels: KernelLibrary) -> None:
+    cpu = DeviceRef.CPU()
+    with Graph(
+        JOIN_THREADS, input_types=[input_type(THREAD_POOL, cpu)], module=module, kernel_library=kernels
+    ) as graph:
+        count = TensorType(DType.int64, [1], cpu)
+        graph.output(*ops.inplace_custom("pipelines_join_threads", cpu, graph.inputs, [count]))
 
 
 def input_type(spec: Input, device: DeviceRef) -> TensorType | BufferType:

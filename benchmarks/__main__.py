@@ -5,14 +5,19 @@ from pathlib import Path
 
 import click
 
-from benchmarks import STORE, accuracy, limits, scaling
+from benchmarks import STORE, accuracy, balance, limits, scaling
 from benchmarks.avx2 import limit_to_avx2
 from benchmarks.race import race
 from benchmarks.report import HEADER, OURS, draw_chart, results, spread
 from benchmarks.rows import LLAMA_CPP, all_rows
 from benchmarks.workloads import THREADS
 
-_TABLES = {"scaling": scaling.report, "perplexity": accuracy.report, "cache-perplexity": accuracy.report_caches}
+_TABLES = {
+    "balance": balance.report,
+    "scaling": scaling.report,
+    "perplexity": accuracy.report,
+    "cache-perplexity": accuracy.report_caches,
+}
 
 
 def _named_programs(_: click.Context, __: click.Parameter, values: tuple[str, ...]) -> dict[str, Path]:

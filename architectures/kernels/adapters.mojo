@@ -13,6 +13,7 @@ from std.os import abort
 from .common import BytePtr, FEW_REGISTERS, FloatPtr, Floats, IntPtr, Raw, Scratch, W, clear, copy, prefetch_l2, raw
 from .norm import NO_NORM, Norm
 from .panels import HALF, STRIPS
+from .sharing import READ_ROWS
 from .threads import Jobs, ThreadPool
 
 comptime _TYPES = 3
@@ -23,6 +24,10 @@ comptime _ROWS = 2 if FEW_REGISTERS else 4
 """Input rows that share each load of A."""
 comptime _JOB_ROWS = 16
 comptime _LEAD_BYTES = 4096
+comptime _FLOAT_WORK = 4
+"""These small tiles of floats take so many times as long as a matmul's."""
+comptime _OWN = ThreadPool.HANDLE_WORDS
+"""Where the adapters start in a handle."""
 
 
 @always_inline
@@ -76,12 +81,12 @@ struct WithAdaptersOp:
         matrices: InputTensor[dtype=DType.int64, rank=1, ...],
         threads: InputTensor[dtype=DType.int64, rank=1, ...],
     ):
-        handle[0] = threads[0]
-        handle[1] = threads[1]
-        handle[2] = Int64(Int(runs.unsafe_ptr()))
-        handle[3] = Int64(runs.dim_size(0))
-        handle[4] = Int64(Int(matrices.unsafe_ptr()))
-        handle[5] = Int64(matrices.dim_size(0))
+        for word in range(_OWN):
+            handle[word] = threads[word]
+        handle[_OWN] = Int64(Int(runs.unsafe_ptr()))
+        handle[_OWN + 1] = Int64(runs.dim_size(0))
+        handle[_OWN + 2] = Int64(Int(matrices.unsafe_ptr()))
+        handle[_OWN + 3] = Int64(matrices.dim_size(0))
 
 
 @no_inline
@@ -101,12 +106,12 @@ struct Adapters(TrivialRegisterPassable):
 
     @always_inline
     def __init__(out self, handle: InputTensor[dtype=DType.int64, rank=1, ...], weights: BytePtr):
-        self.runs = Pointer[_Run, MutUntrackedOrigin](unsafe_from_address=Int(handle[2]))
-        self.count = Int(handle[3])
+        self.runs = Pointer[_Run, MutUntrackedOrigin](unsafe_from_address=Int(handle[_OWN]))
+        self.count = Int(handle[_OWN + 1])
         self.matrix = 0
         if self.count:
-            var addresses = Raw[DType.int64](unsafe_from_address=Int(handle[4]))
-            self.matrix = _number_of(Int(weights), addresses, Int(handle[5]))
+            var addresses = Raw[DType.int64](unsafe_from_address=Int(handle[_OWN + 2]))
+            self.matrix = _number_of(Int(weights), addresses, Int(handle[_OWN + 3]))
 
     @always_inline
     def run(self, index: Int) -> _Run:
@@ -264,7 +269,10 @@ struct _Shrinking(Jobs):
 def shrink(shrunk: Shrunk, x: FloatPtr, inputs: Int, norm: Norm, threads: ThreadPool):
     """Fills in its values. Some run must have a rank."""
     var blocks = 0
+    var work = 0
     for index in range(shrunk.adapters.count):
+        var run = shrunk.adapters.run(index)
         blocks += shrunk.adapters.blocks(index)
-    var slices = min(ceildiv(threads.size, blocks), shrunk.stride // _RANKS)
-    threads.run(_Shrinking(shrunk, x, inputs, norm, slices), blocks * slices)
+        work += _FLOAT_WORK * shrunk.adapters.update(index).rank * inputs * (run.end - run.start + READ_ROWS)
+    var slices = min(ceildiv(threads.sharing.threads_for(work), blocks), shrunk.stride // _RANKS)
+    threads.run(_Shrinking(shrunk, x, inputs, norm, slices), threads.sharing.deal(blocks * slices, work))

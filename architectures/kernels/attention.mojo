@@ -8,6 +8,7 @@ exactly zero: a query's bits depend neither on the queries beside it nor on whic
 from std.math import align_down, ceildiv, fma, iota
 
 from .activations import SIGMOID, activate, soft_cap
+from .attention_cuts import Queries, SEGMENT
 from .cache_types import CACHE_TYPES, PAGE, Stored, block_bytes
 from .common import FEW_REGISTERS, FloatPtr, Floats, LOWEST, W, exp_nonpositive, on_stack
 from .common import load_up_to, prefetch_l2, prefetch_once, store_up_to, tile_height
@@ -18,7 +19,8 @@ comptime TILE_ROWS = 6 if FEW_REGISTERS else 8
 """Queries in a full tile: two accumulators each, with registers left for the operands."""
 comptime JOB_QUERIES = 6 * TILE_ROWS
 comptime SPAN = 4 * PAGE
-comptime SEGMENT = 4 * SPAN
+comptime _LONG = 512
+"""Keys that would not stay cached from one step to the next."""
 
 # A query's sums, as floats. They start with the weighted sum of values so far.
 comptime _TOTAL = MAX_DIM  # The sum of weights so far, lane by lane
@@ -28,18 +30,6 @@ comptime SUMS = _TOP + 32
 comptime _QUERY = SUMS
 comptime _SCORES = _QUERY + MAX_DIM  # This span's scores, then its softmax weights
 comptime _RECORD = _SCORES + SPAN
-
-
-@fieldwise_init
-struct Queries(ImplicitlyCopyable):
-    """Some of one sequence's (token, head) pairs for a KV head, and keys that they see."""
-
-    var sequence: Int
-    var first: Int
-    var count: Int
-    var first_key: Int
-    var end_key: Int
-    var last: Bool  # They see no keys beyond these.
 
 
 @no_inline
@@ -134,8 +124,8 @@ struct Attention(ImplicitlyCopyable):
             var column = self._query_column(kv_head * self.group + query % self.group)
             self.heads.read(records.unsafe_offset(q * _RECORD + _QUERY), row, column, QUERY)
 
-        # A single tile reads a long sequence's pages once, and they would not stay cached until the next step.
-        var once = self.query_count(sequence) <= TILE_ROWS and self.heads.length(sequence) > SEGMENT
+        # A single tile reads a long sequence's pages once.
+        var once = self.query_count(sequence) <= TILE_ROWS and self.heads.length(sequence) > _LONG
         self._clear(sums, SUMS, count)
         for segment in range(align_down(queries.first_key, SEGMENT), queries.end_key, SEGMENT):
             self._clear(records, _RECORD, padded)
@@ -165,8 +155,11 @@ struct Attention(ImplicitlyCopyable):
             var ours = sums.unsafe_offset(q * SUMS)
             var theirs = later.unsafe_offset(q * stride)
             var top = max(ours[unsafe_offset=_TOP], theirs[unsafe_offset=_TOP])
-            var kept = exp_nonpositive(Floats(ours[unsafe_offset=_TOP] - top))
-            var added = exp_nonpositive(Floats(theirs[unsafe_offset=_TOP] - top))
+            var tops = Floats(ours[unsafe_offset=_TOP])
+            tops[1] = theirs[unsafe_offset=_TOP]
+            var factors = exp_nonpositive(tops - top)
+            var kept = Floats(factors[0])
+            var added = Floats(factors[1])
             ours[unsafe_offset=_TOP] = top
             for i in range(0, self.heads.dim + W, W):
                 var at = i if i < self.heads.dim else _TOTAL

@@ -1,37 +1,32 @@
-"""The attention op, and how its work is cut into jobs.
-
-A job is up to JOB_QUERIES (token, head) pairs that share a KV head, so each page is read once for
-all of them. Where that gives the threads too few jobs, as when one long sequence decodes, a job is
-only one segment of the keys, and the segments' sums are merged afterwards.
-"""
+"""The attention op and its jobs, which `attention_cuts.mojo` chooses."""
 
 import extensibility
 from extensibility import InputTensor, OutputTensor
 from extensibility import _MutableInputTensor as MutableInputTensor
 from std.benchmark import keep
-from std.math import align_down, ceildiv
+from std.math import ceildiv
 
-from .attention import Attention, JOB_QUERIES, Queries, SEGMENT, SUMS
+from .attention import Attention, JOB_QUERIES, SUMS
+from .attention_cuts import Cut, Queries, merge_work
 from .common import FloatPtr, Scratch, on_stack, raw
-from .threads import ThreadPool, Jobs
 from .norm import Norm, norm_named
 from .pages import Heads, Pages
-
-comptime _ENOUGH_JOBS = 4
-"""For each thread."""
+from .threads import Jobs, Ranges, ThreadPool
 
 
 @fieldwise_init
 struct _Whole(Jobs):
     var attention: Attention
-    var groups: List[Queries]
+    var cut: Cut
+    var pieces: List[Queries]
     var stores: Bool
 
     def job(self, index: Int):
-        var group, kv_head = divmod(index, self.attention.pages.kv_heads)
-        var queries = self.groups[group]
+        var piece, kv_head = self.cut.piece_and_head(index, self.attention.pages.kv_heads)
+        var queries = self.pieces[piece]
         if self.stores:
-            self.attention.heads.store(self.attention.pages, queries.sequence, kv_head)
+            var heads = self.attention.heads
+            heads.store(self.attention.pages, queries.sequence, kv_head, 0, heads.count(queries.sequence))
         var sums = on_stack[DType.float32, JOB_QUERIES * SUMS]()
         self.attention.gather(sums, queries, kv_head)
         self.attention.write(sums, queries, kv_head)
@@ -39,69 +34,61 @@ struct _Whole(Jobs):
 
 
 @fieldwise_init
-struct _Segments(Jobs):
+struct _Segments(Jobs, Ranges):
+    """Its jobs each sum one segment. Its ranges, of (first segment, KV head) pairs, then merge them."""
+
     var attention: Attention
+    var cut: Cut
     var segments: List[Queries]  # Those of the same queries follow each other.
+    var firsts: List[Int]
     var memory: FloatPtr  # [segments, kv heads, most, SUMS]
-    var most: Int
 
     @always_inline
     def _sums(self, segment: Int, kv_head: Int) -> FloatPtr:
-        return self.memory.unsafe_offset((segment * self.attention.pages.kv_heads + kv_head) * self.most * SUMS)
+        return self.memory.unsafe_offset((segment * self.attention.pages.kv_heads + kv_head) * self.cut.most * SUMS)
 
     def job(self, index: Int):
-        var segment, kv_head = divmod(index, self.attention.pages.kv_heads)
+        var segment, kv_head = self.cut.piece_and_head(index, self.attention.pages.kv_heads)
         self.attention.gather(self._sums(segment, kv_head), self.segments[segment], kv_head)
 
-    def merge(self):
-        for kv_head in range(self.attention.pages.kv_heads):
-            var first = 0
-            for segment in range(len(self.segments)):
-                var queries = self.segments[segment]
-                var sums = self._sums(first, kv_head)
-                if segment > first:
-                    self.attention.merge(sums, self._sums(segment, kv_head), SUMS, queries.count)
-                if queries.last:
-                    self.attention.write(sums, queries, kv_head)
-                    first = segment + 1
+    def run(self, first: Int, end: Int):
+        for index in range(first, end):
+            var number, kv_head = divmod(index, self.attention.pages.kv_heads)
+            var segment = self.firsts[number]
+            var sums = self._sums(segment, kv_head)
+            while not self.segments[segment].last:
+                segment += 1
+                self.attention.merge(sums, self._sums(segment, kv_head), SUMS, self.segments[segment].count)
+            self.attention.write(sums, self.segments[segment], kv_head)
 
 
 @no_inline
 def _parallelize(attention: Attention, sequences: Int, stores: Bool, threads: ThreadPool):
     var kv_heads = attention.pages.kv_heads
     var groups = List[Queries](capacity=sequences)
-    var longest = 0
     for sequence in range(sequences):
         # A causal sequence's last queries cost the most, so they go first.
         for group in reversed(range(ceildiv(attention.query_count(sequence), JOB_QUERIES))):
-            var queries = attention.queries(sequence, group * JOB_QUERIES)
-            longest = max(longest, queries.end_key - queries.first_key)
-            groups.append(queries)
-    var jobs = len(groups) * kv_heads
-    var whole = jobs >= _ENOUGH_JOBS * threads.size or longest <= SEGMENT
+            groups.append(attention.queries(sequence, group * JOB_QUERIES))
+    var cut = Cut.quickest(groups, kv_heads, attention.heads.dim, threads.sharing)
+    var pieces = cut.pieces(groups) if cut.by_segments or cut.deal.jobs > len(groups) * kv_heads else groups^
     # Where no job reads what another writes, as in decoding, one hand-off serves for both.
-    var stores_in_job = stores and whole and len(groups) == sequences
+    var stores_in_job = stores and not cut.by_segments and len(pieces) == sequences
     if stores and not stores_in_job:
         attention.heads.store_all(attention.pages, sequences, threads)
-    if whole:
-        threads.run(_Whole(attention, groups^, stores_in_job), jobs)
+    if not cut.by_segments:
+        threads.run(_Whole(attention, cut, pieces^, stores_in_job), cut.deal)
         return
 
-    var segments = List[Queries]()
-    var most = 0
-    for queries in groups:
-        most = max(most, queries.count)
-        for start in range(align_down(queries.first_key, SEGMENT), queries.end_key, SEGMENT):
-            var segment = queries
-            segment.first_key = max(start, queries.first_key)
-            segment.end_key = min(start + SEGMENT, queries.end_key)
-            segment.last = segment.end_key == queries.end_key
-            segments.append(segment)
-    jobs = len(segments) * kv_heads
-    var scratch = Scratch(jobs * most * SUMS * 4)
-    var work = _Segments(attention, segments^, scratch.start[DType.float32](), most)
-    threads.run(work, jobs)
-    work.merge()
+    var firsts = List[Int]()
+    for segment in range(len(pieces)):
+        if segment == 0 or pieces[segment - 1].last:
+            firsts.append(segment)
+    var merges = len(firsts) * kv_heads
+    var scratch = Scratch(cut.deal.jobs * cut.most * SUMS * 4)
+    var work = _Segments(attention, cut, pieces^, firsts^, scratch.start[DType.float32]())
+    threads.run(work, cut.deal)
+    threads.run_ranges(work, merges, cut.deal.jobs * merge_work(cut.most, attention.heads.dim) // merges)
     _ = scratch^
 
 

@@ -21,6 +21,8 @@ trait Blocks(TrivialRegisterPassable):
     """A strip's quantized weights. `block` counts from the start of a span."""
 
     comptime FORMAT: Format
+    comptime INTERLEAVED: Bool = False
+    """Whether the codes lie as `two_words` gives them."""
 
     def span[strip: Int](self, index: Int) -> Self:
         """Starts so many spans later, and so many strips further."""
@@ -33,6 +35,12 @@ trait Blocks(TrivialRegisterPassable):
     def codes[half: Int](self, block: Int, word: Int) -> Words:
         """Of inputs 4 * word to 4 * word + 3, one to a byte."""
         ...
+
+    @always_inline
+    def two_words[half: Int](self, block: Int, word: Int) -> SIMD[DType.uint32, 2 * W]:
+        """An even word and the next, side by side for each output."""
+        var both = self.codes[half](block, word).interleave(self.codes[half](block, word + 1))
+        return rebind[SIMD[DType.uint32, 2 * W]](both)
 
     def scale[half: Int](self) -> Floats:
         ...

@@ -5,7 +5,9 @@ from std.memory import bitcast, stack_allocation
 from std.sys import CompilationTarget, inlined_assembly, simd_width_of
 from std.sys.intrinsics import PrefetchOptions, prefetch
 
-comptime W = min(simd_width_of[DType.float32](), 16)
+comptime NEON = CompilationTarget.has_neon()
+comptime W = 8 if NEON else min(simd_width_of[DType.float32](), 16)
+"""Lanes in a vector. On Arm a vector is two of the 32 registers, so the tiles that fill AVX2's 16 fill those too."""
 comptime Floats = SIMD[DType.float32, W]
 comptime Ints = SIMD[DType.int32, W]
 comptime Words = SIMD[DType.uint32, W]
@@ -15,7 +17,8 @@ comptime FloatPtr = Raw[DType.float32]
 comptime IntPtr = Raw[DType.int32]
 comptime BytePtr = Raw[DType.uint8]
 
-comptime FEW_REGISTERS = CompilationTarget.is_x86() and W < 16
+comptime FEW_REGISTERS = W < 16
+"""Sixteen vectors, rather than 32."""
 # Of x86 processors, only AMD's have SSE4a.
 comptime _INTEL = CompilationTarget.is_x86() and not CompilationTarget._has_feature["sse4a"]()
 
@@ -127,6 +130,17 @@ def copy(target: FloatPtr, source: FloatPtr, size: Int):
 def clear(target: FloatPtr, size: Int):
     for i in range(0, size, W):
         store_up_to(target.unsafe_offset(i), Floats(0), size - i)
+
+
+@always_inline
+def add_segment[COUNT: Int, //](sums: FloatPtr, segment: Array[Floats, COUNT], *, adds: Bool):
+    """Stores a tile's registers, or `adds` them to the sums of earlier segments."""
+    if adds:
+        comptime for i in range(COUNT):
+            sums.unsafe_store(i * W, sums.unsafe_load[width=W](i * W) + segment[i])
+    else:
+        comptime for i in range(COUNT):
+            sums.unsafe_store(i * W, segment[i])
 
 
 @always_inline

@@ -2,31 +2,31 @@
 
 import extensibility
 from extensibility import InputTensor, OutputTensor
-from std.math import ceildiv
 
 from .blocks import Packed
 from .common import BytePtr, FloatPtr, IntPtr, W, copy, on_stack, raw
 from .formats import BLOCK, format_of
-from .threads import ThreadPool, Jobs
 from .panels import HALF, PANEL, STRIPS, Strip
+from .sharing import NUMBER_WORK
+from .threads import Ranges, ThreadPool
 
-comptime _JOB_ROWS = 8
+comptime _LOOKUP_WORK = 8 * NUMBER_WORK
+"""A row's numbers lie apart in its panel."""
 
 
 @fieldwise_init
-struct _Lookup[weight_type: StaticString](Jobs):
+struct _Lookup[weight_type: StaticString](Ranges):
     var result: FloatPtr  # [rows, size]
     var base: Optional[FloatPtr]  # [rows, size]
     var ids: IntPtr
     var table: BytePtr
     var panel_bytes: Int
-    var rows: Int
     var size: Int
     var shift: Int
     var scale: Float32
 
-    def job(self, index: Int):
-        for row in range(index * _JOB_ROWS, min(self.rows, (index + 1) * _JOB_ROWS)):
+    def run(self, first: Int, end: Int):
+        for row in range(first, end):
             var id = Int(self.ids[unsafe_offset=row]) + self.shift
             var strip = Strip.at(self.table, self.panel_bytes, id // PANEL * STRIPS + id % HALF // W)
             var target = self.result.unsafe_offset(row * self.size)
@@ -75,9 +75,8 @@ struct EmbeddingOp:
             raw[DType.int32](ids.unsafe_ptr()),
             raw[DType.uint8](table.unsafe_ptr()),
             table.dim_size(1),
-            result.dim_size(0),
             result.dim_size(1),
             shift,
             scale,
         )
-        ThreadPool(threads).run(jobs, ceildiv(jobs.rows, _JOB_ROWS))
+        ThreadPool(threads).run_ranges(jobs, result.dim_size(0), jobs.size * _LOOKUP_WORK)

@@ -69,6 +69,14 @@ struct Epilogue(ImplicitlyCopyable):
             column += HALF
 
     @always_inline
+    def finish_experts(self, total: Floats, token: Int, column: Int):
+        """`total` is the weighted sum of a token's experts."""
+        var at = token * self.stride + column
+        var count = self.outputs - column
+        var base = load_up_to(self.residual.unsafe_offset(at), count) if self.adds else Floats(0)
+        store_up_to(self.result.unsafe_offset(at), fma(total, Floats(self.scale), base), count)
+
+    @always_inline
     def _add_to_tokens(self, sums: FloatPtr, first_row: Int, rows: Int, column: Int):
         var tokens = self.tokens.value().unsafe_offset(first_row)
         var stride = self.stride

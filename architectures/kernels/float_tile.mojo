@@ -2,15 +2,15 @@
 
 from std.math import fma
 
-from .common import Prefetch, BytePtr, FEW_REGISTERS, FloatPtr, Floats, W, prefetch_l2, prefetch_once, raw
-from .formats import BLOCK, format_of
+from .common import Prefetch, BytePtr, FloatPtr, Floats, add_segment, prefetch_l2, prefetch_once, raw
+from .formats import BLOCK, SEGMENT_BLOCKS, format_of
 from .panels import STRIPS, Strip
 
 comptime FLOAT_RECORD = BLOCK * 4
 """Bytes that one row's block of inputs takes."""
 comptime PAIRS_PANELS = STRIPS == 1
 """Where a panel is only two vectors wide, a tile takes two: each input that it loads then serves four sums."""
-comptime FLOAT_ROWS = 6 if FEW_REGISTERS or PAIRS_PANELS else 8
+comptime FLOAT_ROWS = 6
 """Rows in a full tile, which leaves registers for the operands."""
 
 
@@ -25,28 +25,28 @@ def float_tile[
     ahead: Prefetch,
 ):
     comptime LINES = format_of[weight_type]().cache_lines() // BLOCK
-    var acc = Array[Floats, COUNT * ROWS * 2](fill=Floats(0))
     var x = raw[DType.float32](inputs)
     var next = ahead.address
     var step = ahead.pace // BLOCK
-    for block in range(blocks):
-        for pair in range(0, BLOCK, 2):
-            comptime for i in range(2):
-                comptime for line in range(LINES):
-                    if ROWS <= 2 and ahead.once:
-                        prefetch_once(next + 64 * line)
-                    else:
-                        prefetch_l2(next + 64 * line)
-                var weights = Array[Floats, COUNT * 2](fill=Floats(0))
-                comptime for s in range(COUNT):
-                    weights[2 * s] = first.beside[s]().floats[weight_type, 0](block * BLOCK + pair + i)
-                    weights[2 * s + 1] = first.beside[s]().floats[weight_type, 1](block * BLOCK + pair + i)
-                comptime for r in range(ROWS):
-                    var value = Floats(x[unsafe_offset=r * BLOCK + pair + i])
-                    comptime for w in range(COUNT * 2):
-                        comptime at = (w // 2 * ROWS + r) * 2 + w % 2
-                        acc[at] = fma(value, weights[w], acc[at])
-                next += step
-        x = x.unsafe_offset(ROWS * BLOCK)
-    comptime for i in range(COUNT * ROWS * 2):
-        sums.unsafe_store(i * W, acc[i])
+    for start in range(0, blocks, SEGMENT_BLOCKS):
+        var acc = Array[Floats, COUNT * ROWS * 2](fill=Floats(0))
+        for block in range(start, min(start + SEGMENT_BLOCKS, blocks)):
+            for pair in range(0, BLOCK, 2):
+                comptime for i in range(2):
+                    comptime for line in range(LINES):
+                        if ROWS <= 2 and ahead.once:
+                            prefetch_once(next + 64 * line)
+                        else:
+                            prefetch_l2(next + 64 * line)
+                    var weights = Array[Floats, COUNT * 2](fill=Floats(0))
+                    comptime for s in range(COUNT):
+                        weights[2 * s] = first.beside[s]().floats[weight_type, 0](block * BLOCK + pair + i)
+                        weights[2 * s + 1] = first.beside[s]().floats[weight_type, 1](block * BLOCK + pair + i)
+                    comptime for r in range(ROWS):
+                        var value = Floats(x[unsafe_offset=r * BLOCK + pair + i])
+                        comptime for w in range(COUNT * 2):
+                            comptime at = (w // 2 * ROWS + r) * 2 + w % 2
+                            acc[at] = fma(value, weights[w], acc[at])
+                    next += step
+            x = x.unsafe_offset(ROWS * BLOCK)
+        add_segment(sums, acc, adds=start > 0)

@@ -11,6 +11,8 @@ from .dots import SHORT_SUMS, UNSIGNED_BYTES
 comptime BLOCK = 32
 comptime WORDS = BLOCK // 4
 """Words of four codes in a block."""
+comptime SEGMENT_BLOCKS = 8
+"""Each segment of the inputs is summed from zero, and the segments are added in order: so threads can share them."""
 
 
 struct Format(ImplicitlyCopyable):

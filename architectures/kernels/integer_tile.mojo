@@ -1,16 +1,17 @@
 """The innermost loop of a matmul with quantized weights.
 
 Each span of inputs is rounded to int8 under its own scale. A span's integer sum is exact, and the
-spans are added in order, so a row's bits do not depend on the tile here either.
+spans and segments are added in order, so a row's bits do not depend on the tile here either.
 """
 
 from std.math import fma
 from std.memory import bitcast
 
 from .blocks import Blocks
-from .common import Prefetch, BytePtr, FEW_REGISTERS, FloatPtr, Floats, Ints, W, prefetch_l2, raw
-from .dots import as_multiplier, dot, in_order, offset_start, widen
-from .formats import BLOCK, Format, WORDS
+from .common import Prefetch, BytePtr, FEW_REGISTERS, FloatPtr, Floats, Ints, W, add_segment, prefetch_l2, raw
+from .dots import SHORT_SUMS, as_multiplier, dot, in_order, offset_start, spread_word, widen
+from .dots import TwoRows, each_row, matrix_dot, two_rows
+from .formats import BLOCK, Format, SEGMENT_BLOCKS, WORDS
 
 comptime INTEGER_RECORD = 48
 """Bytes that one row's block takes: eight words of codes, then the words named below."""
@@ -82,13 +83,43 @@ def _add_block[
             var low = source.codes[0](block, word)
             var high = source.codes[1](block, word)
             comptime for r in range(ROWS):
-                var x = Ints(words[unsafe_offset=r * _RECORD + word])
+                var x = spread_word[word](words.unsafe_offset(r * _RECORD))
                 partials[2 * r] = in_order(dot[False](partials[2 * r], low, x))
                 partials[2 * r + 1] = in_order(dot[False](partials[2 * r + 1], high, x))
         comptime for half in range(2):
             var multiplier = _multiplier[half](weights, block, group)
             comptime for r in range(ROWS):
                 totals[2 * r + half] = in_order(totals[2 * r + half] + widen(partials[2 * r + half], multiplier))
+
+
+@always_inline
+def _add_interleaved_block[
+    B: Blocks, ROWS: Int
+](mut totals: Array[Ints, ROWS * 2], weights: B, block: Int, records: BytePtr):
+    """As `_add_block`, two rows and two words at a time."""
+    comptime FORMAT = B.FORMAT
+    comptime RUN = FORMAT.run()
+    var words = raw[DType.int32](records)
+    comptime for group in range(FORMAT.groups):
+        var partials = Array[TwoRows, ROWS](fill=TwoRows(0))
+        comptime if FORMAT.offset:
+            comptime for i in range(ROWS):
+                var starts = words.unsafe_offset(i // 2 * 2 * _RECORD + _GROUPS + group)
+                partials[i] = two_rows(starts[], starts[unsafe_offset=_RECORD])
+        comptime for word in range(group * RUN, (group + 1) * RUN, 2):
+            var low = weights.two_words[0](block, word)
+            var high = weights.two_words[1](block, word)
+            comptime for r in range(0, ROWS, 2):
+                var upper = words.unsafe_load[width=2](r * _RECORD + word)
+                var x = upper.join(words.unsafe_load[width=2]((r + 1) * _RECORD + word))
+                partials[r] = matrix_dot(partials[r], low, x)
+                partials[r + 1] = matrix_dot(partials[r + 1], high, x)
+        comptime for half in range(2):
+            var multiplier = _multiplier[half](weights, block, group)
+            comptime for r in range(0, ROWS, 2):
+                var upper, lower = each_row(partials[r + half])
+                totals[2 * r + half] = in_order(totals[2 * r + half] + widen(upper, multiplier))
+                totals[2 * r + 2 + half] = in_order(totals[2 * r + 2 + half] + widen(lower, multiplier))
 
 
 @always_inline
@@ -105,9 +136,52 @@ def _add_signed_block[
         var low = source.codes[0](block, word)
         var high = source.codes[1](block, word)
         comptime for r in range(ROWS):
-            var x = Ints(words[unsafe_offset=r * _RECORD + word])
+            var x = spread_word[word](words.unsafe_offset(r * _RECORD))
             totals[2 * r] = in_order(totals[2 * r] + widen(dot[True](Ints(0), low, x), low_multiplier))
             totals[2 * r + 1] = in_order(totals[2 * r + 1] + widen(dot[True](Ints(0), high, x), high_multiplier))
+
+
+@always_inline
+def _add_span[
+    B: Blocks, //, ROWS: Int, LINES: Int, AT: Int
+](mut acc: Array[Floats, _], weights: B, records: BytePtr, ahead: Prefetch):
+    """For one strip, whose sums start `AT` this place."""
+    comptime FORMAT = B.FORMAT
+    comptime SPAN = FORMAT.span
+    var floats = raw[DType.float32](records)
+    var totals = Array[Ints, ROWS * 2](fill=Ints(0))
+    var next = ahead.address
+    # A single row spends most of its time unpacking, which is quicker where the block's number is known.
+    comptime UNROLLED = SPAN if ROWS == 1 else 1
+    for first_block in range(0, SPAN, UNROLLED):
+        comptime for i in range(UNROLLED):
+            var block = first_block + i
+            var record = records.unsafe_offset(block * ROWS * INTEGER_RECORD)
+            comptime if not LINES:
+                ahead.fetch(next, ahead.pace)
+            comptime if B.INTERLEAVED and ROWS > 1:
+                _add_interleaved_block[B, ROWS](totals, weights, block, record)
+            elif FORMAT.signed and SHORT_SUMS:
+                _add_signed_block[B, ROWS, LINES](totals, weights, block, record, next)
+            else:
+                _add_block[B, ROWS, LINES](totals, weights, block, record, next)
+            next += ahead.pace
+    comptime for half in range(2):
+        var scale = weights.scale[half]()
+        comptime for r in range(ROWS):
+            comptime at = AT + 2 * r + half
+            var both = scale * floats[unsafe_offset=r * _RECORD + _SCALE]
+            acc[at] = fma(totals[2 * r + half].cast[DType.float32](), both, acc[at])
+    comptime if FORMAT.has_minimum:
+        comptime for block in range(SPAN):
+            comptime for group in range(FORMAT.groups):
+                var low = weights.minimum[0](block, group)
+                var high = weights.minimum[1](block, group)
+                comptime for r in range(ROWS):
+                    comptime at = AT + 2 * r
+                    var total = Floats(floats[unsafe_offset=(block * ROWS + r) * _RECORD + _GROUPS + group])
+                    acc[at] = fma(low, total, acc[at])
+                    acc[at + 1] = fma(high, total, acc[at + 1])
 
 
 @always_inline
@@ -115,56 +189,21 @@ def integer_tile[
     B: Blocks, //, ROWS: Int, COUNT: Int, LINES: Int = 0
 ](
     sums: FloatPtr,  # [COUNT, ROWS, 2, W]
-    inputs: BytePtr,  # [blocks, ROWS] records
+    inputs: BytePtr,  # [blocks, ROWS] records, from the start of a segment
     first: B,  # The tile takes COUNT strips from this one on.
     spans: Int,
-    adds: Bool,  # The sums go on from those of earlier spans.
+    adds: Bool,  # The sums go on from those of earlier segments.
     ahead: Prefetch,
 ):
     """A tile that reads its weights from memory fetches `LINES` for each block of a strip; another, at any pace."""
-    comptime FORMAT = B.FORMAT
-    comptime SPAN = FORMAT.span
-    comptime STRIDE = ROWS * INTEGER_RECORD
-    var acc = Array[Floats, COUNT * ROWS * 2](fill=Floats(0))
-    if adds:
-        comptime for i in range(COUNT * ROWS * 2):
-            acc[i] = sums.unsafe_load[width=W](i * W)
-    var next = ahead.address
-    var pace = ahead.pace // COUNT
-    for span in range(spans):
-        var records = inputs.unsafe_offset(span * SPAN * STRIDE)
-        var floats = raw[DType.float32](records)
-        comptime for s in range(COUNT):
-            var weights = first.span[s](span)
-            var totals = Array[Ints, ROWS * 2](fill=Ints(0))
-            # A single row spends most of its time unpacking, which is quicker where the block's number is known.
-            comptime UNROLLED = SPAN if ROWS == 1 else 1
-            for first_block in range(0, SPAN, UNROLLED):
-                comptime for i in range(UNROLLED):
-                    var block = first_block + i
-                    var record = records.unsafe_offset(block * STRIDE)
-                    comptime if not LINES:
-                        ahead.fetch(next, pace)
-                    comptime if FORMAT.signed:
-                        _add_signed_block[B, ROWS, LINES](totals, weights, block, record, next)
-                    else:
-                        _add_block[B, ROWS, LINES](totals, weights, block, record, next)
-                    next += pace
-            comptime for half in range(2):
-                var scale = weights.scale[half]()
-                comptime for r in range(ROWS):
-                    comptime at = (s * ROWS + r) * 2 + half
-                    var both = scale * floats[unsafe_offset=r * _RECORD + _SCALE]
-                    acc[at] = fma(totals[2 * r + half].cast[DType.float32](), both, acc[at])
-            comptime if FORMAT.has_minimum:
-                comptime for block in range(SPAN):
-                    comptime for group in range(FORMAT.groups):
-                        var low = weights.minimum[0](block, group)
-                        var high = weights.minimum[1](block, group)
-                        comptime for r in range(ROWS):
-                            comptime at = (s * ROWS + r) * 2
-                            var total = Floats(floats[unsafe_offset=(block * ROWS + r) * _RECORD + _GROUPS + group])
-                            acc[at] = fma(low, total, acc[at])
-                            acc[at + 1] = fma(high, total, acc[at + 1])
-    comptime for i in range(COUNT * ROWS * 2):
-        sums.unsafe_store(i * W, acc[i])
+    comptime SPAN = B.FORMAT.span
+    comptime SEGMENT_SPANS = SEGMENT_BLOCKS // SPAN
+    var next = Prefetch(ahead.address, ahead.pace // COUNT, ahead.once)
+    for start in range(0, spans, SEGMENT_SPANS):
+        var acc = Array[Floats, COUNT * ROWS * 2](fill=Floats(0))
+        for i in range(1 if SEGMENT_SPANS == 1 else min(SEGMENT_SPANS, spans - start)):
+            var records = inputs.unsafe_offset((start + i) * SPAN * ROWS * INTEGER_RECORD)
+            comptime for s in range(COUNT):
+                _add_span[ROWS, LINES, s * ROWS * 2](acc, first.span[s](start + i), records, next)
+                next.address += SPAN * next.pace
+        add_segment(sums, acc, adds=adds or start > 0)

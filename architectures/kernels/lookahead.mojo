@@ -20,20 +20,24 @@ struct Region(TrivialRegisterPassable):
 
     var address: Int
     var size: Int
+    var shares: Int  # The threads that read it
+
+    @staticmethod
+    @always_inline
+    def nothing() -> Self:
+        return Self(0, 0, 0)
 
 
 struct Lookahead:
     """One thread's progress."""
 
     var thread: Int
-    var threads: Int
     var matrix: Int
     var next: Int
     var end: Int
 
-    def __init__(out self, thread: Int, threads: Int):
+    def __init__(out self, thread: Int):
         self.thread = thread
-        self.threads = threads
         self.matrix = 0
         self.next = 0
         self.end = 0
@@ -42,7 +46,7 @@ struct Lookahead:
     def fetch(mut self, coming: Region) -> Bool:
         """Fetches a little more. Says whether there was any."""
         if coming.address != self.matrix:
-            var share = coming.size // self.threads
+            var share = coming.size // coming.shares if self.thread < coming.shares else 0
             self.matrix = coming.address
             self.next = coming.address + self.thread * share
             self.end = self.next + min(share, _MOST_BYTES)

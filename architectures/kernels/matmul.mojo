@@ -5,23 +5,24 @@ Rows are first staged: normalized and rearranged into a thread's own memory. The
 strip and few rows, and is finished while it is hot.
 """
 
+from std.benchmark import keep
 from std.math import align_up, ceildiv
 
 from .blocks import Packed
-from .common import Prefetch, BytePtr, FEW_REGISTERS, FloatPtr, W, copy, on_stack, raw, tile_height
+from .common import Prefetch, BytePtr, FEW_REGISTERS, FloatPtr, W, clear, copy, on_stack, raw, tile_height
 from .epilogue import Epilogue
 from .float_tile import FLOAT_RECORD, FLOAT_ROWS, PAIRS_PANELS, float_tile
-from .formats import BLOCK, format_of
+from .formats import BLOCK, SEGMENT_BLOCKS, format_of
 from .integer_tile import INTEGER_RECORD, INTEGER_ROWS, integer_tile, quantize_span
+from .matmul_cuts import MOST_ROWS, Shape
 from .norm import NO_NORM, Norm
 from .panels import PANEL, STRIPS, Strip
+from .routing import Group
 from .unpacked import UNPACKED_BLOCKS, UNPACKED_WORDS, Unpacked
 
 comptime NEAR_BYTES = 4096
 comptime FAR_BYTES = 16384
 """How far ahead weights are fetched: into the first-level cache, and into the second."""
-comptime MOST_ROWS = 384
-"""That `multiply` takes: a multiple of every tile's height."""
 
 
 @no_inline
@@ -68,17 +69,49 @@ struct Matmul[weight_type: StaticString](ImplicitlyCopyable):
         return self.blocks() * Self.RECORD
 
     @always_inline
+    def padded_inputs(self) -> Int:
+        return self.blocks() * BLOCK
+
+    @always_inline
+    def shape(self) -> Shape:
+        return Shape(self.panels, self.blocks(), Self.ROWS, self.row_bytes(), Self.QUANTIZED)
+
+    @always_inline
+    def of_expert(self, group: Group) -> Self:
+        """From the matmul of expert 0."""
+        var matmul = self
+        var biases = self.epilogue.outputs * (2 if self.epilogue.gated else 1)
+        matmul.weights = self.weights.unsafe_offset(group.expert * self.panels * self.panel_bytes)
+        matmul.epilogue.bias = self.epilogue.bias.unsafe_offset(group.expert * biases)
+        matmul.rows = group.rows
+        return matmul
+
+    @always_inline
     def staged_bytes(self, rows: Int) -> Int:
         """Whole tiles, then one spare row of floats."""
-        return align_up(align_up(rows, Self.ROWS) * self.row_bytes(), 64) + self.blocks() * BLOCK * 4
+        return align_up(align_up(rows, Self.ROWS) * self.row_bytes(), 64) + self.padded_inputs() * 4
+
+    @always_inline
+    def stage(self, staged: BytePtr, first_row: Int, rows: Int):
+        var spare = raw[DType.float32](staged.unsafe_offset(self.staged_bytes(rows) - self.padded_inputs() * 4))
+        for row in range(0, rows, Self.ROWS):
+            var source = self.x.unsafe_offset((first_row + row) * self.inputs)
+            self.stage_tile(staged.unsafe_offset(row * self.row_bytes()), spare, source, rows - row)
 
     @no_inline
-    def stage(self, staged: BytePtr, first_row: Int, rows: Int):
-        var spare = raw[DType.float32](staged.unsafe_offset(self.staged_bytes(rows) - self.blocks() * BLOCK * 4))
-        for i in range(self.inputs, self.blocks() * BLOCK):
-            spare[unsafe_offset=i] = 0
-        for row in range(0, rows, Self.ROWS):
-            self._stage_tile(staged.unsafe_offset(row * self.row_bytes()), spare, first_row + row, rows - row)
+    def stage_tile(self, target: BytePtr, spare: FloatPtr, x: FloatPtr, rows: Int):
+        """Lays one tile's rows out as [block, row], so that the tile reads them in a line."""
+        clear(spare.unsafe_offset(self.inputs), self.padded_inputs() - self.inputs)
+        var height = tile_height[Self.ROWS](rows)
+        for r in range(height):
+            var source = x.unsafe_offset(min(r, rows - 1) * self.inputs)
+            if self.norm.kind != NO_NORM:
+                self.norm.apply(spare, source, self.inputs)
+                source = spare
+            elif self.inputs % (Self.SPAN * BLOCK):
+                copy(spare, source, self.inputs)
+                source = spare
+            self.stage_blocks(target.unsafe_offset(r * Self.RECORD), height, source, self.blocks())
 
     @always_inline
     def prefetch_start(self, panel: Int):
@@ -101,8 +134,8 @@ struct Matmul[weight_type: StaticString](ImplicitlyCopyable):
         self._stream(staged, low, high, low * self.panel_bytes + lead, self._fetches_near())
 
     @no_inline
-    def multiply_run(self, staged: BytePtr, low: Int, high: Int, then: Int):
-        """All rows times a short run of panels. The next run starts at `then`, which may lie outside this matrix."""
+    def multiply_run(self, staged: BytePtr, first_row: Int, rows: Int, low: Int, high: Int, then: Int):
+        """Staged rows times a short run of panels. The next run starts at `then`, which may lie outside this matrix."""
         if self.rows <= (2 if Self.UNPACKS_EARLY else Self.ROWS):
             var lead = min(ceildiv(FAR_BYTES, self.panel_bytes), high - low)
             self._stream(staged, low, high - lead, (low + lead) * self.panel_bytes, False)
@@ -111,7 +144,7 @@ struct Matmul[weight_type: StaticString](ImplicitlyCopyable):
         comptime STEP = 2 if Self.PAIRS else 1
         for panel in range(low, high, STEP):
             var end = min(panel + STEP, high)
-            self.multiply(staged, 0, self.rows, panel, end - panel, end if end < high else then)
+            self.multiply(staged, first_row, rows, panel, end - panel, end if end < high else then)
 
     @no_inline
     def multiply(self, staged: BytePtr, first_row: Int, rows: Int, panel: Int, panels: Int, next_panel: Int):
@@ -120,6 +153,38 @@ struct Matmul[weight_type: StaticString](ImplicitlyCopyable):
             self._multiply_unpacked(staged, first_row, rows, panel, next_panel)
         else:
             self._multiply_floats(staged, first_row, rows, panel, panels, next_panel)
+
+    @no_inline
+    def multiply_segment(self, sums: FloatPtr, staged: BytePtr, panel: Int, segment: Int):
+        """For a single tile, fills [STRIPS, height, 2, W] from one segment of the inputs."""
+        var height = tile_height[Self.ROWS](self.rows)
+        var first_block = segment * SEGMENT_BLOCKS
+        var blocks = min(SEGMENT_BLOCKS, self.blocks() - first_block)
+        var inputs = staged.unsafe_offset(first_block * height * Self.RECORD)
+        comptime SPAN_BYTES = Self.FORMAT.span_bytes
+        comptime SEGMENT_BYTES = SEGMENT_BLOCKS // Self.SPAN * SPAN_BYTES  # Of one output
+        var start = Strip.at(self.weights, self.panel_bytes, panel * STRIPS).after(segment * SEGMENT_BYTES)
+        var ahead = Prefetch(Int(start.after(SEGMENT_BYTES).panel), self.panel_bytes // self.blocks(), False)
+        comptime for s in range(STRIPS):
+            var target = sums.unsafe_offset(s * height * 2 * W)
+            comptime if Self.UNPACKS_EARLY:
+                if height > 2:
+                    var unpacked = Unpacked[Self.FORMAT](on_stack[DType.uint32, UNPACKED_WORDS]())
+                    unpacked.fill(Packed[Self.weight_type](start.beside[s]()), blocks // Self.SPAN)
+                    _unpacked_tile(target, inputs, unpacked, blocks // Self.SPAN, height, False, ahead)
+                    keep(unpacked.memory)
+                    continue
+            self._sum(target, inputs, height, start.beside[s](), 1, blocks, ahead)
+
+    @no_inline
+    def finish_segments(self, sums: FloatPtr, stride: Int, panel: Int):
+        """Adds the sums of a panel's later segments, which lie `stride` apart, to the first one's."""
+        var height = tile_height[Self.ROWS](self.rows)
+        for segment in range(1, self.shape().segments()):
+            for i in range(0, height * PANEL, W):
+                sums.unsafe_store(i, sums.unsafe_load[width=W](i) + sums.unsafe_load[width=W](segment * stride + i))
+        for s in range(STRIPS):
+            self.epilogue.finish(sums.unsafe_offset(s * height * 2 * W), 0, self.rows, panel * STRIPS + s)
 
     @staticmethod
     @always_inline
@@ -173,14 +238,15 @@ struct Matmul[weight_type: StaticString](ImplicitlyCopyable):
         var memory = on_stack[DType.uint32, UNPACKED_WORDS]()
         var unpacked = Unpacked[Self.FORMAT](memory)
         var spans = self.spans()
-        var step = ceildiv(spans, ceildiv(self.blocks(), UNPACKED_BLOCKS))
+        comptime STEP = UNPACKED_BLOCKS // SEGMENT_BLOCKS * SEGMENT_BLOCKS // Self.SPAN
         var pace = ceildiv(self.panel_bytes, ceildiv(rows, Self.ROWS) * STRIPS * self.blocks())
         var ahead = Prefetch(Int(self.weights) + next_panel * self.panel_bytes, pace, False)
         for strip in range(panel * STRIPS, (panel + 1) * STRIPS):
             var packed = Packed[Self.weight_type](Strip.at(self.weights, self.panel_bytes, strip))
-            for first in range(0, spans, step):
-                var count = min(step, spans - first)
-                var is_last = first + count == spans
+            var first = 0
+            while first < spans:
+                var is_last = (spans - first) * Self.SPAN <= UNPACKED_BLOCKS
+                var count = spans - first if is_last else STEP
                 unpacked.fill(packed.span[0](first), count)
                 for row in range(0, rows, Self.ROWS):
                     var live = min(Self.ROWS, rows - row)
@@ -193,27 +259,21 @@ struct Matmul[weight_type: StaticString](ImplicitlyCopyable):
                     ahead.address += pace * count * Self.SPAN
                     if is_last:
                         self.epilogue.finish(tile_sums, first_row + row, live, strip)
+                first += count
 
     @always_inline
-    def _stage_tile(self, target: BytePtr, spare: FloatPtr, first_row: Int, rows: Int):
-        """Lays one tile's rows out as [block, row], so that the tile reads them in a line."""
-        var height = tile_height[Self.ROWS](rows)
-        for r in range(height):
-            var source = self.x.unsafe_offset((first_row + min(r, rows - 1)) * self.inputs)
-            if self.norm.kind != NO_NORM:
-                self.norm.apply(spare, source, self.inputs)
-                source = spare
-            elif self.inputs % (Self.SPAN * BLOCK):
-                copy(spare, source, self.inputs)
-                source = spare
-            self.stage_blocks(target.unsafe_offset(r * Self.RECORD), height, source, self.blocks())
-
-    @no_inline
     def _tile(self, inputs: BytePtr, first_row: Int, rows: Int, strip: Int, count: Int, ahead: Prefetch):
         """Computes and finishes `count` strips for one tile of rows."""
         var sums = on_stack[DType.float32, 2 * W * 16]()
         var height = tile_height[Self.ROWS](rows)
-        var first = Strip.at(self.weights, self.panel_bytes, strip)
+        self._sum(sums, inputs, height, Strip.at(self.weights, self.panel_bytes, strip), count, self.blocks(), ahead)
+        for s in range(count):
+            self.epilogue.finish(sums.unsafe_offset(s * height * 2 * W), first_row, rows, strip + s)
+        keep(sums)
+
+    @staticmethod
+    @no_inline
+    def _sum(sums: FloatPtr, inputs: BytePtr, height: Int, first: Strip, count: Int, blocks: Int, ahead: Prefetch):
         comptime for shape in range(8 if Self.PAIRS else (6 if STRIPS > 1 else 4)):
             comptime ROWS = Self.ROWS if shape % 4 == 3 else 1 << shape % 4
             comptime COUNT = 1 if shape < 4 else max(STRIPS, 2)
@@ -222,8 +282,6 @@ struct Matmul[weight_type: StaticString](ImplicitlyCopyable):
                 comptime if Self.QUANTIZED:
                     var packed = Packed[Self.weight_type](first)
                     comptime LINES = ceildiv(Self.FORMAT.cache_lines(), STRIPS)
-                    integer_tile[ROWS, COUNT, LINES](sums, inputs, packed, self.spans(), False, ahead)
+                    integer_tile[ROWS, COUNT, LINES](sums, inputs, packed, blocks // Self.SPAN, False, ahead)
                 else:
-                    float_tile[Self.weight_type, ROWS, COUNT](sums, inputs, first, self.blocks(), ahead)
-        for s in range(count):
-            self.epilogue.finish(sums.unsafe_offset(s * height * 2 * W), first_row, rows, strip + s)
+                    float_tile[Self.weight_type, ROWS, COUNT](sums, inputs, first, blocks, ahead)

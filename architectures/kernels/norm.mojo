@@ -2,15 +2,15 @@
 
 import extensibility
 from extensibility import InputTensor, OutputTensor
-from std.math import ceildiv, fma, sqrt
+from std.math import fma, sqrt
 
 from .common import FloatPtr, Floats, W, load_up_to, raw, store_up_to
-from .threads import ThreadPool, Jobs
+from .sharing import NUMBER_WORK
+from .threads import Ranges, ThreadPool
 
 comptime NO_NORM = 0
 comptime RMS_NORM = 1
 comptime LAYER_NORM = 2
-comptime _JOB_ROWS = 32
 
 
 def norm_named[name: StaticString]() -> Int:
@@ -56,18 +56,17 @@ struct Norm(TrivialRegisterPassable):
 
 
 @fieldwise_init
-struct _Rows(Jobs):
+struct _Rows(Ranges):
     var result: FloatPtr
     var x: FloatPtr
     var residual: FloatPtr
     var adds: Bool
     var factor: Float32
-    var rows: Int
     var size: Int
     var norm: Norm
 
-    def job(self, index: Int):
-        for row in range(index * _JOB_ROWS, min(self.rows, (index + 1) * _JOB_ROWS)):
+    def run(self, first: Int, end: Int):
+        for row in range(first, end):
             var at = row * self.size
             self.norm.apply(self.result.unsafe_offset(at), self.x.unsafe_offset(at), self.size)
             if self.adds:
@@ -103,8 +102,8 @@ struct NormOp:
             raw[DType.float32](residual.unsafe_ptr()),
             adds,
             factor[0, 0],
-            x.dim_size(0) * (x.dim_size(1) // weights.dim_size(1)),
             weights.dim_size(1),
             Norm(norm_named[kind](), raw[DType.float32](weights.unsafe_ptr()), eps),
         )
-        ThreadPool(threads).run(jobs, ceildiv(jobs.rows, _JOB_ROWS))
+        var rows = x.dim_size(0) * (x.dim_size(1) // jobs.size)
+        ThreadPool(threads).run_ranges(jobs, rows, jobs.size * NUMBER_WORK)

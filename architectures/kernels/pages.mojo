@@ -13,14 +13,17 @@ from std.math import align_up
 from .cache_types import CACHE_TYPES, PAGE, Stored, block_bytes
 from .common import BytePtr, FloatPtr, IntPtr, copy, prefetch_l2, prefetch_l1, on_stack, raw
 from .formats import BLOCK
-from .threads import ThreadPool, Jobs
 from .norm import NO_NORM, Norm
 from .rope import rotate
+from .sharing import NUMBER_WORK
+from .threads import Ranges, ThreadPool
 
 comptime QUERY = 0
 comptime KEY = 1
 comptime VALUE = 2
 comptime MAX_DIM = 512
+comptime _STORE_WORK = 16 * NUMBER_WORK
+"""Each number of a key goes into a cache line of its own."""
 
 
 @fieldwise_init
@@ -131,8 +134,8 @@ struct Heads(ImplicitlyCopyable):
             rotate(target, self.rotation.unsafe_offset(row * self.rotated), self.rotated)
 
     @no_inline
-    def store(self, pages: Pages, sequence: Int, head: Int, part: Int = 0, parts: Int = 1):
-        """Writes one head's keys and values, for one of `parts` equal parts of a sequence's rows."""
+    def store(self, pages: Pages, sequence: Int, head: Int, first: Int, end: Int):
+        """Writes one head's keys and values, for these of a sequence's rows."""
         var key = on_stack[DType.float32, 2 * MAX_DIM]()
         var value = key.unsafe_offset(MAX_DIM)
         for d in range(self.dim, pages.width):
@@ -140,8 +143,7 @@ struct Heads(ImplicitlyCopyable):
             value[unsafe_offset=d] = 0
         var count = self.count(sequence)
         var value_column = self.row_size - (pages.kv_heads - head) * self.dim
-        var first = count * part // parts
-        for i in range(first, count * (part + 1) // parts):
+        for i in range(first, end):
             var row = self.first_row(sequence) + i
             var position = self.length(sequence) - count + i
             if i == first or position % PAGE == 0:
@@ -152,19 +154,29 @@ struct Heads(ImplicitlyCopyable):
         keep(key)
 
     def store_all(self, pages: Pages, sequences: Int, threads: ThreadPool):
-        var parts = threads.size if sequences < threads.size else 1
-        threads.run(_Store(self, pages, parts), sequences * parts)
+        var units = pages.kv_heads * self.first_row(sequences)
+        threads.run_ranges(_Store(self, pages), units, _STORE_WORK * self.dim)
 
 
 @fieldwise_init
-struct _Store(Jobs):
+struct _Store(Ranges):
+    """Its units are each sequence's rows for its first head, then for its second, and so on."""
+
     var heads: Heads
     var pages: Pages
-    var parts: Int
 
-    def job(self, index: Int):
-        for head in range(self.pages.kv_heads):
-            self.heads.store(self.pages, index // self.parts, head, index % self.parts, self.parts)
+    def run(self, first: Int, end: Int):
+        var kv_heads = self.pages.kv_heads
+        var sequence = 0
+        var unit = first
+        while unit < end:
+            while self.heads.first_row(sequence + 1) * kv_heads <= unit:
+                sequence += 1
+            var count = self.heads.count(sequence)
+            var head, row = divmod(unit - self.heads.first_row(sequence) * kv_heads, count)
+            var rows = min(count - row, end - unit)
+            self.heads.store(self.pages, sequence, head, row, row + rows)
+            unit += rows
 
 
 @extensibility.register("pipelines_store")

@@ -19,13 +19,13 @@ from .common import FloatPtr, Floats, Scratch, W, exp_nonpositive, load_up_to, r
 from .convolution import Convolution
 from .norm import Norm, RMS_NORM
 from .panels import PANEL
-from .scan import Scan
+from .scan import Scan, scan_deal
+from .sharing import NUMBER_WORK, part
 from .slots import Slots
-from .threads import Jobs, ThreadPool
+from .threads import Jobs, Ranges, ThreadPool
 
-comptime _JOB_ROWS = 16
-comptime _ENOUGH_JOBS = 4
-"""For each thread."""
+comptime _CHANNEL_WORK = 4 * NUMBER_WORK
+"""Of one token in one channel of a convolution."""
 
 
 @always_inline
@@ -36,18 +36,11 @@ def _sequence_of(slots: Slots, row: Int, earliest: Int) -> Int:
     return sequence
 
 
-@always_inline
-def _job_rows(index: Int, rows: Int) -> Tuple[Int, Int]:
-    return (index * _JOB_ROWS, min(rows, (index + 1) * _JOB_ROWS))
-
-
 @fieldwise_init
-struct _Convolve(Jobs):
+struct _Convolve(Ranges):
     var convolution: Convolution[True]
-    var rows: Int
 
-    def job(self, index: Int):
-        var first, end = _job_rows(index, self.rows)
+    def run(self, first: Int, end: Int):
         var sequence = 0
         for row in range(first, end):
             sequence = _sequence_of(self.convolution.slots, row, sequence)
@@ -55,32 +48,30 @@ struct _Convolve(Jobs):
 
 
 @fieldwise_init
-struct _Prepare[delta: Bool](Jobs):
-    """All that a token needs before the scan. A job is some rows and a part of their channels."""
+struct _Prepare[delta: Bool](Ranges):
+    """All that a token needs before the scan. A unit is a part of one row's channels."""
 
     var convolution: Convolution[False]
     var scan: Scan[Self.delta]
     var projected_steps: FloatPtr  # Columns of the rows. For the delta rule, the rates come before them.
     var dynamics: FloatPtr  # [log of the speed of decay or the step's bias, heads]
-    var rows: Int
     var parts: Int
 
-    def job(self, index: Int):
-        var block, part = divmod(index, self.parts)
-        var first, end = _job_rows(block, self.rows)
+    def run(self, first: Int, end: Int):
         var size = self.scan.key_dim  # No part ends within a query or a key of the delta rule.
-        var units = ceildiv(self.convolution.channels, size)
-        var low = units * part // self.parts * size
-        var high = min(units * (part + 1) // self.parts * size, self.convolution.channels)
         var sequence = 0
-        for row in range(first, end):
+        for unit in range(first, end):
+            var row, number = divmod(unit, self.parts)
+            var first_head, end_head = part(ceildiv(self.convolution.channels, size), number, self.parts)
+            var low = first_head * size
+            var high = min(end_head * size, self.convolution.channels)
             sequence = _sequence_of(self.scan.slots, row, sequence)
             self.convolution.apply(sequence, row, low, high)
             comptime if Self.delta:
                 for channel in range(low, min(high, 2 * self.scan.key_heads * size), size):
                     var length = 1 / sqrt(Float32(size)) if channel < self.scan.key_heads * size else 1
                     self._scale_to(self.convolution.result.unsafe_offset(row * self.scan.stride + channel), length)
-            if part == 0:
+            if number == 0:
                 self._steps(row)
 
     @always_inline
@@ -118,26 +109,24 @@ struct _Scan[delta: Bool](Jobs):
     var parts: Int
 
     def job(self, index: Int):
-        var sequence, part = divmod(index, self.parts)
-        if part == 0:
+        var sequence, number = divmod(index, self.parts)
+        if number == 0:
             self.convolution.advance(sequence)
-        var panels = self.scan.panels()
-        for panel in range(panels * part // self.parts, panels * (part + 1) // self.parts):
+        var first, end = part(self.scan.panels(), number, self.parts)
+        for panel in range(first, end):
             self.scan.run(sequence, panel)
 
 
 @fieldwise_init
-struct _Finish[delta: Bool](Jobs):
+struct _Finish[delta: Bool](Ranges):
     var result: FloatPtr  # [rows, width]
     var gates: FloatPtr  # [rows, stride]
     var stride: Int
     var norm: Norm
     var size: Int  # Of what is normalized together
     var width: Int
-    var rows: Int
 
-    def job(self, index: Int):
-        var first, end = _job_rows(index, self.rows)
+    def run(self, first: Int, end: Int):
         for row in range(first, end):
             for column in range(0, self.width, self.size):
                 var values = self.result.unsafe_offset(row * self.width + column)
@@ -186,7 +175,7 @@ struct RecurrentOp:
             raw[DType.int32](saves.unsafe_ptr()),
         )
         var sequences = table.dim_size(0)
-        var blocks = ceildiv(rows.dim_size(0), _JOB_ROWS)
+        var tokens = rows.dim_size(0)
         var output = raw[DType.float32](result.unsafe_ptr())
         var inputs = raw[DType.float32](rows.unsafe_ptr())
         var stride = rows.dim_size(1)
@@ -196,7 +185,7 @@ struct RecurrentOp:
         var channels = filters.dim_size(1)
         comptime if rule == "convolution":
             var convolution = Convolution[True](output, inputs, stride, weights, bias, channels, taps, slots, 0)
-            workers.run(_Convolve(convolution, rows.dim_size(0)), blocks)
+            workers.run_ranges(_Convolve(convolution), tokens, channels * _CHANNEL_WORK)
             for sequence in range(sequences):
                 convolution.advance(sequence)
         else:
@@ -205,7 +194,7 @@ struct RecurrentOp:
             comptime KEYS = key_heads * key_dim
             var width = result.dim_size(1)
             var heads = width // head_dim
-            var scratch = Scratch(rows.dim_size(0) * (channels + 2 * heads) * 4)
+            var scratch = Scratch(tokens * (channels + 2 * heads) * 4)
             var mixed = scratch.start[DType.float32]()
             var constants = raw[DType.float32](dynamics.unsafe_ptr())
             var scan = Scan[DELTA](
@@ -214,7 +203,7 @@ struct RecurrentOp:
                 keys=mixed.unsafe_offset(KEYS if DELTA else width),
                 values=mixed.unsafe_offset(2 * KEYS if DELTA else 0),
                 stride=channels,
-                steps=mixed.unsafe_offset(rows.dim_size(0) * channels),
+                steps=mixed.unsafe_offset(tokens * channels),
                 skips=constants.unsafe_offset(2 * heads),
                 heads=heads,
                 head_dim=head_dim,
@@ -227,15 +216,15 @@ struct RecurrentOp:
             var unmixed = inputs.unsafe_offset(0 if DELTA else width)
             var convolution = Convolution[False](mixed, unmixed, stride, weights, bias, channels, taps, slots, history)
 
-            var parts = ceildiv(workers.size, blocks)
+            var sharing = workers.sharing
+            var row_work = channels * _CHANNEL_WORK
+            var parts = min(ceildiv(sharing.threads_for(tokens * row_work), tokens), ceildiv(channels, key_dim))
             var steps = inputs.unsafe_offset(stride - heads)
-            workers.run(_Prepare(convolution, scan, steps, constants, rows.dim_size(0), parts), blocks * parts)
-            # Decoding is bound by memory, which is read fastest in long runs. Otherwise sequences may differ widely.
-            var decodes = rows.dim_size(0) == sequences
-            parts = min(workers.size * (1 if decodes else _ENOUGH_JOBS), scan.panels())
-            workers.run(_Scan(convolution, scan, parts), sequences * parts)
+            workers.run_ranges(_Prepare(convolution, scan, steps, constants, parts), tokens * parts, row_work // parts)
+            var deal = scan_deal(scan.panels(), key_dim * PANEL, tokens, sequences, sharing)
+            workers.run(_Scan(convolution, scan, deal.jobs // sequences), deal)
             var norm = Norm(RMS_NORM, raw[DType.float32](norm_weights.unsafe_ptr()), eps)
             var gates = inputs.unsafe_offset(channels if DELTA else 0)
             var size = head_dim if DELTA else width // key_heads
-            workers.run(_Finish[DELTA](output, gates, stride, norm, size, width, rows.dim_size(0)), blocks)
+            workers.run_ranges(_Finish[DELTA](output, gates, stride, norm, size, width), tokens, width * _CHANNEL_WORK)
             _ = scratch^

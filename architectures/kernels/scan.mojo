@@ -15,10 +15,28 @@ from std.math import ceildiv, fma
 
 from .common import FloatPtr, copy, prefetch_for_write, prefetch_l1, prefetch_l2
 from .panels import PANEL
+from .sharing import Deal, ENOUGH_JOBS, READ_ROWS, Sharing
 from .slots import Slots
 
 comptime _Lanes = SIMD[DType.float32, PANEL]
 comptime _AHEAD_ROWS = 4
+comptime _STATE_WORK = 8
+"""Of one token in one number of a state."""
+
+
+def scan_work(size: Int, tokens: Int, sequences: Int) -> Int:
+    return size * _STATE_WORK * (tokens + sequences * READ_ROWS)
+
+
+def scan_deal(panels: Int, panel_size: Int, tokens: Int, sequences: Int, sharing: Sharing) -> Deal:
+    """A job is one sequence and an even part of its panels."""
+    var work = scan_work(panels * panel_size, tokens, sequences)
+    var threads = sharing.threads_for(work)
+    # Decoding is bound by memory, which is read fastest in long runs. Otherwise sequences may differ widely.
+    var parts = threads * (1 if tokens == sequences else ENOUGH_JOBS)
+    if panels < ENOUGH_JOBS * parts and panels % parts:
+        parts = panels
+    return sharing.deal(sequences * parts, work)
 
 
 @always_inline

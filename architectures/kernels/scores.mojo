@@ -5,7 +5,8 @@ from extensibility import InputTensor, OutputTensor
 from std.math import log
 
 from .common import FloatPtr, Floats, IntPtr, LOWEST, W, exp_nonpositive, load_up_to, raw
-from .threads import ThreadPool, Jobs
+from .sharing import NUMBER_WORK
+from .threads import Jobs, ThreadPool
 
 
 @no_inline
@@ -79,4 +80,5 @@ struct ScoresOp:
             top_ids.dim_size(1),
             logits.dim_size(1),
         )
-        ThreadPool(threads).run(jobs, logits.dim_size(0))
+        var pool = ThreadPool(threads)
+        pool.run(jobs, pool.sharing.deal(logits.dim_size(0), logits.dim_size(0) * jobs.size * NUMBER_WORK))

@@ -4,10 +4,11 @@ from std.memory import bitcast
 
 from .blocks import Blocks
 from .common import Floats, Ints, Raw, W, Words
-from .formats import Format, WORDS
+from .dots import MATRIX_DOTS
+from .formats import Format, SEGMENT_BLOCKS, WORDS
 
-comptime UNPACKED_BLOCKS = 16
-"""The most that are unpacked at once. They stay in the first-level cache."""
+comptime UNPACKED_BLOCKS = 5 * SEGMENT_BLOCKS // 2
+"""The most that are unpacked at once: two segments, and a short last one. They stay in the first-level cache."""
 # A block's pairs of vectors: its words of codes, then these.
 comptime _SCALE = WORDS
 comptime _MULTIPLIERS = _SCALE + 1
@@ -19,6 +20,7 @@ comptime UNPACKED_WORDS = UNPACKED_BLOCKS * _PAIRS * 2 * W
 @fieldwise_init
 struct Unpacked[format: Format](Blocks):
     comptime FORMAT = Self.format
+    comptime INTERLEAVED = MATRIX_DOTS
 
     var memory: Raw[DType.uint32]
 
@@ -30,7 +32,16 @@ struct Unpacked[format: Format](Blocks):
 
     @always_inline
     def codes[half: Int](self, block: Int, word: Int) -> Words:
-        return self._load[DType.uint32, half](block, word)
+        comptime if Self.INTERLEAVED:
+            var even, odd = self.two_words[half](block, word & ~1).deinterleave()
+            return rebind[Words](odd if word & 1 else even)
+        else:
+            return self._load[DType.uint32, half](block, word)
+
+    @always_inline
+    def two_words[half: Int](self, block: Int, word: Int) -> SIMD[DType.uint32, 2 * W]:
+        comptime assert Self.INTERLEAVED, "only interleaved codes lie so"
+        return self._at[0](block, word + half).unsafe_load[width=2 * W]()
 
     @always_inline
     def scale[half: Int](self) -> Floats:
@@ -54,8 +65,12 @@ struct Unpacked[format: Format](Blocks):
                 target._store[half](0, _SCALE, source.scale[half]())
             for block in range(SPAN):
                 comptime for half in range(2):
-                    comptime for word in range(WORDS):
-                        target._store[half](block, word, source.codes[half](block, word))
+                    comptime if Self.INTERLEAVED:
+                        comptime for word in range(0, WORDS, 2):
+                            target._at[0](block, word + half).unsafe_store(source.two_words[half](block, word))
+                    else:
+                        comptime for word in range(WORDS):
+                            target._store[half](block, word, source.codes[half](block, word))
                     comptime for group in range(Self.format.groups):
                         comptime if SPAN > 1:
                             target._store[half](block, _MULTIPLIERS + group, source.multiplier[half](block, group))

@@ -8,13 +8,13 @@ import numpy as np
 from max import driver, engine
 from max.driver import Buffer
 
-from architectures.strategies.paged.strategy import THREAD_POOL_WORDS
 from architectures.weights.positions import LONG_ROPE
 from architectures.weights.specs import HOST_PREFIX, matrix_numbers
 from pipelines.bundle.manifest import MEF
 from pipelines.bundle.resolve import Bundle
 from pipelines.machine import pin_threads, relaxed_timers
 from pipelines.models.forks import note_threads_started
+from pipelines.models.helpers import Helpers
 
 _POOL_THREAD = "\N{FIRE} Thread"
 """How MAX names the threads of its pool."""
@@ -32,7 +32,7 @@ class CompiledGraphs:
         self._compiled = engine.read(bundle.graphs.path / MEF)
         self._session = engine.InferenceSession(devices=[self._device])
         self._input_names = {graph: tuple(self._plan.inputs(graph)) for graph in self._plan.graphs}
-        self._threads = Buffer.from_dlpack(np.full(THREAD_POOL_WORDS, threads, np.int64))
+        self._threads = threads
         if self._plan.strategy.uses_kernels:
             # With no core to spare, one that slept while Python ran would wake on another's core and wait there.
             pin_threads(_POOL_THREAD, threads)
@@ -55,7 +55,10 @@ class CompiledGraphs:
         self._models = self._session.init_all(self._compiled, weights_registry=registry)
         self._registry = registry
         addresses = [registry[name].ctypes.data for name in matrix_numbers(self._plan.tensors)]
-        self._own_inputs = {"threads": self._threads, "matrices": Buffer.from_dlpack(np.array(addresses, np.int64))}
+        self._own_inputs = {"matrices": Buffer.from_dlpack(np.array(addresses, np.int64))}
+        if self._plan.strategy.uses_kernels:
+            self._helpers = Helpers(self._models, self._threads)
+            self._own_inputs["threads"] = self._helpers.memory
         self.weights = weights
 
     def prepare(self, graph: str, inputs: Mapping[str, Any]) -> Callable[[], list[Buffer]]:

@@ -15,8 +15,9 @@ from benchmarks.hub import checkpoint_folder
 from pipelines.bundle.resolve import resolve
 from pipelines.options import LoadOptions
 from tests.support import SMOL, reference
+from tests.support.blocks import random_blocks, rounded_to_int8
 from tests.support.checkpoints import copy_of, edit_json, random_ids, tiny
-from tests.support.gguf_files import MISMATCHED, MIXED_TYPES, Type, as_gguf, edited_gguf, mixed_gguf, random_blocks
+from tests.support.gguf_files import MISMATCHED, MIXED_TYPES, Type, as_gguf, edited_gguf, mixed_gguf
 from tests.support.reference import assert_close, echoed
 
 IDS = random_ids(200)
@@ -28,7 +29,7 @@ def assert_close_with_rounded_inputs(loaded, folder, span_of=lambda name: 32, sl
     for name, module in theirs.named_modules():
         if isinstance(module, torch.nn.Linear):
             module.register_forward_pre_hook(
-                lambda _, x, name=name: torch.tensor(reference.rounded_to_int8(x[0][0].numpy(), span_of(name)))[None]
+                lambda _, x, name=name: torch.tensor(rounded_to_int8(x[0][0].numpy(), span_of(name)))[None]
             )
 
     def expected(ids):

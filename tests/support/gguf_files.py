@@ -4,9 +4,8 @@ import gguf
 import numpy as np
 
 from benchmarks.gguf_writer import write_gguf
+from tests.support.blocks import Type, random_blocks
 from tests.support.checkpoints import copy_of, tiny
-
-Type = gguf.GGMLQuantizationType
 
 
 def as_gguf(folder, path, kind="F32"):
@@ -35,31 +34,6 @@ def edited_gguf(path, fields=None, tensors=None):
     out.write_tensors_to_file()
     out.close()
     return target
-
-
-# Where a block has its float16 scales, and values for them that keep the weights small.
-_SCALES = {
-    Type.IQ4_NL: (0, [1e-3]),
-    Type.IQ4_XS: (0, [5e-5]),
-    Type.IQ2_XXS: (0, [2e-3]),
-    Type.Q2_K: (80, [6e-3, 9e-3]),
-    Type.Q3_K: (108, [2e-3]),
-    Type.Q4_K: (0, [3e-4, 7.5 * 3e-4]),
-    Type.Q5_K: (0, [1.5e-4, 7.5 * 3e-4]),
-    Type.Q6_K: (208, [5e-5]),
-}
-
-
-def random_blocks(rng, kind, rows, columns):
-    """The gguf library reads some types that it cannot write. In those, any bytes are valid."""
-    weights, size = gguf.GGML_QUANT_SIZES[kind]
-    if kind not in _SCALES:
-        return gguf.quantize(rng.standard_normal((rows, columns), np.float32) / columns**0.5, kind)
-    blocks = rng.integers(0, 256, (rows, columns // weights, size), np.uint8)
-    start, usual = _SCALES[kind]
-    scales = (rng.uniform(0.5, 1, (*blocks.shape[:2], 1)) * usual).astype(np.float16).view(np.uint8)
-    blocks[..., start : start + scales.shape[2]] = scales
-    return blocks.reshape(rows, -1)
 
 
 MISMATCHED = {"model.layers.1.mlp.gate_proj": Type.IQ2_XXS, "model.layers.1.mlp.up_proj": Type.Q4_K}

@@ -61,13 +61,6 @@ def hidden_states(name, ids, auto="AutoModel"):
     return model(name, auto)(torch.tensor([ids])).last_hidden_state[0].numpy()
 
 
-def rounded_to_int8(x, span=32):
-    blocks = np.pad(x, ((0, 0), (0, -x.shape[1] % span))).reshape(len(x), -1, span)
-    largest = np.abs(blocks).max(axis=2, keepdims=True)
-    codes = np.round(blocks * (np.float32(127) / np.maximum(largest, np.float32(1e-30))))
-    return (codes * largest / 127).reshape(len(x), -1)[:, : x.shape[1]]
-
-
 def assert_close(ours, theirs, tolerance=1e-3):
     np.testing.assert_allclose(np.array(ours, np.float64), theirs, rtol=0, atol=tolerance)
 

@@ -9,6 +9,7 @@ from max.graph import TensorType, ops
 from architectures.layers.layout import Place
 from architectures.layers.net import Net, Value
 from architectures.layers.specs import Attention, Recurrent
+from architectures.strategies.paged.threads import ADAPTED_HANDLE_WORDS, HANDLE_WORDS
 from kvcache.params import TOP_SCORES
 
 
@@ -33,7 +34,7 @@ class PagedNet(Net):
         return self._call("norm", operands, list(x.shape), kind=self.config.norm, eps=self._eps, adds=adds)
 
     def multiply(self, x: Value, factors: Value, first_column: int) -> Value:
-        return self._call("multiply", [x, factors, self._number(first_column)], list(x.shape))
+        return self._call("multiply", [x, factors, self._number(first_column), self._threads], list(x.shape))
 
     def recurrent(self, rows: Value, name: str) -> Value:
         layer, place = self.body.layers[name], self.body.cache.places[name]
@@ -234,14 +235,14 @@ class PagedNet(Net):
 
     @cached_property
     def _threads(self) -> Value:
-        handle = TensorType(DType.int64, [2], self.device)
+        handle = TensorType(DType.int64, [HANDLE_WORDS], self.device)
         memory = self.inputs["threads"]
         return ops.inplace_custom("pipelines_start_threads", self.device, [memory], [handle])[0].tensor
 
     @cached_property
     def _threads_and_adapters(self) -> Value:
         operands = [self.inputs["adapters"], self.inputs["matrices"], self._threads]
-        handle = TensorType(DType.int64, [6], self.device)
+        handle = TensorType(DType.int64, [ADAPTED_HANDLE_WORDS], self.device)
         return ops.custom("pipelines_with_adapters", self.device, operands, [handle])[0].tensor
 
     @property

@@ -7,6 +7,7 @@ import numpy as np
 from architectures.layers.body import Body
 from architectures.strategies.base import Batcher, Input, Strategy, token_inputs
 from architectures.strategies.paged.batcher import RaggedBatcher
+from architectures.strategies.paged.threads import THREAD_POOL
 from architectures.weights.specs import TensorInfo
 from kvcache.manager import KVCacheManager
 from kvcache.params import Capacity, KVCacheParams, SlotSpec
@@ -14,9 +15,6 @@ from kvcache.params import Capacity, KVCacheParams, SlotSpec
 if TYPE_CHECKING:
     from architectures.layers.net import Net
 
-THREAD_POOL_WORDS = 64 + 2 * 1024
-"""The thread count, memory in which the kernels' threads meet, and the `HISTORY` of `kernels/lookahead.mojo`."""
-THREAD_POOL = Input("int64", (THREAD_POOL_WORDS,), mutable=True)
 ADAPTERS = {"adapters": Input("int64", ("runs", 3)), "matrices": Input("int64", ("matrices",))}
 """The start, end and adapter's address of each run of rows that have one; and each matrix's address, by number."""
 

@@ -7,9 +7,10 @@ from max import driver, engine
 from max.dtype import DType
 from max.graph import DeviceRef, Graph, KernelLibrary, Module, TensorType, ops
 
-from architectures.graphs import KERNELS, input_type
+from architectures.graphs import KERNELS, add_join_graph, input_type
 from architectures.strategies.base import Input
-from architectures.strategies.paged.strategy import ADAPTERS, THREAD_POOL
+from architectures.strategies.paged.strategy import ADAPTERS
+from architectures.strategies.paged.threads import ADAPTED_HANDLE_WORDS, HANDLE_WORDS, THREAD_POOL
 from architectures.weights.types import WEIGHT_TYPES
 
 EPS = 1e-5
@@ -34,6 +35,8 @@ ATTENTIONS = {
     "whole": {"dim": 80, "causal": False, "window": 0, "rotates": False, "biased": True, "cap": 0.0},
     "two_sided": {"dim": 512, "causal": False, "window": 70, "rotates": True, "biased": False, "cap": 0.0},
 }
+_SCAN = {"head_dim": 40, "key_heads": 2, "key_dim": 19, "tiled": False, "biased": True, "eps": EPS}
+RECURRENT = dict.fromkeys(("convolution", "mamba2", "delta"), _SCAN)
 CPU = DeviceRef.CPU()
 
 
@@ -45,21 +48,34 @@ def _vector(name):
     return Input("int32", (name,))
 
 
+_PAGED = [Input("uint8", ("pages", "layers", "heads", 2, "size"), mutable=True), _matrix("rows")]
+_PAGED += [_vector("offsets"), _vector("lengths"), _matrix("table", "int32")]
+
+
 def _add(module, kernels, name, kernel, inputs, parameters, *, stops_early=False):
     """The graph's first input only gives the result its shape."""
     adapters = [*ADAPTERS.values()] if kernel.endswith("linear") else []
     specs = [_matrix("like"), *inputs, *adapters, THREAD_POOL]
     with Graph(name, input_types=[input_type(s, CPU) for s in specs], module=module, kernel_library=kernels) as graph:
         like, *operands, memory = graph.inputs
-        threads = ops.inplace_custom("pipelines_start_threads", CPU, [memory], [TensorType(DType.int64, [2], CPU)])[0]
+        handle = TensorType(DType.int64, [HANDLE_WORDS], CPU)
+        threads = ops.inplace_custom("pipelines_start_threads", CPU, [memory], [handle])[0]
         if adapters:
             *operands, runs, matrices = operands
-            handle = TensorType(DType.int64, [6], CPU)
+            handle = TensorType(DType.int64, [ADAPTED_HANDLE_WORDS], CPU)
             threads = ops.custom("pipelines_with_adapters", CPU, [runs, matrices, threads], [handle])[0]
-        call = ops.inplace_custom if kernel == "attention" else ops.custom
-        result = call(f"pipelines_{kernel}", CPU, [*operands, threads], [like.type], parameters)[0]
-        ops.inplace_custom("pipelines_stop_threads", CPU, [memory, like if stops_early else result])
-        graph.output(result)
+        if kernel == "store":
+            ops.inplace_custom("pipelines_store", CPU, [*operands, threads, memory], parameters=parameters)
+            results = [like]
+        else:
+            call = ops.inplace_custom if inputs[0].mutable else ops.custom
+            types = [like.type]
+            if kernel == "scores":
+                rows = like.tensor.shape[:1]
+                types = [TensorType(DType.float32, rows, CPU), TensorType(DType.int32, like.tensor.shape, CPU), *types]
+            results = call(f"pipelines_{kernel}", CPU, [*operands, threads], types, parameters)
+        ops.inplace_custom("pipelines_stop_threads", CPU, [memory, like if stops_early else results[-1]])
+        graph.output(*results)
     return graph
 
 
@@ -67,6 +83,7 @@ def compile_all(target, path, *weight_types):
     driver.set_virtual_cpu_target("" if target == "host" else target)
     module, kernels = Module(), KernelLibrary()
     kernels.load_paths([KERNELS])
+    add_join_graph(module, kernels)
     for name in weight_types or WEIGHT_TYPES:
         inputs = [_matrix("x"), _matrix("weights", "uint8"), *map(_matrix, ("norm", "bias", "residual"))]
         settings = {"weight_type": name, "eps": EPS, **MATMULS.get(name, _PLAIN)}
@@ -88,12 +105,20 @@ def compile_all(target, path, *weight_types):
         inputs += map(_matrix, ("norm", "up_bias", "down_bias", "factors", "residual"))
         _add(module, kernels, f"experts_{name}", "experts", inputs, settings)
     for name, settings in ATTENTIONS.items():
-        inputs = [Input("uint8", ("pages", "layers", "heads", 2, "size"), mutable=True), _matrix("rows")]
-        inputs += [_vector("offsets"), _vector("lengths"), _matrix("table", "int32")]
-        inputs += [*map(_matrix, ("rotation", "norm", "bias", "sinks")), _vector("layer")]
+        inputs = [*_PAGED, *map(_matrix, ("rotation", "norm", "bias", "sinks")), _vector("layer")]
         settings = {"scale": 0.25, "stores": True, "norm": "none", "eps": EPS, "norms_values": False, **settings}
         settings |= {"has_sinks": False, "gated": False}
-        graph = _add(module, kernels, name, "attention", inputs, settings)
+        _add(module, kernels, name, "attention", inputs, settings)
+    _add(module, kernels, "store", "store", [*_PAGED, _vector("layer")], {"dim": 22})
+    for rule, settings in RECURRENT.items():
+        inputs = [Input("float32", ("slots", "layers", "size"), mutable=True), _matrix("rows")]
+        inputs += map(_vector, ("offsets", "table", "saves"))
+        inputs += [*map(_matrix, ("filters", "bias", "dynamics", "norm")), _vector("layer")]
+        _add(module, kernels, rule, "recurrent", inputs, {"rule": rule, **settings})
+    inputs = [*map(_matrix, ("x", "weights", "residual", "factor"))]
+    _add(module, kernels, "norm", "norm", inputs, {"kind": "rms", "eps": EPS, "adds": True})
+    _add(module, kernels, "multiply", "multiply", [_matrix("x"), _matrix("factors"), _vector("column")], {})
+    graph = _add(module, kernels, "scores", "scores", [_matrix("logits")], {})
     engine.InferenceSession(devices=[driver.CPU()]).compile(graph).export_mef(path)
 
 

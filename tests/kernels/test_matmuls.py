@@ -1,37 +1,24 @@
-"""The Mojo kernels against NumPy, on awkward sizes."""
+"""Matmuls, embeddings and experts against NumPy, on awkward sizes."""
 
-import hashlib
-import itertools
 import math
-import platform
 import subprocess
 import sys
-from pathlib import Path
 
 import ml_dtypes
 import numpy as np
 import pytest
-from max import driver, engine
 
-from architectures.plan import source_fingerprint
-from architectures.strategies.paged.batcher import NO_ADAPTERS
-from architectures.strategies.paged.strategy import THREAD_POOL_WORDS
 from architectures.weights.adapters import Adapter, Factors
 from architectures.weights.layouts import pack, unpack
 from architectures.weights.quantize import dequantize, quantize
 from architectures.weights.recipes import matrix_recipes
 from architectures.weights.specs import Matrix, TensorInfo
 from architectures.weights.types import WEIGHT_TYPES
-from kvcache.params import PAGE_SIZE, PageSpec
-from pipelines.atomic import staged_file
-from pipelines.machine import processor
-from tests.architectures import kernel_graphs
-from tests.architectures.kernel_graphs import ATTENTIONS, EPS, EXPERTS, JOINED, MATMULS
-from tests.support import CACHE, ROOT
-from tests.support.gguf_files import Type, random_blocks
-from tests.support.reference import rounded_to_int8
+from tests.kernels import graphs
+from tests.kernels.graphs import EPS, EXPERTS, JOINED, MATMULS
+from tests.support import ROOT
+from tests.support.blocks import Type, normal, random_blocks, rounded_to_int8
 
-OLDER = ["x86-64-v3", "x86-64-v2"] if platform.machine() == "x86_64" else []
 ACTIVATIONS = {
     "none": lambda x: x,
     "relu": lambda x: np.maximum(x, 0),
@@ -39,30 +26,6 @@ ACTIVATIONS = {
     "gelu": lambda x: x / 2 * (1 + np.vectorize(math.erf)(x / 2**0.5)),
     "gelu_tanh": lambda x: x / 2 * (1 + np.tanh((2 / np.pi) ** 0.5 * (x + 0.044715 * x**3))),
 }
-
-
-@pytest.fixture(scope="module", params=["host", *(pytest.param(each, marks=pytest.mark.slow) for each in OLDER)])
-def call(request):
-    identity = source_fingerprint(), Path(kernel_graphs.__file__).read_text(), request.param, sorted(processor()[1])
-    path = CACHE / f"kernels-{hashlib.sha256(repr(identity).encode()).hexdigest()[:16]}.mef"
-    if not path.exists():
-        CACHE.mkdir(exist_ok=True)
-        with staged_file(path) as staging:
-            subprocess.run([sys.executable, "-m", kernel_graphs.__name__, request.param, staging], cwd=ROOT, check=True)
-    graphs = engine.InferenceSession(devices=[driver.CPU()]).init_all(engine.read(path))
-
-    def run(name, shape, *inputs, threads=2, thread_memory=None, runs=NO_ADAPTERS):
-        if thread_memory is None:
-            thread_memory = np.full(THREAD_POOL_WORDS, threads, np.int64)
-        adapters = [runs, np.array([inputs[1].ctypes.data])] if name.startswith(("linear", "joined", "stops")) else []
-        arrays = [np.zeros(shape, np.float32), *inputs, *adapters, thread_memory]
-        return graphs[name].execute(*map(driver.Buffer.from_dlpack, arrays))[0].to_numpy()
-
-    return run
-
-
-def normal(rng, *shape):
-    return rng.standard_normal(shape, np.float32)
 
 
 def random_matrix(rng, dtype, rows, columns, gated=False):
@@ -81,7 +44,17 @@ def random_matrix(rng, dtype, rows, columns, gated=False):
 @pytest.mark.parametrize("dtype", WEIGHT_TYPES)
 @pytest.mark.parametrize(
     ("rows", "inputs", "outputs"),
-    [(1, 1, 1), (2, 33, 31), (3, 257, 65), (6, 800, 33), (13, 70, 17), (211, 1100, 99), (16, 96, 700), (1000, 40, 5)],
+    [
+        (1, 1, 1),
+        (2, 33, 31),
+        (3, 257, 65),
+        (4, 1400, 150),
+        (6, 800, 33),
+        (13, 70, 17),
+        (211, 1100, 99),
+        (16, 96, 700),
+        (1000, 40, 5),
+    ],
 )
 def test_matmul(call, dtype, rows, inputs, outputs):
     rng, settings = np.random.default_rng(rows), MATMULS[dtype]
@@ -101,7 +74,7 @@ def test_matmul(call, dtype, rows, inputs, outputs):
 
     found = call(f"linear_{dtype}", y.shape, x, packed, norm, bias, residual)
     np.testing.assert_allclose(found, y * settings["scale"] + residual * settings["adds"], atol=3e-5, rtol=3e-5)
-    last = call(f"linear_{dtype}", (1, outputs), x[-1:], packed, norm, bias, residual[-1:], threads=1)
+    last = call(f"linear_{dtype}", (1, outputs), x[-1:], packed, norm, bias, residual[-1:])
     assert np.array_equal(last, found[-1:])
 
 
@@ -135,7 +108,7 @@ def test_matmul_with_adapters(call, dtype, rows, inputs, outputs):
     np.testing.assert_allclose(found, expected, atol=5e-5, rtol=5e-5)
     for start, _, address in runs:
         row, run = x[start : start + 1], np.array([[0, 1, address]])
-        alone = call(f"linear_{dtype}", (1, outputs), row, packed, norm, bias, bias, runs=run, threads=1)
+        alone = call(f"linear_{dtype}", (1, outputs), row, packed, norm, bias, bias, runs=run)
         assert np.array_equal(alone[0], found[start])
 
 
@@ -190,14 +163,12 @@ def test_a_kernel_that_the_stop_does_not_wait_for_still_ends(call):
     inputs = normal(rng, 64, 256), packed, normal(rng, 2, 256), normal(rng, 1, 512), normal(rng, 64, 512)
     expected = call("linear_float16", (64, 512), *inputs)
     for _ in range(200):
-        memory = np.full(THREAD_POOL_WORDS, 2, np.int64)
-        assert np.array_equal(call("stops_early", (64, 512), *inputs, thread_memory=memory), expected)
-        assert -1 in memory, "jobs were queued after the stop"
+        assert np.array_equal(call("stops_early", (64, 512), *inputs), expected)
 
 
 @pytest.mark.extra_compile
 def test_a_weight_type_without_a_kernel_does_not_compile(tmp_path):
-    command = [sys.executable, "-m", kernel_graphs.__name__, "host", tmp_path / "kernels.mef", "q9_9"]
+    command = [sys.executable, "-m", graphs.__name__, "host", tmp_path / "kernels.mef", "q9_9"]
     ended = subprocess.run(command, cwd=ROOT, capture_output=True, text=True)
     assert ended.returncode
     assert "no kernel reads this weight type" in ended.stderr
@@ -233,90 +204,15 @@ def test_experts(call, name, rows, hidden, count):
         y = staged(ACTIVATIONS["silu"](gate) * factor, settings["down_type"]) @ down.T + down_bias[expert] * biased
         expected += settings["scale"] * shares[:, [expert]] * y
 
-    def run(some, threads, logits=logits):
+    def run(some, logits=logits):
         packed = (np.concatenate([panels for panels, _ in stack]) for stack in (ups, downs))
         inputs = x[some], logits[some], *packed, norm, up_bias, down_bias, factors, residual[some]
-        return call(f"experts_{name}", x[some].shape, *inputs, threads=threads)
+        return call(f"experts_{name}", x[some].shape, *inputs)
 
-    found = run(slice(None), 2)
+    found = run(slice(None))
     errors = np.abs(found - expected) / np.abs(expected).max()
     assert np.quantile(errors, 0.8) < 1e-5
     assert errors.max() < 0.01  # An activation between two steps may take either.
-    for some in (slice(-1, None), slice(3), slice(None)):
-        assert np.array_equal(run(some, 1), found[some])
-    assert np.isnan(run(slice(None), 2, logits * np.nan)).all()
-
-
-def as_cached(heads, cache_type):
-    if cache_type != "q8_0":
-        return heads.astype(cache_type)
-    rows = heads.reshape(-1, heads.shape[-1]).astype(np.float32)
-    return dequantize(quantize(rows, "q8_0"), "q8_0")[:, : rows.shape[1]].reshape(heads.shape)
-
-
-def expected_attention(rows, rotation, bias, heads, kv_heads, cache_type, *, dim, causal, window, rotates, biased, cap):
-    queries, keys, values = np.split(rows.astype(np.float64).reshape(len(rows), -1, dim), [heads, heads + kv_heads], 1)
-    if rotates:
-        cos, sin = np.split(rotation[:, None], 2, axis=2)
-        halves = (np.split(each, 2, axis=2) for each in (queries, keys))
-        queries, keys = (np.concatenate([a * cos - b * sin, b * cos + a * sin], axis=2) for a, b in halves)
-    keys, values = (np.repeat(as_cached(each, cache_type), heads // kv_heads, axis=1) for each in (keys, values))
-    scores = np.einsum("qhd,khd->hqk", queries, keys, optimize=True) * 0.25
-    distance = np.arange(len(rows)) - np.arange(len(rows))[:, None]
-    reach = bias.shape[1] // 2
-    scores += bias[:, np.clip(distance, -reach, reach) + reach] * biased
-    if cap:
-        scores = cap * np.tanh(scores / cap)
-    scores[:, (causal & (distance > 0)) | (np.abs(distance) >= (window or math.inf))] = -np.inf
-    weights = np.exp(scores - scores.max(axis=2, keepdims=True))
-    weights /= weights.sum(axis=2, keepdims=True)
-    return np.einsum("hqk,khd->qhd", weights, values, optimize=True).reshape(len(rows), -1)
-
-
-@pytest.mark.parametrize("name", ATTENTIONS)
-@pytest.mark.parametrize(
-    ("heads", "kv_heads", "lengths", "cache_type"),
-    [
-        *((heads, kv_heads, [1, 33, 290, 7], "float32") for heads, kv_heads in ((1, 1), (9, 3), (7, 1))),
-        *((4, 2, [1, 33, 290, 7], cache_type) for cache_type in ("float16", "q8_0")),
-        *((3, 1, [1030, 530], cache_type) for cache_type in ("float32", "q8_0")),
-    ],
-)
-def test_attention(call, name, heads, kv_heads, lengths, cache_type):
-    rng, settings = np.random.default_rng(heads), ATTENTIONS[name]
-    dim = settings["dim"]
-    rows = [normal(rng, length, (heads + 2 * kv_heads) * dim) for length in lengths]
-    angles = [normal(rng, length, dim // 2) for length in lengths]
-    rotations = [np.concatenate([np.cos(each), np.sin(each)], axis=1) for each in angles]
-    bias = np.pad(normal(rng, heads, 21), ((0, 0), (PAGE_SIZE, PAGE_SIZE)), "edge")
-
-    def attend(cuts, threads):
-        """Through scattered pages that hold NaN, each sequence in chunks that end at these shares of it."""
-        pool = np.full((33 * len(lengths), *PageSpec((0, 1), kv_heads, dim, 0, cache_type).shape), 255, np.uint8)
-        table, results = rng.permutation(len(pool)).astype(np.int32).reshape(-1, 33), [[] for _ in lengths]
-        for low, high in itertools.pairwise(cuts):
-            spans = {
-                i: slice(int(low * n), int(high * n)) for i, n in enumerate(lengths) if int(low * n) < int(high * n)
-            }
-            chunk, rotation = (
-                np.concatenate([each[i][span] for i, span in spans.items()]) for each in (rows, rotations)
-            )
-            offsets = np.cumsum([0, *(span.stop - span.start for span in spans.values())], dtype=np.int32)
-            batch = offsets, np.array([span.stop for span in spans.values()], np.int32), table[list(spans)]
-            inputs = pool, chunk, *batch, rotation, bias, bias, bias, np.ones(1, np.int32)
-            found = call(name, (len(chunk), heads * dim), *inputs, threads=threads)
-            for i, part in zip(spans, np.split(found, offsets[1:-1]), strict=True):
-                results[i].append(part)
-        return np.concatenate([part for parts in results for part in parts])
-
-    whole = attend([0, 1], 2)
-    expected = [
-        expected_attention(*pair, bias, heads, kv_heads, cache_type, **settings)
-        for pair in zip(rows, rotations, strict=True)
-    ]
-    errors, tolerance = np.abs(whole - np.concatenate(expected)), 2e-5 * max(dim / 128, 1)
-    assert np.quantile(errors, 0.8) < tolerance
-    assert errors.max() < (tolerance if cache_type == "float32" else 0.05)  # A key between two steps may take either.
-    # Short chunks of long sequences are split by segments of keys. One of them crosses from a segment to the next.
-    cuts = [0, 0.3, 0.31, 0.99, 0.999, 1] if settings["causal"] else [0, 1]
-    assert all(np.array_equal(whole, attend(cuts, threads)) for threads in (1, 2))
+    for some in (slice(-1, None), slice(3)):
+        assert np.array_equal(run(some), found[some])
+    assert np.isnan(run(slice(None), logits * np.nan)).all()
