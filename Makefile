@@ -3,6 +3,7 @@ VENV ?= .venv
 PROMPT ?= Why is the sky blue? Answer briefly.
 # Most of the tests' time is compiling, which keeps one core busy.
 WORKERS ?= --numprocesses 2 --dist loadfile
+ARM := .test_cache/arm
 BIN := $(VENV)/bin
 INSTALL := $(BIN)/python -m pip install --quiet --constraint constraints.txt
 
@@ -12,7 +13,7 @@ export RAY_USAGE_STATS_ENABLED ?= 0
 unexport PROMPT
 export PIPELINES_PROMPT := $(value PROMPT)
 
-.PHONY: run test test-all lint bench
+.PHONY: run test test-all test-arm lint bench
 
 run: $(VENV)/.run
 	$(BIN)/pipelines generate --prompt "$$PIPELINES_PROMPT"
@@ -21,7 +22,14 @@ test: $(VENV)/.dev
 	$(BIN)/pytest $(WORKERS) $(ARGS)
 
 test-all: $(VENV)/.dev
-	$(BIN)/pytest -m "" $(ARGS)
+	$(BIN)/pytest -m "not emulated" $(ARGS)
+
+# Emulated, one compile takes ten minutes or more.
+test-arm: $(VENV)/.dev $(ARM)/bin/python
+	$(BIN)/pytest -m "" --numprocesses 2 -o faulthandler_timeout=7200 tests/arm $(ARGS)
+
+$(ARM)/bin/python: tests/arm/prepare.sh constraints.txt | $(VENV)/.dev
+	tests/arm/prepare.sh $(ARM) $(BIN)/python
 
 lint: $(VENV)/.dev
 	$(BIN)/ruff check .

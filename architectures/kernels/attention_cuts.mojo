@@ -10,6 +10,8 @@ from .sharing import Deal, NUMBER_WORK, READ_ROWS, Sharing
 
 comptime SEGMENT = 256
 """Keys whose sums are made apart from all others'."""
+comptime _MOST_SUMS = 256
+"""About as many queries' sums, of 2 KB each, may wait in memory for each thread."""
 comptime _FEWER_QUERIES = [24, 12, 4, 2, 1]
 
 
@@ -109,6 +111,8 @@ struct Cut(TrivialRegisterPassable):
         var time = max(largest, min(deal.held_by(0) * largest, work // deal.threads + work // jobs * 3 // 4))
         if by_segments:
             time += deal.held_by(0) * merge_work(most, dim)
+            if jobs * most > _MOST_SUMS * (sharing.threads + 8):
+                time = Int.MAX // 2
         # A finer cut needs the new keys stored beforehand, and segments merged afterwards.
         var hand_offs = 2 if by_segments else Int(jobs > kv_heads * len(groups))
         return Self(most, by_segments, deal, time + hand_offs * sharing.grain, work)

@@ -71,9 +71,10 @@ def _parallelize(attention: Attention, sequences: Int, stores: Bool, threads: Th
         for group in reversed(range(ceildiv(attention.query_count(sequence), JOB_QUERIES))):
             groups.append(attention.queries(sequence, group * JOB_QUERIES))
     var cut = Cut.quickest(groups, kv_heads, attention.heads.dim, threads.sharing)
-    var pieces = cut.pieces(groups) if cut.by_segments or cut.deal.jobs > len(groups) * kv_heads else groups^
+    var is_cut = cut.by_segments or cut.deal.jobs > len(groups) * kv_heads
+    var pieces = cut.pieces(groups) if is_cut else groups^
     # Where no job reads what another writes, as in decoding, one hand-off serves for both.
-    var stores_in_job = stores and not cut.by_segments and len(pieces) == sequences
+    var stores_in_job = stores and not is_cut and len(pieces) == sequences
     if stores and not stores_in_job:
         attention.heads.store_all(attention.pages, sequences, threads)
     if not cut.by_segments:
