@@ -10,6 +10,7 @@ from architectures.strategies.base import Input
 from architectures.strategies.paged.threads import JOIN_THREADS, THREAD_POOL
 
 KERNELS = Path(__file__).parent / "kernels"
+PORTABLE_KERNELS = Path(__file__).parent / "portable_kernels"
 
 
 def build_module(plan: GraphPlan) -> Graph:
@@ -20,6 +21,8 @@ def build_module(plan: GraphPlan) -> Graph:
     if plan.strategy.uses_kernels:
         kernels.load_paths([KERNELS])
         add_join_graph(module, kernels)
+    else:
+        kernels.load_paths([PORTABLE_KERNELS])
     for name in plan.graphs:
         inputs = plan.inputs(name)
         types = [input_type(each, device) for each in inputs.values()]
@@ -35,9 +38,8 @@ def build_module(plan: GraphPlan) -> Graph:
 
 def add_join_graph(module: Module, kernels: KernelLibrary) -> None:
     cpu = DeviceRef.CPU()
-    with Graph(
-        JOIN_THREADS, input_types=[input_type(THREAD_POOL, cpu)], module=module, kernel_library=kernels
-    ) as graph:
+    types = [input_type(THREAD_POOL, cpu)]
+    with Graph(JOIN_THREADS, input_types=types, module=module, kernel_library=kernels) as graph:
         count = TensorType(DType.int64, [1], cpu)
         graph.output(*ops.inplace_custom("pipelines_join_threads", cpu, graph.inputs, [count]))
 

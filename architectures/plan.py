@@ -50,7 +50,7 @@ class GraphPlan:
     @property
     def weight_bytes(self) -> int:
         """The memory that the weights take while it runs."""
-        return sum(map(self.strategy.weight_bytes, self.tensors.values()))
+        return sum(info.size for info in self.tensors.values())
 
     @property
     def has_tiled_heads(self) -> bool:

@@ -6,7 +6,7 @@ which the manager keeps and the group edits. `keys` are the sequence's prefix ke
 
 import sys
 from abc import ABC, abstractmethod
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
 import numpy as np
 
@@ -116,6 +116,8 @@ class PageGroup(Group):
         super().__init__(spec, size)
         self.spec = spec
         self._beside = beside
+        self.on_copy: Callable[[int, int], None] | None = None
+        """Told of a page and of its copy, for keys and values that lie elsewhere."""
         self.views = _views(self.storage, spec)
         """Of the storage, by a snapshot's names, and each as [page, layer, head, position, dimension or block]."""
 
@@ -203,3 +205,5 @@ class PageGroup(Group):
         self.storage[target] = self.storage[source]
         for array in self._beside:
             array[target * PAGE_SIZE :][:filled] = array[source * PAGE_SIZE :][:filled]
+        if self.on_copy:
+            self.on_copy(source, target)

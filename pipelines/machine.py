@@ -38,12 +38,17 @@ def pin_threads(name: str, count: int) -> None:
                 os.sched_setaffinity(thread, {core})
 
 
-def available_memory() -> int:
+def available_memory(gpu: int | None = None) -> int:
+    """With a GPU, what both it and the host have."""
     import psutil
 
-    available = psutil.virtual_memory().available
     own = psutil.Process().memory_info().rss
-    return int(min([available, *(limit - max(used, own) for limit, used in cgroups.memory_limits())]))
+    limits = [psutil.virtual_memory().available, *(limit - max(used, own) for limit, used in cgroups.memory_limits())]
+    if gpu is not None:
+        from max import driver
+
+        limits.append(driver.Accelerator(gpu).stats["free_memory"])
+    return int(min(limits))
 
 
 def check_weights_fit(model: str, size: int, available: int) -> None:

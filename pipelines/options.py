@@ -83,7 +83,7 @@ class LoadOptions(Options):
     )
     prefix_cache: bool = option(Switch(), "Reuse the pages of earlier prompts.", default=True)
     cache_strategy: Literal["continuous", "naive"] | None = option(
-        Choice(("continuous", "naive")), "Paged with our kernels (the default), or padded on stock ops.", in_bundle=True
+        Choice(("continuous", "naive")), "Paged with our kernels (the default), or padded, as on a GPU.", in_bundle=True
     )
     pad_to_multiple_of: int | None = option(Whole(1, 4096), "Padding for the naive strategy.")
     max_num_steps: int | None = option(Whole(1), "Decode steps between scheduling decisions. [default: 8]")

@@ -5,7 +5,7 @@ from collections.abc import Mapping
 from typing import Any, TypeAlias
 
 from max.dtype import DType
-from max.graph import DeviceRef, TensorType, TensorValue, ops
+from max.graph import BufferValue, DeviceRef, TensorType, TensorValue, ops
 
 from architectures.layers.body import Body
 from architectures.layers.layout import Place
@@ -128,7 +128,7 @@ class Net(ABC):
 
     @abstractmethod
     def outputs(self, results: list[Value]) -> list[Value]:
-        """Ends the graph. Keys and values follow the results, where they are not written in place."""
+        """Ends the graph."""
 
     @abstractmethod
     def _matmul(
@@ -179,3 +179,16 @@ class Net(ABC):
 
     def _floats(self, name: str) -> Value:
         return self._constant(name, DType.float32, self.tensors[name].shape)
+
+    def _packed(self, name: str) -> Value:
+        return self._constant(name, DType.uint8, self.tensors[name].stored_shape)
+
+    def _number(self, value: int) -> Value:
+        """As an operand rather than a parameter, a layer's number costs no compilation of its own."""
+        return ops.constant([value], DType.int32, self.device)
+
+    def _call(self, kernel: str, operands: list[Any], shape: list[Any], **parameters: float | str) -> Value:
+        """One of our ops with a single result. One that takes a buffer keeps its place among those that write it."""
+        call = ops.inplace_custom if any(isinstance(each, BufferValue) for each in operands) else ops.custom
+        result = TensorType(DType.float32, shape, self.device)
+        return call(f"pipelines_{kernel}", self.device, operands, [result], parameters)[0].tensor

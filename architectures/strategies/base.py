@@ -9,7 +9,6 @@ from typing import TYPE_CHECKING, Any, ClassVar, Literal, Protocol
 import numpy as np
 
 from architectures.layers.body import Body
-from architectures.weights.specs import TensorInfo
 from kvcache.manager import CachedSequence, KVCacheManager
 from kvcache.params import Capacity, KVCacheParams
 
@@ -27,6 +26,15 @@ class Input:
     shape: tuple[int | str, ...]
     """A name stands for a size that is given at run time."""
     mutable: bool = False
+
+
+@dataclass(frozen=True)
+class Padding:
+    """For a strategy that pads."""
+
+    multiple: int = 1
+    shape: tuple[int, int] | None = None
+    """If set, every batch is padded to this many sequences of this length."""
 
 
 class DeviceTensor(Protocol):
@@ -53,6 +61,8 @@ class Batcher(ABC):
     """Every sequence has room reserved for its chunk, and every id has been checked."""
 
     cache: KVCacheManager
+    fixed_shape: tuple[int, int] | None = None
+    """If set, all its batches give inputs of the same sizes."""
 
     @abstractmethod
     def decoder_inputs(
@@ -62,6 +72,10 @@ class Batcher(ABC):
     @abstractmethod
     def next_inputs(self, previous: ModelInputs, tokens: Sequence[int], row_offsets: np.ndarray) -> ModelInputs:
         """One more token for each sequence of the batch that has just run."""
+
+    def fed_back(self, inputs: ModelInputs, tokens: DeviceTensor, steps: int) -> dict[str, Any]:
+        """For a batch of single tokens, the arrays so many steps later, with tokens that are still on the device."""
+        raise NotImplementedError("this strategy runs on the host")
 
     @abstractmethod
     def encoder_inputs(
@@ -74,6 +88,10 @@ class Batcher(ABC):
         """Segments default to zeros, and positions count from zero."""
 
     @abstractmethod
+    def head_inputs(self, rows: int) -> dict[str, Any]:
+        """What the `head` graph takes beside so many hidden states."""
+
+    @abstractmethod
     def collect(
         self, inputs: ModelInputs, results: Sequence[DeviceTensor]
     ) -> tuple[np.ndarray, Sequence[DeviceTensor]]:
@@ -84,7 +102,7 @@ class Strategy(ABC):
     name: ClassVar[StrategyName]
     devices: ClassVar[tuple[str, ...]]
     uses_kernels: ClassVar[bool]
-    """Whether it runs on our kernels, which read quantized weights and share work between threads of their own."""
+    """Whether it runs on our CPU kernels, which read quantized weights and have threads of their own."""
     frees_windows: ClassVar[bool]
     keeps_prefixes: ClassVar[bool]
     refused_options: ClassVar[Mapping[str, str]]
@@ -98,19 +116,13 @@ class Strategy(ABC):
     def net_type(self) -> "type[Net]": ...
 
     @abstractmethod
-    def batcher(self, params: KVCacheParams, capacity: Capacity, *, prefix_cache: bool, pad_to: int) -> Batcher:
+    def batcher(
+        self, params: KVCacheParams, capacity: Capacity, *, prefix_cache: bool, padding: Padding, gpu: int | None
+    ) -> Batcher:
         """With a new cache of its own."""
 
     @abstractmethod
     def cache_bytes(self, params: KVCacheParams, capacity: Capacity) -> int: ...
-
-    @abstractmethod
-    def matrix(self, stored: np.ndarray, info: TensorInfo) -> np.ndarray:
-        """A packed matrix as the graphs read it."""
-
-    @abstractmethod
-    def weight_bytes(self, info: TensorInfo) -> int:
-        """The memory that a tensor takes in that form."""
 
 
 def token_inputs(graph: str, *shape: str) -> dict[str, Input]:

@@ -125,8 +125,6 @@ class Engine:
             return True
 
         run = self.model.extend_greedily(inputs, steps, take, deadline)
-        if run is None:
-            return False
         for row, job in enumerate(jobs):
             job.decoding.contexts[0].tokens += run.tokens[row]
             self._choose(job, run.head, row)

@@ -23,7 +23,7 @@ class TextEncoder:
     """Made by a model's `text_encoder`. Safe to call from several threads.
 
     A bucket holds the attention buffers for up to a batch size and a length. A call uses the smallest that fits,
-    and makes one if none does, until `freeze`.
+    and makes one if none does, until `freeze`. On a GPU, a bucket captures its graph and replays it.
     """
 
     def __init__(self, hosted: HostedModel, adapter: AnyAdapter | None, max_length: int, granularity: int) -> None:
@@ -93,9 +93,9 @@ class TextEncoder:
             raise PipelinesError(f"the encoder is frozen, and the shape {shape} fits none of {self.buckets}")
         capacity = Capacity(shape[0] * pages_for(shape[1]), slots=shape[0])
         size = self._model.kv_params.size_in_bytes(capacity)
-        if size > available_memory():
+        if size > available_memory(self._model.options.gpu):
             raise PipelinesError(f"a bucket of {shape} needs {human_size(size)}, more memory than is available")
-        self._buckets[shape] = self._model.make_batcher(capacity)
+        self._buckets[shape] = self._model.make_batcher(capacity, shape=shape)
         return self._buckets[shape]
 
 

@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING
 import numpy as np
 
 from architectures.config import UNBOUNDED
-from architectures.strategies.base import Batcher, ModelInputs
+from architectures.strategies.base import Batcher, ModelInputs, Padding
 from architectures.weights.specs import matrix_shapes
 from dataprocessing.tokenizer import Tokenizer
 from kvcache.params import Capacity
@@ -113,16 +113,26 @@ class PipelineModel:
 
     def execute(self, inputs: ModelInputs, batcher: Batcher, head_rows: Sequence[int] = ()) -> ModelOutputs:
         """A graph may end with the output head for these rows, which saves a second execution for each token."""
-        results = self.graphs.run(inputs.graph, inputs.arrays | {"head_rows": np.array(head_rows, np.int32)})
+        if batcher.fixed_shape:
+            results = self.graphs.replay(batcher, inputs.graph, inputs.arrays)
+        else:
+            results = self.graphs.run(inputs.graph, inputs.arrays | {"head_rows": np.array(head_rows, np.int32)})
         hidden, head = batcher.collect(inputs, results)
         if head_rows and head:
             return ModelOutputs(hidden, HeadOutputs(*(result.to_numpy() for result in head)))
         return ModelOutputs(hidden)
 
-    def make_batcher(self, capacity: Capacity, *, prefix_cache: bool = False) -> Batcher:
-        """With a cache of its own."""
-        pad_to = self.options.pad_to_multiple_of or 1
-        return self.strategy.batcher(self.kv_params, capacity, prefix_cache=prefix_cache, pad_to=pad_to)
+    @property
+    def captures_graphs(self) -> bool:
+        return self.options.gpu is not None
+
+    def make_batcher(
+        self, capacity: Capacity, *, prefix_cache: bool = False, shape: tuple[int, int] | None = None
+    ) -> Batcher:
+        """With a cache of its own. On a GPU, one whose batches all fit a `shape` replays a single captured graph."""
+        padding = Padding(self.options.pad_to_multiple_of or 1, shape if self.captures_graphs else None)
+        gpu = self.options.gpu
+        return self.strategy.batcher(self.kv_params, capacity, prefix_cache=prefix_cache, padding=padding, gpu=gpu)
 
     def length_limit(self, option: str, chosen: int | None, usual: int | None = None) -> int:
         """The chosen limit, or the config's; if that has none, the tokenizer's."""

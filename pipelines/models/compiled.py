@@ -3,6 +3,7 @@
 import functools
 from collections.abc import Callable, Mapping
 from typing import Any
+from weakref import WeakKeyDictionary
 
 import numpy as np
 from max import driver, engine
@@ -13,6 +14,7 @@ from architectures.weights.specs import HOST_PREFIX, matrix_numbers
 from pipelines.bundle.manifest import MEF
 from pipelines.bundle.resolve import Bundle
 from pipelines.machine import pin_threads, relaxed_timers
+from pipelines.models.captured import CapturedGraph
 from pipelines.models.forks import note_threads_started
 from pipelines.models.helpers import Helpers
 
@@ -46,10 +48,7 @@ class CompiledGraphs:
             assert weights[name].shape == info.stored_shape
             if name.startswith(HOST_PREFIX):
                 continue
-            if info.layout == "plain":
-                registry[name] = weights[name].view(np.float32)
-            else:
-                registry[name] = self._plan.strategy.matrix(weights[name], info)
+            registry[name] = weights[name].view(np.float32) if info.layout == "plain" else weights[name]
         if self._long_context:
             registry["rope"] = weights[LONG_ROPE].view(np.float32)
         self._models = self._session.init_all(self._compiled, weights_registry=registry)
@@ -59,6 +58,7 @@ class CompiledGraphs:
         if self._plan.strategy.uses_kernels:
             self._helpers = Helpers(self._models, self._threads)
             self._own_inputs["threads"] = self._helpers.memory
+        self._captures: WeakKeyDictionary[object, CapturedGraph] = WeakKeyDictionary()
         self.weights = weights
 
     def prepare(self, graph: str, inputs: Mapping[str, Any]) -> Callable[[], list[Buffer]]:
@@ -77,6 +77,13 @@ class CompiledGraphs:
             results = execute()
         self._has_run = True
         return results
+
+    def replay(self, owner: object, graph: str, inputs: Mapping[str, Any]) -> list[Buffer]:
+        """As `run`, on a GPU, for an owner whose inputs keep their sizes. Its next call overwrites the results."""
+        values = [inputs[name] for name in self._input_names[graph]]
+        if owner not in self._captures:
+            self._captures[owner] = CapturedGraph(self._models[graph], values, self._device)
+        return self._captures[owner].replay(values)
 
     def _buffer(self, value: np.ndarray | Buffer) -> Buffer:
         if isinstance(value, Buffer):

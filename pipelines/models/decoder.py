@@ -6,7 +6,7 @@ from collections.abc import Sequence
 import numpy as np
 
 from architectures.strategies.base import Batcher, Chunks, ModelInputs
-from architectures.strategies.paged.batcher import NO_ADAPTERS, RaggedBatcher
+from architectures.strategies.paged.batcher import RaggedBatcher
 from kvcache.manager import CachedSequence, KVCacheManager
 from kvcache.params import PAGE_SIZE, Capacity, pages_for
 from pipelines.bundle.resolve import Bundle
@@ -15,7 +15,7 @@ from pipelines.machine import human_size
 from pipelines.models.base import Allowance, ModelOutputs, PipelineModel
 from pipelines.models.capacity import most_pages, usual_capacity, usual_slots
 from pipelines.models.context import TextContext
-from pipelines.models.greedy import GreedyRun, Take, run_greedily
+from pipelines.models.greedy import GreedyRun, Take, run_greedily, run_greedily_on_device
 from pipelines.models.logprobs import HeadOutputs, TokenScore, token_scores
 from pipelines.options import LoadOptions
 
@@ -94,15 +94,17 @@ class DecoderModel(PipelineModel):
             return ModelOutputs(outputs.hidden, self.output_head(outputs.hidden[np.array(head_rows)]))
         return outputs
 
-    def extend_greedily(self, inputs: ModelInputs, steps: int, take: Take, deadline: float) -> GreedyRun | None:
-        """Several passes, as `run_greedily` has them; or none, if the strategy cannot advance its inputs in place."""
-        if not isinstance(self.batcher, RaggedBatcher):
-            return None
-        return run_greedily(self.graphs, self.batcher, inputs, steps, take, deadline)
+    def extend_greedily(self, inputs: ModelInputs, steps: int, take: Take, deadline: float) -> GreedyRun:
+        """Several passes, as `run_greedily` has them."""
+        if isinstance(self.batcher, RaggedBatcher):
+            return run_greedily(self.graphs, self.batcher, inputs, steps, take, deadline)
+        return run_greedily_on_device(self.graphs, self.batcher, inputs, steps, take, deadline)
 
     def output_head(self, hidden: np.ndarray) -> HeadOutputs:
-        arrays = [result.to_numpy() for result in self.graphs.run("head", {"hidden": hidden, "adapters": NO_ADAPTERS})]
-        return HeadOutputs(*arrays) if len(arrays) > 1 else HeadOutputs.from_logits(arrays[0])
+        results = self.graphs.run("head", {"hidden": hidden, **self.batcher.head_inputs(len(hidden))})
+        if self.strategy.uses_kernels:
+            return HeadOutputs(*(result.to_numpy() for result in results))
+        return HeadOutputs.from_logits(results[0].to_numpy())
 
     def record_scores(self, context: TextContext, head: HeadOutputs, row: int, count: int) -> None:
         """Keeps the scores of the last `count` tokens, which were chosen from these rows on."""

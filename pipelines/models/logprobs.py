@@ -27,7 +27,7 @@ class HeadOutputs:
 
     @classmethod
     def from_logits(cls, logits: np.ndarray) -> "HeadOutputs":
-        """For graphs that return nothing more."""
+        """For graphs that do not score them."""
         ids = np.sort(np.argpartition(-logits, TOP_SCORES - 1, axis=1)[:, :TOP_SCORES], axis=1)
         order = np.argsort(-np.take_along_axis(logits, ids, axis=1), axis=1, kind="stable")
         ids = np.take_along_axis(ids, order, axis=1)

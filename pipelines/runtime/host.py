@@ -54,7 +54,8 @@ class Host:
         """Under one budget: those that generate get equal parts of the memory that all the weights leave."""
         check_not_forked()
         bundles = [bundle for bundle, _ in wanted]
-        available, weights = available_memory(), sum(bundle.plan.weight_bytes for bundle in bundles)
+        available = min(available_memory(options.gpu) for _, options in wanted)
+        weights = sum(bundle.plan.weight_bytes for bundle in bundles)
         check_weights_fit(" and ".join(bundle.name for bundle in bundles), weights, available)
         parts = max(sum(bundle.task == "generate" for bundle in bundles), 1)
         promised = sum(hosted.model.cache_bytes for hosted in self.models) // parts

@@ -1,1 +1,1 @@
-"""The `naive` strategy: padded batches, float32 weights and a contiguous cache, on stock MAX ops."""
+"""The `naive` strategy: padded batches on portable ops, which run on a GPU as they do on the CPU."""

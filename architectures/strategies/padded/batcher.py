@@ -1,73 +1,62 @@
-"""A batch as a rectangle of tokens, padded on the right, with a mask."""
+"""A batch as a rectangle of tokens, padded on the right. The graphs take its rows one after another."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import replace
+from typing import Any
 
 import numpy as np
 
-from architectures.strategies.base import Batcher, Chunks, DeviceTensor, ModelInputs, ragged_tokens
-from architectures.strategies.padded.cache import ContiguousCache
+from architectures.strategies.base import Batcher, Chunks, DeviceTensor, ModelInputs, Padding, ragged_tokens
+from architectures.strategies.padded.cache import DevicePages, manager_of
 from kvcache.manager import CachedSequence
+from kvcache.params import Capacity, KVCacheParams, pages_for
 
-MASKED = np.float32(-1e30)
-
-
-@dataclass(frozen=True)
-class PaddedBatch:
-    tokens: np.ndarray
-    """[batch, steps], padded on the right with zeros."""
-    real: np.ndarray
-    """[batch, steps]: which of them are not padding."""
-    positions: np.ndarray
-    """[batch, steps]"""
-    key_positions: np.ndarray
-    """[batch, keys]: those of the past's columns, then of these tokens; -1 for padding."""
-    distances: np.ndarray
-    """[batch, steps, keys]: key position less query position."""
-    mask: np.ndarray
-    """[batch, steps, keys]: added to the attention scores."""
+_ROWS_AND_PARTS = 32
+"""With fewer rows than this, sums are made in parts, so that a GPU still has enough to do at once."""
 
 
-def batch_padded_tokens_and_mask(
-    chunks: Sequence[Sequence[int]], past: np.ndarray | None = None, *, pad_to_multiple_of: int = 1
-) -> PaddedBatch:
-    """With a `past`, the positions in a cache's columns, the chunks continue it under a causal mask."""
-    counts = np.array([len(chunk) for chunk in chunks])
-    steps = -(-counts.max() // pad_to_multiple_of) * pad_to_multiple_of
-    real = np.arange(steps) < counts[:, None]
-    tokens = np.zeros(real.shape, np.int32)
-    tokens[real] = ragged_tokens(chunks)[0]
-    starts = 0 if past is None else past.max(axis=1, keepdims=True) + 1
-    positions = np.where(real, starts + np.arange(steps), 0).astype(np.int32)
-    keys = np.where(real, positions, -1)
-    if past is not None:
-        keys = np.concatenate([past, keys], axis=1)
-    distances = keys[:, None, :] - positions[:, :, None]
-    seen = (keys[:, None, :] >= 0) & ((distances <= 0) | (past is None))
-    return PaddedBatch(tokens, real, positions, keys, distances, np.where(seen, np.float32(0), MASKED))
+def parts_for(rows: int) -> np.ndarray:
+    """Only its size matters."""
+    return np.zeros(max(_ROWS_AND_PARTS // rows, 1), np.int32)
 
 
 class PaddedBatcher(Batcher):
-    cache: ContiguousCache
-
-    def __init__(self, cache: ContiguousCache, pad_to_multiple_of: int) -> None:
-        self.cache = cache
-        self._multiple = pad_to_multiple_of
+    def __init__(self, params: KVCacheParams, capacity: Capacity, padding: Padding, gpu: int | None) -> None:
+        self._pages = DevicePages(params, capacity, gpu)
+        self.cache = manager_of(self._pages, params, capacity)
+        self._multiple = padding.multiple
+        self.fixed_shape = padding.shape
 
     def decoder_inputs(
         self, sequences: Sequence[CachedSequence], chunks: Chunks, sources: Sequence[CachedSequence] = ()
     ) -> ModelInputs:
-        past, past_positions = self.cache.fetch(sequences)
-        arrays = dict(vars(self._pad(chunks, past_positions)))
-        arrays |= {f"past.{number}": tensor for number, tensor in enumerate(past)}
+        real = self._real(chunks)
+        tokens, offsets = ragged_tokens(chunks)
+        starts = [sequence.length for sequence in sequences]
+        places = np.concatenate([start + np.arange(len(chunk)) for start, chunk in zip(starts, chunks, strict=True)])
+        arrays = {
+            "real": real.ravel(),
+            "tokens": _spread(tokens, real),
+            "positions": _spread(places, real),
+            "places": _spread(places, real, -1),
+            "ends": _spread(places + 1, real),
+            "parts": parts_for(real.size),
+            **self._pages.pools,
+            **self._keys("", sequences, len(real), int(places.max()) + 1),
+        }
         if sources:
-            tensors, positions = self.cache.fetch(sources)
-            arrays |= {f"source.{number}": tensor for number, tensor in enumerate(tensors)}
-            arrays["source_mask"] = np.where(positions < 0, MASKED, np.float32(0))[:, None]
-        return ModelInputs("decode", sequences, chunks, sources, ragged_tokens(chunks)[1], arrays)
+            lengths = [source.length for source in sources]
+            arrays["source_ends"] = _spread(np.repeat(lengths, np.diff(offsets)), real)
+            arrays |= self._keys("source_", sources, len(real), max(lengths))
+        return ModelInputs("decode", sequences, chunks, sources, offsets, arrays)
 
     def next_inputs(self, previous: ModelInputs, tokens: Sequence[int], row_offsets: np.ndarray) -> ModelInputs:
         return self.decoder_inputs(previous.sequences, [[token] for token in tokens], previous.sources)
+
+    def fed_back(self, inputs: ModelInputs, tokens: DeviceTensor, steps: int) -> dict[str, Any]:
+        arrays = inputs.arrays | {name: inputs.arrays[name] + steps for name in ("positions", "places", "ends")}
+        keys = self._keys("", inputs.sequences, len(inputs.sequences), int(arrays["ends"].max()))
+        return arrays | keys | {"tokens": tokens}
 
     def encoder_inputs(
         self,
@@ -76,22 +65,42 @@ class PaddedBatcher(Batcher):
         segments: Chunks | None = None,
         positions: Chunks | None = None,
     ) -> ModelInputs:
-        batch = self._pad(chunks, None)
-        arrays = vars(batch) | {"segments": np.zeros_like(batch.tokens)}
+        inputs = self.decoder_inputs(sequences, chunks)
+        arrays, counts = inputs.arrays, np.diff(inputs.row_offsets)
+        arrays["ends"] = _spread(np.repeat(counts, counts), arrays["real"])
+        arrays["segments"] = np.zeros_like(arrays["tokens"])
         for name, values in (("segments", segments), ("positions", positions)):
             if values:
-                arrays[name][batch.real] = ragged_tokens(values)[0]
-        return ModelInputs("encode", sequences, chunks, (), ragged_tokens(chunks)[1], arrays)
+                arrays[name] = _spread(ragged_tokens(values)[0], arrays["real"])
+        return replace(inputs, graph="encode")
+
+    def head_inputs(self, rows: int) -> dict[str, Any]:
+        return {"parts": parts_for(rows)}
 
     def collect(
         self, inputs: ModelInputs, results: Sequence[DeviceTensor]
     ) -> tuple[np.ndarray, Sequence[DeviceTensor]]:
-        hidden, *keys_and_values = results
-        if keys_and_values:
-            self.cache.keep(inputs.sequences, keys_and_values, inputs.arrays["key_positions"])
-        return hidden.to_numpy()[inputs.arrays["real"]], ()
+        return results[0].to_numpy()[inputs.arrays["real"]], ()
 
-    def _pad(self, chunks: Chunks, past: np.ndarray | None) -> PaddedBatch:
-        # Padding a step of single tokens would only multiply its work.
-        multiple = self._multiple if any(len(chunk) > 1 for chunk in chunks) else 1
-        return batch_padded_tokens_and_mask(chunks, past, pad_to_multiple_of=multiple)
+    def _real(self, chunks: Chunks) -> np.ndarray:
+        """[batch, steps]: which tokens are not padding."""
+        longest = max(map(len, chunks))
+        multiple = self._multiple if longest > 1 else 1  # Padding a step of single tokens would only multiply its work.
+        batch, steps = self.fixed_shape or (len(chunks), -(-longest // multiple) * multiple)
+        counts = [len(chunk) for chunk in chunks] + [0] * (batch - len(chunks))
+        return np.arange(steps) < np.array(counts)[:, None]
+
+    def _keys(self, prefix: str, sequences: Sequence[CachedSequence], batch: int, count: int) -> dict[str, np.ndarray]:
+        """The places of the longest sequence's keys, and each one's pages."""
+        count = self.fixed_shape[1] if self.fixed_shape else count
+        table = np.zeros((batch, pages_for(count)), np.int32)
+        for row, sequence in zip(table, sequences, strict=False):
+            pages = sequence.tables[0][: len(row)]
+            row[: len(pages)] = pages
+        return {f"{prefix}keys": np.arange(count, dtype=np.int32), f"{prefix}table": table}
+
+
+def _spread(values: np.ndarray, real: np.ndarray, padding: int = 0) -> np.ndarray:
+    rows = np.full(real.size, padding, np.int32)
+    rows[real.ravel()] = values
+    return rows

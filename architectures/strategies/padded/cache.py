@@ -1,90 +1,53 @@
-"""Keys and values in contiguous, padded tensors: one for each group of layers and each batch.
+"""Keys and values in pages on the device. They never come to the host, which only keeps the tables.
 
-The graph takes the tensors and returns longer ones, which stay on the device and are fed back for as long as
-the batch keeps its members. When they change, their rows are laid out anew on the host. Pages only count
-what each sequence holds against the cache's size.
+All groups of layers follow the primary group's table.
 """
 
-from collections.abc import Sequence
-from dataclasses import dataclass
-from typing import Any
-from weakref import WeakKeyDictionary
+import functools
+import math
 
 import numpy as np
+from max import driver
+from max.driver import Buffer
+from max.dtype import DType
 
-from architectures.strategies.base import DeviceTensor
-from kvcache.manager import CachedSequence, KVCacheManager
-from kvcache.params import NO_LAYERS, Capacity, KVCacheParams, PageSpec, SlotSpec
-
-_SPARE_COLUMNS = 64
-"""Padding that a tensor may gather before it is laid out anew."""
+from kvcache.manager import KVCacheManager
+from kvcache.memory import lazy_zeros
+from kvcache.params import NO_LAYERS, PAGE_SIZE, Capacity, KVCacheParams, PageSpec, SlotSpec
 
 
-def tensor_shape(group: PageSpec | SlotSpec, batch: int | str, columns: int | str) -> tuple[Any, ...]:
-    """Each layer's keys, then its values."""
+def page_shape(group: PageSpec | SlotSpec) -> tuple[int, ...]:
+    """As `portable_kernels/attention.mojo` reads it."""
     assert isinstance(group, PageSpec), "the padded strategy has no recurrent state"
-    return 2 * len(group.layers), batch, group.kv_heads, columns, group.head_dim
+    return len(group.layers), group.kv_heads, 2, PAGE_SIZE * group.head_dim
 
 
-@dataclass(frozen=True)
-class _Row:
-    """Where a sequence lies. No tensor is ever written to, so sequences that part can go on sharing one."""
-
-    tensors: Sequence[DeviceTensor]
-    index: int
-    columns: np.ndarray
-    """The column of each position."""
+def size_in_bytes(params: KVCacheParams, capacity: Capacity) -> int:
+    on_host = KVCacheParams(params.hidden_size, NO_LAYERS).size_in_bytes(capacity)
+    return on_host + sum(4 * capacity.pages * math.prod(page_shape(group)) for group in params.groups)
 
 
-class ContiguousCache(KVCacheManager):
-    def __init__(self, params: KVCacheParams, capacity: Capacity) -> None:
-        super().__init__(KVCacheParams(params.hidden_size, NO_LAYERS), capacity, prefix_cache=False)
-        self._specs = params.groups
-        self._rows: WeakKeyDictionary[CachedSequence, _Row] = WeakKeyDictionary()
+class DevicePages:
+    def __init__(self, params: KVCacheParams, capacity: Capacity, gpu: int | None) -> None:
+        self._shapes = [(capacity.pages, *page_shape(group)) for group in params.groups]
+        self._gpu = gpu
 
-    def fetch(self, sequences: Sequence[CachedSequence]) -> tuple[Sequence[DeviceTensor | np.ndarray], np.ndarray]:
-        """The batch's tensors, and for each sequence the position in each column, or -1."""
-        rows = [self._rows.get(sequence) if sequence.length else None for sequence in sequences]
-        width = max(1, *(sequence.length for sequence in sequences))
-        if tensors := _reusable(rows, width):
-            positions = np.full((len(rows), tensors[0].shape[3]), -1, np.int32)
-            for line, sequence in zip(positions, sequences, strict=True):
-                line[self._rows[sequence].columns[: sequence.length]] = np.arange(sequence.length)
-            return tensors, positions
+    @functools.cached_property
+    def pools(self) -> dict[str, Buffer]:
+        """By the names of the graphs' inputs. They are made when first needed, after any cache that this replaces."""
+        return {f"pool.{number}": self._zeros(shape) for number, shape in enumerate(self._shapes) if math.prod(shape)}
 
-        fresh = [np.zeros(tensor_shape(spec, len(rows), width), np.float32) for spec in self._specs]
-        positions = np.full((len(rows), width), -1, np.int32)
-        batches = {id(row.tensors): row.tensors for row in rows if row}
-        on_host = {key: [tensor.to_numpy() for tensor in batch] for key, batch in batches.items()}
-        for i, (row, sequence) in enumerate(zip(rows, sequences, strict=True)):
-            if row is None:
-                continue
-            length = sequence.length
-            positions[i, :length] = np.arange(length)
-            for target, source in zip(fresh, on_host[id(row.tensors)], strict=True):
-                target[:, i, :, :length] = source[:, row.index][:, :, row.columns[:length]]
-        return fresh, positions
+    def copy(self, source: int, target: int) -> None:
+        for pool in self.pools.values():
+            pool[target, :, :, :, :].inplace_copy_from(pool[source, :, :, :, :])
 
-    def keep(self, sequences: Sequence[CachedSequence], tensors: Sequence[DeviceTensor], positions: np.ndarray) -> None:
-        """Takes over what the graph returned; `positions` describes its columns as `fetch` does."""
-        for index, sequence in enumerate(sequences):
-            self._rows[sequence] = _Row(tensors, index, np.flatnonzero(positions[index] >= 0))
-
-    def fork(self, sequence: CachedSequence) -> CachedSequence:
-        child = super().fork(sequence)
-        if sequence in self._rows:
-            self._rows[child] = self._rows[sequence]
-        return child
-
-    def release(self, sequence: CachedSequence) -> None:
-        super().release(sequence)
-        self._rows.pop(sequence, None)
+    def _zeros(self, shape: tuple[int, ...]) -> Buffer:
+        if self._gpu is None:
+            return Buffer.from_dlpack(lazy_zeros(shape, np.float32))
+        return Buffer.zeros(shape, DType.float32, driver.Accelerator(self._gpu))
 
 
-def _reusable(rows: Sequence[_Row | None], width: int) -> Sequence[DeviceTensor]:
-    """The tensors that hold just these rows, in this order and without much padding; else none."""
-    tensors = rows[0].tensors if rows[0] else ()
-    if not all(row and row.tensors is tensors and row.index == i for i, row in enumerate(rows)):
-        return ()
-    _, batch, _, columns, _ = tensors[0].shape
-    return tensors if batch == len(rows) and columns <= width + _SPARE_COLUMNS else ()
+def manager_of(pages: DevicePages, params: KVCacheParams, capacity: Capacity) -> KVCacheManager:
+    manager = KVCacheManager(KVCacheParams(params.hidden_size, NO_LAYERS), capacity, prefix_cache=False)
+    manager.primary.on_copy = pages.copy
+    return manager

@@ -3,6 +3,7 @@
 import itertools
 from collections.abc import Sequence
 from dataclasses import replace
+from typing import Any
 
 import numpy as np
 from max.driver import Buffer
@@ -78,6 +79,9 @@ class RaggedBatcher(Batcher):
         if positions:
             arrays["positions"] = ragged_tokens(positions)[0]
         return replace(inputs, graph="encode")
+
+    def head_inputs(self, rows: int) -> dict[str, Any]:
+        return {"adapters": NO_ADAPTERS}
 
     def collect(
         self, inputs: ModelInputs, results: Sequence[DeviceTensor]

@@ -1,7 +1,6 @@
 """The layers on our Mojo kernels, which know weight types, norms and activations by name."""
 
 from functools import cached_property
-from typing import Any
 
 from max.dtype import DType
 from max.graph import TensorType, ops
@@ -56,8 +55,7 @@ class PagedNet(Net):
             "biased": f"{name}.filters.bias" in self.tensors,
             "eps": self._eps,
         }
-        result = TensorType(DType.float32, [rows.shape[0], layer.outputs], self.device)
-        return ops.inplace_custom("pipelines_recurrent", self.device, operands, [result], parameters)[0].tensor
+        return self._call("recurrent", operands, [rows.shape[0], layer.outputs], **parameters)
 
     def experts(
         self,
@@ -192,8 +190,7 @@ class PagedNet(Net):
             "has_sinks": layer.sinks is not None,
             "gated": layer.gated,
         }
-        result = TensorType(DType.float32, [rows.shape[0], layer.heads * layer.head_dim], self.device)
-        return ops.inplace_custom("pipelines_attention", self.device, operands, [result], parameters)[0].tensor
+        return self._call("attention", operands, [rows.shape[0], layer.heads * layer.head_dim], **parameters)
 
     def _store_source(self, keys_and_values: Value, layer: Attention, place: Place) -> None:
         pool = self.inputs[f"pool.{place.group}"]
@@ -204,17 +201,6 @@ class PagedNet(Net):
     def _cosines_and_sines(self, rope: str) -> Value:
         shape = [self.positions.shape[0], 2 * self.tensors[rope].shape[1]]
         return self._call("rotation", [self.positions, self._floats(rope)], shape)
-
-    def _call(self, kernel: str, operands: list[Value], shape: list[Any], **parameters: float | str) -> Value:
-        result = TensorType(DType.float32, shape, self.device)
-        return ops.custom(f"pipelines_{kernel}", self.device, operands, [result], parameters)[0].tensor
-
-    def _packed(self, name: str) -> Value:
-        return self._constant(name, DType.uint8, self.tensors[name].stored_shape)
-
-    def _number(self, value: int) -> Value:
-        """As an operand rather than a parameter, a layer's number costs no compilation of its own."""
-        return ops.constant([value], DType.int32, self.device)
 
     def _optional(self, name: str | None) -> Value:
         return self._floats(name) if name else self._unused

@@ -2,13 +2,10 @@
 
 from typing import TYPE_CHECKING, ClassVar
 
-import numpy as np
-
 from architectures.layers.body import Body
-from architectures.strategies.base import Batcher, Input, Strategy, token_inputs
+from architectures.strategies.base import Batcher, Input, Padding, Strategy, token_inputs
 from architectures.strategies.paged.batcher import RaggedBatcher
 from architectures.strategies.paged.threads import THREAD_POOL
-from architectures.weights.specs import TensorInfo
 from kvcache.manager import KVCacheManager
 from kvcache.params import Capacity, KVCacheParams, SlotSpec
 
@@ -62,14 +59,10 @@ class PagedStrategy(Strategy):
 
         return PagedNet
 
-    def batcher(self, params: KVCacheParams, capacity: Capacity, *, prefix_cache: bool, pad_to: int) -> Batcher:
+    def batcher(
+        self, params: KVCacheParams, capacity: Capacity, *, prefix_cache: bool, padding: Padding, gpu: int | None
+    ) -> Batcher:
         return RaggedBatcher(KVCacheManager(params, capacity, prefix_cache=prefix_cache))
 
     def cache_bytes(self, params: KVCacheParams, capacity: Capacity) -> int:
         return params.size_in_bytes(capacity)
-
-    def matrix(self, stored: np.ndarray, info: TensorInfo) -> np.ndarray:
-        return stored
-
-    def weight_bytes(self, info: TensorInfo) -> int:
-        return info.size

@@ -179,7 +179,7 @@ def test_scoring_over_several_windows(stride):
 
 def test_a_reset_does_not_count_the_models_own_memory_against_it(model, monkeypatch):
     before = echoed(model, IDS)
-    monkeypatch.setattr("pipelines.runtime.host.available_memory", lambda: 1000)
+    monkeypatch.setattr("pipelines.runtime.host.available_memory", lambda gpu: 1000)
     model.reset_cache()
     assert echoed(model, IDS) == before
 
@@ -187,6 +187,6 @@ def test_a_reset_does_not_count_the_models_own_memory_against_it(model, monkeypa
 def test_too_little_memory_is_reported_before_it_is_taken(tiny_llama, monkeypatch):
     with pytest.raises(pipelines.PipelinesError, match="set --kv-cache-tokens to at most"):
         pipelines.load(tiny_llama, kv_cache_tokens=10**11)
-    monkeypatch.setattr("pipelines.runtime.host.available_memory", lambda: 1000)
+    monkeypatch.setattr("pipelines.runtime.host.available_memory", lambda gpu: 1000)
     with pytest.raises(pipelines.PipelinesError, match=r"weights .* need .* of memory"):
         pipelines.load(tiny_llama)

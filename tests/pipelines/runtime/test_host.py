@@ -128,10 +128,10 @@ def test_models_loaded_together_stay_within_one_budget(smol, gpt2, minilm, monke
     options = LoadOptions(draft="none")
     wanted = [(find(name, options), options) for name in (SMOL, MINILM, GPT2)]
     weights = sum(bundle.weight_bytes for bundle, _ in wanted)
-    monkeypatch.setattr("pipelines.runtime.host.available_memory", lambda: weights + 80 * 2**20)
+    monkeypatch.setattr("pipelines.runtime.host.available_memory", lambda gpu: weights + 80 * 2**20)
     caches = [hosted.model.cache_bytes for hosted in Host().load_together(wanted)]
     assert min(caches[0], caches[2]) > 25 * 2**20
     assert sum(caches) <= 80 * 2**20
-    monkeypatch.setattr("pipelines.runtime.host.available_memory", lambda: weights - 2**20)
+    monkeypatch.setattr("pipelines.runtime.host.available_memory", lambda gpu: weights - 2**20)
     with pytest.raises(pipelines.PipelinesError, match=f"the weights of {SMOL} and {MINILM} and {GPT2} need"):
         Host().load_together(wanted)
