@@ -5,12 +5,12 @@ import time
 from collections.abc import Callable, Sequence
 from pydoc_data.topics import topics
 
-from pipelines.machine import usable_cores
+from pipelines.cores import usual_threads
 
 Measure = Callable[[], float]
 """Does the work once, and gives its figure."""
 
-THREADS = usable_cores()
+THREADS = usual_threads()
 PREFILL, DECODE, DEPTH, CLIENTS = 512, 128, 2048, 16
 LONG_DEPTH = 8000
 LENGTHS = {"135M": (PREFILL, DECODE), "360M": (PREFILL, DECODE), "1.7B": (192, 32), "Granite": (256, 64)}

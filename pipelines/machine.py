@@ -1,41 +1,20 @@
-"""What this machine offers: cores, memory, instructions and timers."""
+"""What this machine offers: memory, instructions and timers."""
 
 import contextlib
 import ctypes
 import functools
-import math
-import os
 import platform
 import re
-import subprocess
 import sys
 from collections.abc import Iterator
-from pathlib import Path
 
 from pipelines import cgroups
+from pipelines.cores import sysctl
 from pipelines.errors import PipelinesError
 
 # x86 lists much beside its instruction sets; these are the ones that a compiler may use unasked.
 _X86_INSTRUCTIONS = re.compile(r"s?sse|pni|avx|amx|apx|fma|f16c|bmi|abm|adx|popcnt|movbe|gfni|v?pclmul|xop|tbm")
 _SET_TIMER_SLACK, _GET_TIMER_SLACK = 29, 30  # Linux's numbers for prctl
-
-
-def usable_cores() -> int:
-    cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
-    return min([cores, *map(math.ceil, cgroups.cpu_limits())])
-
-
-def pin_threads(name: str, count: int) -> None:
-    """Gives each thread whose name starts so a core of its own, if there are exactly `count` of them and of cores."""
-    if sys.platform != "linux":
-        return
-    cores = sorted(os.sched_getaffinity(0))
-    with contextlib.suppress(OSError):  # Other threads may end meanwhile, and a sandbox may forbid this.
-        names = Path("/proc/self/task").glob("*/comm")
-        threads = sorted(int(path.parent.name) for path in names if path.read_bytes().startswith(name.encode()))
-        if len(threads) == len(cores) == count:
-            for thread, core in zip(threads, cores, strict=True):
-                os.sched_setaffinity(thread, {core})
 
 
 def available_memory(gpu: int | None = None) -> int:
@@ -63,16 +42,22 @@ def check_weights_fit(model: str, size: int, available: int) -> None:
 def processor() -> tuple[str, frozenset[str]]:
     """The platform, and the instruction sets that code compiled here may use."""
     name = f"{platform.machine()}-{platform.system()}".lower()
+    if flags := processor_fact("flags"):
+        return name, frozenset(flag for flag in flags.split() if _X86_INSTRUCTIONS.match(flag))
+    if features := processor_fact("Features"):
+        return name, frozenset(features.split())
+    # With no list to go by, only the same model of processor fits.
+    return name, frozenset([sysctl("machdep.cpu.brand_string")])
+
+
+def processor_fact(*keys: str) -> str:
+    """The first that Linux lists under any of these keys; empty if it has none, or on another system."""
     with contextlib.suppress(OSError), open("/proc/cpuinfo") as lines:
         for line in lines:
             key, _, value = line.partition(":")
-            if key.strip() == "flags":
-                return name, frozenset(flag for flag in value.split() if _X86_INSTRUCTIONS.match(flag))
-            if key.strip() == "Features":
-                return name, frozenset(value.split())
-    # With no list to go by, only the same model of processor fits.
-    brand = subprocess.run(["sysctl", "-n", "machdep.cpu.brand_string"], capture_output=True, text=True, check=True)
-    return name, frozenset([brand.stdout.strip()])
+            if key.strip() in keys:
+                return value.strip()
+    return ""
 
 
 @contextlib.contextmanager

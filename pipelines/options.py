@@ -97,7 +97,7 @@ class LoadOptions(Options):
         in_bundle=True,
     )
     devices: str = option(Text("DEVICE"), "cpu, gpu or gpu:N.", default="cpu", in_bundle=True)
-    threads: int | None = option(Whole(1), "[default: the cores that the process may use]")
+    threads: int | None = option(Whole(1), "[default: the physical cores that the process may use]")
 
     def __post_init__(self) -> None:
         super().__post_init__()

@@ -9,8 +9,9 @@ from pipelines.bundle.draft_copies import QuantizedCopy
 from pipelines.bundle.folder import Folder
 from pipelines.bundle.manifest import DRAFT, TOKENIZER
 from pipelines.bundle.resolve import Bundle, is_bundle, resolve
+from pipelines.cores import most_threads
 from pipelines.errors import OptionError, PipelinesError
-from pipelines.machine import human_size, usable_cores
+from pipelines.machine import human_size
 from pipelines.options import DRAFT_TYPES, LoadOptions
 
 _SMALLEST_MODEL = 500 * 10**6
@@ -62,7 +63,7 @@ def _cannot_draft(bundle: Bundle) -> str | None:
 def _default(bundle: Bundle, options: LoadOptions, spare_memory: int) -> Bundle | None:
     size = bundle.weight_bytes
     may_build = bundle.source is not None and options.serialized_model_path is None
-    if not may_build or size < _SMALLEST_MODEL or bundle.pools or usable_cores() < 2:
+    if not may_build or size < _SMALLEST_MODEL or bundle.pools or most_threads() < 2:
         return None
     copy = QuantizedCopy(bundle, "q4_0")
     if copy.size > _LARGEST_SHARE * size or copy.size + _AMPLE_MEMORY > spare_memory:

@@ -7,7 +7,7 @@ from typing import Any
 
 import click
 
-from pipelines.cli import cache, chat, classify, embed, export, generate, listing, pull, score, serve
+from pipelines.cli import cache, chat, classify, doctor, embed, export, generate, listing, pull, score, serve
 from pipelines.cli.terminal import explain, printable
 from pipelines.errors import PipelinesError, user_errors
 from pipelines.serve.settings import REQUEST_LOGGER
@@ -64,5 +64,5 @@ def main() -> None:
     """
 
 
-for _module in (generate, chat, score, embed, classify, serve, pull, export, listing, cache):
+for _module in (generate, chat, score, embed, classify, serve, pull, export, listing, cache, doctor):
     main.add_command(_module.command)

@@ -13,7 +13,8 @@ from architectures.weights.positions import LONG_ROPE
 from architectures.weights.specs import HOST_PREFIX, matrix_numbers
 from pipelines.bundle.manifest import MEF
 from pipelines.bundle.resolve import Bundle
-from pipelines.machine import pin_threads, relaxed_timers
+from pipelines.cores import pin_threads
+from pipelines.machine import relaxed_timers
 from pipelines.models.captured import CapturedGraph
 from pipelines.models.forks import note_threads_started
 from pipelines.models.helpers import Helpers

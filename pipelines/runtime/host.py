@@ -11,8 +11,9 @@ from pathlib import Path
 from pipelines.bundle.drafts import find_draft
 from pipelines.bundle.export import check_target, export_bundle
 from pipelines.bundle.resolve import Bundle, resolve
+from pipelines.cores import most_threads, usual_threads
 from pipelines.errors import user_errors
-from pipelines.machine import available_memory, check_weights_fit, usable_cores
+from pipelines.machine import available_memory, check_weights_fit
 from pipelines.models.base import Allowance
 from pipelines.models.forks import check_not_forked
 from pipelines.options import LoadOptions
@@ -107,10 +108,10 @@ class Host:
 
 
 def _threads(options: LoadOptions) -> int:
-    cores = usable_cores()
+    cores = most_threads()
     if options.threads and options.threads > cores:
         _log.warning("Using %d threads, not %d: this process may use no more cores.", cores, options.threads)
-    return min(options.threads or cores, cores)
+    return min(options.threads or usual_threads(), cores)
 
 
 HOST = Host()

@@ -11,8 +11,8 @@ from pathlib import Path
 from typing import Any
 
 from pipelines.checks import check_number
+from pipelines.cores import usual_threads
 from pipelines.errors import OptionError, PipelinesError
-from pipelines.machine import usable_cores
 from pipelines.options import LoadOptions
 from pipelines.serve.settings import API_KEY_VARIABLE, ServerSettings
 
@@ -96,7 +96,7 @@ def run_replicas(
         if address:
             ray.init(address=address, **quiet)
         else:
-            threads = options.threads or max(usable_cores() // replicas, 1)
+            threads = options.threads or max(usual_threads() // replicas, 1)
             options = replace(options, threads=threads)
             local = {"num_cpus": replicas * threads, "_node_ip_address": "127.0.0.1"}
             ray.init(address="local", include_dashboard=False, object_store_memory=256 * 2**20, **local, **quiet)

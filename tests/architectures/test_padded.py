@@ -1,15 +1,16 @@
-"""The naive strategy, on stock ops, against our kernels."""
+"""The naive strategy, which is the GPU's, against the CPU kernels and transformers."""
 
+import gc
 import json
 
 import numpy as np
 import pytest
+import torch
 from max import driver
 
 import pipelines
-from architectures.strategies.padded.batcher import batch_padded_tokens_and_mask
-from tests.support import FLAN, GPT2, MINILM, SMOL
-from tests.support.checkpoints import random_ids, tiny
+from tests.support import FLAN, GPT2, MINILM, SMOL, reference
+from tests.support.checkpoints import copy_of, edit_json, random_ids, tiny
 from tests.support.reference import assert_close
 
 slow = pytest.mark.slow
@@ -27,7 +28,7 @@ def assert_strategies_agree(name, prompts=PROMPTS, **options):
 
 
 @pytest.mark.extra_compile
-@pytest.mark.parametrize("options", [{"echo": True}, {"num_beams": 3}])
+@pytest.mark.parametrize("options", [{"echo": True}, {"num_beams": 3}, {"temperature": 1, "seed": 0}])
 def test_llama(tiny_llama, options):
     assert_strategies_agree(tiny_llama, **options)
 
@@ -90,7 +91,79 @@ def test_compiling_for_a_gpu_that_is_not_here(tmp_path):
     assert b"sm_90a" in (tmp_path / "bundle" / "model.mef").read_bytes()
 
 
-def test_padding_is_masked():
-    batch = batch_padded_tokens_and_mask([[5, 6, 7], [8]], pad_to_multiple_of=4)
-    assert batch.tokens.tolist() == [[5, 6, 7, 0], [8, 0, 0, 0]]
-    assert (batch.mask[:, 0] == 0).tolist() == [[True, True, True, False], [True, False, False, False]]
+@pytest.fixture
+def naive(tiny_llama):
+    return pipelines.load(tiny_llama, cache_strategy="naive")
+
+
+@pytest.mark.parametrize(
+    "dtype", [pytest.param("bfloat16", marks=pytest.mark.extra_compile), pytest.param("float16", marks=slow)]
+)
+def test_16_bit_weights_stay_at_their_size(tmp_path, dtype):
+    folder = tiny(tmp_path, "llama", hidden_size=72, intermediate_size=50, num_attention_heads=6)
+    reference.model(folder).to(getattr(torch, dtype)).save_pretrained(folder)
+    reference.model.cache_clear()
+    loaded = pipelines.load(folder, cache_strategy="naive")
+    reference.assert_decoder_matches(loaded, folder, PROMPTS[1])
+    assert loaded._model.graphs._registry["0.up"].nbytes == 2 * 128 * 96  # Padded to whole panels and blocks
+
+
+@pytest.mark.extra_compile
+def test_greedy_tokens_go_back_without_the_host(naive, tiny_llama, monkeypatch):
+    graphs, passes = naive._model.graphs, []
+    run = graphs.run
+    monkeypatch.setattr(graphs, "run", lambda graph, inputs: passes.append(inputs) or run(graph, inputs))
+    expected = [reference.generate(tiny_llama, prompt, max_new_tokens=40) for prompt in PROMPTS[:3]]
+    assert [each.token_ids for each in naive.generate(PROMPTS[:3], max_new_tokens=40)] == expected
+    decodes = [inputs for inputs in passes if "tokens" in inputs]
+    assert sum(isinstance(inputs["tokens"], driver.Buffer) for inputs in decodes) > len(decodes) / 2
+    assert len({id(inputs["pool.0"]) for inputs in decodes}) == 1
+
+
+@pytest.mark.extra_compile
+def test_passes_after_a_sequences_end_leave_no_trace(tiny_llama, tmp_path):
+    end = reference.generate(tiny_llama, PROMPTS[1], max_new_tokens=12)[-1]
+    folder = copy_of(tiny_llama, tmp_path / "model")
+    edit_json(folder / "generation_config.json", eos_token_id=end)
+    found = pipelines.load(folder, cache_strategy="naive").generate(PROMPTS[:3], max_new_tokens=40)
+    expected = [reference.generate(folder, prompt, max_new_tokens=40) for prompt in PROMPTS[:3]]
+    assert [each.token_ids for each in found] == expected
+    assert len(expected[1]) <= 12 < max(map(len, expected))
+
+
+class Recorder:
+    """Stands in for a GPU's capture: a replay reads the buffers of the capture, and overwrites its results."""
+
+    def __init__(self, graph):
+        self.execute, self.captured, self.replays = graph.execute, {}, 0
+
+    def capture(self, key, *inputs):
+        results = [driver.Buffer.zeros(each.shape, each.dtype) for each in self.execute(*inputs)]
+        self.captured[key] = inputs, results
+        return results
+
+    def replay(self, key, *_):
+        inputs, results = self.captured[key]
+        for target, result in zip(results, self.execute(*inputs), strict=True):
+            target.inplace_copy_from(result)
+        self.replays += 1
+
+    def release_captured_graph(self, key):
+        del self.captured[key]
+
+
+@pytest.mark.extra_compile
+def test_a_bucket_captures_its_graph_once(monkeypatch):
+    naive = pipelines.load(MINILM, cache_strategy="naive")
+    monkeypatch.setattr(type(naive._model), "captures_graphs", True)
+    models = naive._model.graphs._models
+    recorder = models["encode"] = Recorder(models["encode"])
+    encoder = naive.text_encoder()
+    batches = [[random_ids(length, length) for length in lengths] for lengths in ([33, 5, 1], [64], [1, 2], [70])]
+    for batch, found in zip(batches, [encoder.encode(batch) for batch in batches], strict=True):
+        for ids, states in zip(batch, found, strict=True):
+            assert_close(states, reference.hidden_states(MINILM, ids))
+    assert (encoder.buckets, len(recorder.captured), recorder.replays) == ([(1, 96), (3, 64)], 2, 4)
+    del encoder
+    gc.collect()
+    assert not recorder.captured

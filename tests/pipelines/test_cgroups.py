@@ -2,7 +2,7 @@
 
 import pytest
 
-from pipelines import cgroups, machine
+from pipelines import cgroups, cores, machine
 
 GIB = 2**30
 V1 = "30 25 0:26 {0} /sys/fs/cgroup/{1} rw shared:9 - cgroup cgroup rw,{1}\n"
@@ -50,7 +50,7 @@ def test_the_limits_that_bind_the_process(tmp_path, monkeypatch, membership, mou
     monkeypatch.setattr(cgroups, "_ROOT", tmp_path)
     assert (min(cgroups.memory_limits()), cgroups.cpu_limits()) == ((2 * GIB, GIB), [0.5])
     assert machine.available_memory() <= GIB
-    assert machine.usable_cores() == 1
+    assert cores.most_threads() == cores.usual_threads() == 1
 
 
 def test_a_system_without_groups_has_no_limits(tmp_path, monkeypatch):

@@ -98,7 +98,7 @@ def test_the_default_needs_a_large_model_of_floats_and_ample_memory(tiny_llama, 
     def default(memory=2**33, **options):
         return drafts.find_draft(resolve(str(tiny_llama), LoadOptions(**options)), LoadOptions(**options), memory)
 
-    monkeypatch.setattr(drafts, "usable_cores", lambda: 2)
+    monkeypatch.setattr(drafts, "most_threads", lambda: 2)
     assert default() is None
     monkeypatch.setattr(drafts, "_SMALLEST_MODEL", 0)
     assert default().plan.tensors["embeddings"].dtype == "q4_0"
@@ -114,7 +114,7 @@ def test_without_room_for_the_default_the_model_runs_alone(tiny_llama, tmp_path,
     monkeypatch.setattr(
         drafts, "_default", lambda bundle, options, _, usual=drafts._default: usual(bundle, options, 2**33)
     )
-    monkeypatch.setattr(drafts, "usable_cores", lambda: 2)
+    monkeypatch.setattr(drafts, "most_threads", lambda: 2)
     monkeypatch.setattr(drafts, "_SMALLEST_MODEL", 0)
     monkeypatch.setattr("pipelines.bundle.draft_copies.check_space", full)
     assert pipelines.load(copy_of(tiny_llama, tmp_path / "copy"))._hosted.draft is None

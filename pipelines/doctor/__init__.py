@@ -1,0 +1,1 @@
+"""What `pipelines doctor` finds out about a machine."""
