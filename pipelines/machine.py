@@ -26,7 +26,8 @@ def available_memory(gpu: int | None = None) -> int:
     if gpu is not None:
         from max import driver
 
-        limits.append(driver.Accelerator(gpu).stats["free_memory"])
+        statistics = driver.Accelerator(gpu).stats
+        limits.append(statistics["free_memory"] or statistics["total_memory"])  # Zero stands for unknown.
     return int(min(limits))
 
 

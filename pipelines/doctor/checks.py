@@ -48,7 +48,8 @@ def run_checks(sizes: Sizes) -> Iterator[Finding]:
         for threads in thread_counts():
             checks[f"{threads} thread{'s' * (threads > 1)}"] = functools.partial(trial.on_threads, threads)
         for number in range(driver.accelerator_count()):
-            checks[f"GPU {number}"] = functools.partial(trial.on_device, devices=f"gpu:{number}")
+            if driver.Accelerator(number).api != "metal":  # Graphs are compiled only for NVIDIA's and AMD's.
+                checks[f"GPU {number}"] = functools.partial(trial.on_device, devices=f"gpu:{number}")
         for name, check in checks.items():
             try:
                 yield Finding(name, True, check())

@@ -116,6 +116,8 @@ class Engine:
             return False
         ends = frozenset[int]().union(*(job.request.sampling.watched_ids for job in jobs))
         grammars = {row: job.decoding.grammar for row, job in enumerate(jobs) if job.decoding.grammar}
+        if grammars and self.model.runs_ahead:  # A grammar often refuses the best token.
+            return False
 
         def take(best: list[int]) -> bool:
             if not ends.isdisjoint(best) or not all(each.expects(best[row]) for row, each in grammars.items()):

@@ -20,7 +20,7 @@ class CapturedGraph:
         self._inputs = [each if isinstance(each, Buffer) else Buffer.from_dlpack(each).copy(device) for each in inputs]
         graph.execute(*self._inputs)  # Loads the kernels, which cannot be done during a capture.
         self._results = graph.capture(self._key, *self._inputs)
-        weakref.finalize(self, graph.release_captured_graph, self._key)
+        weakref.finalize(self, graph.release_captured_graph, self._key).atexit = False
 
     def replay(self, inputs: Sequence[np.ndarray | Buffer]) -> list[Buffer]:
         for target, value in zip(self._inputs, inputs, strict=True):

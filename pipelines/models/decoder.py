@@ -40,6 +40,11 @@ class DecoderModel(PipelineModel):
     def cache(self) -> KVCacheManager:
         return self.batcher.cache
 
+    @property
+    def runs_ahead(self) -> bool:
+        """Whether `extend_greedily` makes all its passes before it asks if their tokens are taken."""
+        return not isinstance(self.batcher, RaggedBatcher)
+
     def configure(self, max_length: int, max_batch_size: int) -> None:
         """Sets the capacity, which is not compiled in, and starts with an empty cache."""
         capacity = self._capacity(max_length, max_batch_size)

@@ -1,4 +1,5 @@
-// Makes a process believe that it has FAKE_CORES cores, so that MAX starts that many threads. For correctness, not speed.
+// Makes a process believe that it has FAKE_CORES cores, so that MAX starts that many threads.
+// For correctness, not speed.
 #define _GNU_SOURCE
 #include <dlfcn.h>
 #include <pthread.h>

@@ -1,5 +1,6 @@
-"""A batch as a rectangle of tokens, padded on the right. The graphs take its rows one after another."""
+"""A batch as rows: each sequence's tokens, then any padding that it is given."""
 
+import math
 from collections.abc import Sequence
 from dataclasses import replace
 from typing import Any
@@ -35,19 +36,20 @@ class PaddedBatcher(Batcher):
         starts = [sequence.length for sequence in sequences]
         places = np.concatenate([start + np.arange(len(chunk)) for start, chunk in zip(starts, chunks, strict=True)])
         arrays = {
-            "real": real.ravel(),
+            "real": real,
+            "sequences": _spread(np.repeat(np.arange(len(chunks)), np.diff(offsets)), real),
             "tokens": _spread(tokens, real),
             "positions": _spread(places, real),
             "places": _spread(places, real, -1),
             "ends": _spread(places + 1, real),
             "parts": parts_for(real.size),
             **self._pages.pools,
-            **self._keys("", sequences, len(real), int(places.max()) + 1),
+            **self._keys("", sequences, int(places.max()) + 1),
         }
         if sources:
             lengths = [source.length for source in sources]
             arrays["source_ends"] = _spread(np.repeat(lengths, np.diff(offsets)), real)
-            arrays |= self._keys("source_", sources, len(real), max(lengths))
+            arrays |= self._keys("source_", sources, max(lengths))
         return ModelInputs("decode", sequences, chunks, sources, offsets, arrays)
 
     def next_inputs(self, previous: ModelInputs, tokens: Sequence[int], row_offsets: np.ndarray) -> ModelInputs:
@@ -55,7 +57,7 @@ class PaddedBatcher(Batcher):
 
     def fed_back(self, inputs: ModelInputs, tokens: DeviceTensor, steps: int) -> dict[str, Any]:
         arrays = inputs.arrays | {name: inputs.arrays[name] + steps for name in ("positions", "places", "ends")}
-        keys = self._keys("", inputs.sequences, len(inputs.sequences), int(arrays["ends"].max()))
+        keys = self._keys("", inputs.sequences, int(arrays["ends"].max()))
         return arrays | keys | {"tokens": tokens}
 
     def encoder_inputs(
@@ -83,16 +85,16 @@ class PaddedBatcher(Batcher):
         return results[0].to_numpy()[inputs.arrays["real"]], ()
 
     def _real(self, chunks: Chunks) -> np.ndarray:
-        """[batch, steps]: which tokens are not padding."""
-        longest = max(map(len, chunks))
-        multiple = self._multiple if longest > 1 else 1  # Padding a step of single tokens would only multiply its work.
-        batch, steps = self.fixed_shape or (len(chunks), -(-longest // multiple) * multiple)
-        counts = [len(chunk) for chunk in chunks] + [0] * (batch - len(chunks))
-        return np.arange(steps) < np.array(counts)[:, None]
+        """Which rows are not padding."""
+        if self.fixed_shape:
+            return np.arange(math.prod(self.fixed_shape)) < sum(map(len, chunks))
+        # Padding a single token would only multiply its work.
+        sizes = [count + -count % self._multiple if count > 1 else count for count in map(len, chunks)]
+        return np.concatenate([np.arange(size) < len(chunk) for size, chunk in zip(sizes, chunks, strict=True)])
 
-    def _keys(self, prefix: str, sequences: Sequence[CachedSequence], batch: int, count: int) -> dict[str, np.ndarray]:
+    def _keys(self, prefix: str, sequences: Sequence[CachedSequence], longest: int) -> dict[str, np.ndarray]:
         """The places of the longest sequence's keys, and each one's pages."""
-        count = self.fixed_shape[1] if self.fixed_shape else count
+        batch, count = self.fixed_shape or (len(sequences), longest)
         table = np.zeros((batch, pages_for(count)), np.int32)
         for row, sequence in zip(table, sequences, strict=False):
             pages = sequence.tables[0][: len(row)]
@@ -102,5 +104,5 @@ class PaddedBatcher(Batcher):
 
 def _spread(values: np.ndarray, real: np.ndarray, padding: int = 0) -> np.ndarray:
     rows = np.full(real.size, padding, np.int32)
-    rows[real.ravel()] = values
+    rows[real] = values
     return rows

@@ -15,7 +15,7 @@ _ROLES = ("query", "key", "value")
 
 
 class PaddedNet(Net):
-    """Activations are [rows, width], with equally many rows for each sequence."""
+    """Activations are [rows, width]. Some rows may be padding."""
 
     def embed(self, name: str, ids: Value, *, onto: Value | None = None, shift: int = 0, scale: float = 1.0) -> Value:
         info = self.tensors[name]
@@ -33,7 +33,11 @@ class PaddedNet(Net):
     def head(self, hidden: Value) -> list[Value]:
         """The logits, then each row's best id, and a number that is finite if all of the row's logits are."""
         (logits,) = super().head(hidden)
-        return [logits, ops.squeeze(ops.argmax(logits), -1).cast(DType.int32), ops.mean(logits)]
+        size = int(logits.shape[1])
+        ids = ops.range(0, size, 1, size, dtype=DType.int32, device=self.device)
+        # Of equal logits the host takes the first, but a GPU's `argmax` may take any.
+        best = ops.min(ids + (logits < ops.max(logits, axis=-1)).cast(DType.int32) * size, axis=-1)
+        return [logits, ops.squeeze(best, -1), ops.mean(logits)]
 
     def outputs(self, results: list[Value]) -> list[Value]:
         return results
@@ -78,7 +82,8 @@ class PaddedNet(Net):
         ops.inplace_custom("pipelines_store_in_pages", self.device, operands)
 
     def _pages(self, place: Place, prefix: str = "") -> list[Any]:
-        return [self.inputs[f"pool.{place.group}"], self.inputs[f"{prefix}table"], self._number(place.layer)]
+        pool, table = self.inputs[f"pool.{place.group}"], self.inputs[f"{prefix}table"]
+        return [pool, table, self._number(place.layer), self.inputs["sequences"]]
 
     def _cosines_and_sines(self, rope: str) -> Value:
         table = self._floats(rope)

@@ -29,7 +29,8 @@ class PaddedStrategy(Strategy):
         if graph == "head":
             return {"hidden": Input("float32", ("rows", body.config.hidden_size)), **parts}
         # A row's place is where its key goes, and its end is that of the keys that it sees.
-        inputs = token_inputs(graph, "rows") | parts | {"places": Input("int32", ("rows",))}
+        inputs = token_inputs(graph, "rows") | parts
+        inputs |= dict.fromkeys(("sequences", "places"), Input("int32", ("rows",)))
         for prefix in ("", "source_") if graph == "decode" and body.attends_to_source else ("",):
             inputs[f"{prefix}ends"] = Input("int32", ("rows",))
             inputs[f"{prefix}keys"] = Input("int32", (f"{prefix}keys",))
