@@ -31,10 +31,9 @@ def python(processor, *arguments):
     return ended.stdout
 
 
-@pytest.mark.parametrize(("processor", "chosen"), [("ampere1", "not threads"), ("neoverse-n1", "test_matmuls")])
-def test_the_kernels(processor, chosen):
-    """The processors differ only in the integer tiles."""
-    print(python(processor, "-m", "pytest", "-q", "-o", "faulthandler_timeout=0", "-k", chosen, "tests/kernels"))
+def test_the_kernels():
+    """This processor takes `sdot` for up to two rows, and i8mm for more."""
+    python("ampere1", "-m", "pytest", "-q", "-o", "faulthandler_timeout=0", "-k", "not threads", "tests/kernels")
 
 
 def generate(processor, encoding, ids, folder):
@@ -45,14 +44,14 @@ def generate(processor, encoding, ids, folder):
 
 def test_a_real_model_matches_transformers(tmp_path):
     ids = reference.prose_ids(SMOL, 40)
-    tokens, logprobs = generate("neoverse-n1", "auto", ids, tmp_path)
+    tokens, logprobs = generate("ampere1", "auto", ids, tmp_path)
     assert tokens == reference.generate(SMOL, ids, max_new_tokens=8)
     reference.assert_close(logprobs, reference.logprobs(SMOL, ids + tokens))
 
 
 def test_a_quantized_one_is_as_near_as_on_this_processor(tmp_path):
     ids = reference.prose_ids(SMOL, 40)
-    tokens, logprobs = generate("ampere1", "q8_0", ids, tmp_path)
+    tokens, logprobs = generate("neoverse-n1", "q8_0", ids, tmp_path)
     exact = reference.logprobs(SMOL, ids + tokens)
     here = reference.echoed(pipelines.load(SMOL, quantization_encoding="q8_0"), ids + tokens)
     assert np.abs(logprobs - exact).mean() < 1.5 * np.abs(here - exact).mean()
