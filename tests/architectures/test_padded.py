@@ -155,8 +155,8 @@ class Recorder:
 @pytest.mark.extra_compile
 def test_a_bucket_captures_its_graph_once(monkeypatch):
     naive = pipelines.load(MINILM, cache_strategy="naive")
-    monkeypatch.setattr(type(naive._model), "captures_graphs", True)
-    models = naive._model.graphs._models
+    monkeypatch.setattr(type(naive._hosted.model), "captures_graphs", True)
+    models = naive._hosted.model.graphs._models
     recorder = models["encode"] = Recorder(models["encode"])
     encoder = naive.text_encoder()
     batches = [[random_ids(length, length) for length in lengths] for lengths in ([33, 5, 1], [64], [1, 2], [70])]
