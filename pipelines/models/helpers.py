@@ -1,4 +1,4 @@
-"""A graph ends without waiting for its helper threads, so their code and memory must outlive it."""
+"""A graph that fails leaves its helper threads behind, so their code and memory must outlive it."""
 
 import os
 import weakref

@@ -23,7 +23,9 @@ print(json.dumps([completion.token_ids, completion.logprobs.token_logprobs[1:]])
 
 
 def python(processor, *arguments):
-    environment = os.environ | {"QEMU_CPU": PROCESSORS[processor], "QEMU_LD_PREFIX": str(MACHINE / processor)}
+    # Importing MAX here has set variables that point at this machine's libraries.
+    environment = {name: value for name, value in os.environ.items() if "site-packages/modular" not in value}
+    environment |= {"QEMU_CPU": PROCESSORS[processor], "QEMU_LD_PREFIX": str(MACHINE / processor)}
     environment["HF_HUB_OFFLINE"] = "1"
     command = [MACHINE / "bin" / "python", *arguments]
     ended = subprocess.run(command, cwd=ROOT, env=environment, capture_output=True, text=True)
