@@ -95,7 +95,9 @@ struct Cut(TrivialRegisterPassable):
 
     @staticmethod
     @no_inline
-    def _weighed(most: Int, by_segments: Bool, groups: List[Queries], kv_heads: Int, dim: Int, sharing: Sharing) -> Self:
+    def _weighed(
+        most: Int, by_segments: Bool, groups: List[Queries], kv_heads: Int, dim: Int, sharing: Sharing
+    ) -> Self:
         var jobs = 0
         var work = 0
         var largest = 0

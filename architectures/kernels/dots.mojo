@@ -2,7 +2,7 @@
 
 VNNI adds four products to a 32-bit lane at once. AVX2 adds two to each 16-bit half of a lane, so there a run of
 words is summed in the halves, and widened once. The halves may wrap on the way, as long as their last value fits.
-Arm's `sdot` is like VNNI with signed codes, and i8mm's `smmla` adds eight products for each of two rows and two outputs.
+Arm's `sdot` is like VNNI with signed codes. I8mm's `smmla` adds eight products for each of two rows and two outputs.
 """
 
 from std.math import iota

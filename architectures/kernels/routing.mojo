@@ -59,7 +59,9 @@ struct Router(ImplicitlyCopyable):
                 choice.weight *= self.factors.value()[unsafe_offset=Int(choice.number)]
 
     @no_inline
-    def sort(self, by_expert: ChoicePtr, by_token: ChoicePtr, tokens: Int, tile_rows: Int, most_tiles: Int) -> List[Group]:
+    def sort(
+        self, by_expert: ChoicePtr, by_token: ChoicePtr, tokens: Int, tile_rows: Int, most_tiles: Int
+    ) -> List[Group]:
         """Returns the groups in the order of their experts. An expert with too many tokens has several."""
         var places = List[Int](length=self.experts, fill=0)
         for i in range(tokens * self.chosen):

@@ -5,7 +5,7 @@ matmul. So a graph borrows MAX's threads as helpers, and its last op sends them 
 
 No cache line is written by many threads. The submitter announces a call on boards, which eight helpers each only
 read. A thread claims its jobs in a lane of its own, and only then looks into a few others. A helper that is late or
-absent delays no kernel, since the submitter takes whatever is unclaimed. The graph's end waits for all to leave.
+absent delays nothing: the submitter takes whatever is unclaimed, and a graph ends without waiting for helpers to leave.
 """
 
 import extensibility
@@ -29,6 +29,8 @@ comptime _POLITE_SPINS = 1024
 """After this many, a waiting thread offers its core to others."""
 comptime _PATIENT_SPINS = 64 * _POLITE_SPINS
 """After this many between two kernels, a helper leaves: the graph may be queued behind it. A kernel restarts it."""
+comptime _MOST_GRAPHS = 64
+"""That may follow each other while some helper has yet to leave."""
 comptime _ENDED = -1
 
 comptime _Run = def(Int, Int) thin -> None
@@ -107,6 +109,7 @@ struct _Lane:
 struct _Header:
     var is_made: Bool  # The memory starts as zeros.
     var threads: Int
+    var graphs: Int
     var calls: Int
     var coming: Region
     var busy: Atomic[Int64]  # Held by the kernel that has jobs here, and from a graph's end to the next one's start
@@ -117,6 +120,7 @@ struct _Header:
     def __init__(out self, threads: Int):
         self.is_made = True
         self.threads = threads
+        self.graphs = 0
         self.calls = 0
         self.coming = Region.nothing()
         self.busy = Atomic[Int64](0)
@@ -177,6 +181,12 @@ struct _Memory(TrivialRegisterPassable):
     def announce_to_all(self, word: Int):
         for thread in range(0, self.header()[].threads, _BOARD_READERS):
             self.board(thread)[].call.store(Int64(word))
+
+    def has_helpers(self) -> Bool:
+        for thread in range(1, self.header()[].threads):
+            if self.lane(thread)[].has_helper.load():
+                return True
+        return False
 
     def join(self):
         """Waits until every helper has left."""
@@ -324,9 +334,14 @@ struct StartThreadsOp:
         if Int(memory.lane(threads - 1)) + _LINE > Int(words.unsafe_ptr()) + 8 * words.dim_size(0):
             raise Error("the thread pool's memory is too small")
         ref header = memory.header()[]
-        memory.join()  # The last graph may have failed before its end.
-        memory.header().unsafe_write(_Header(threads))
+        # A helper that missed the last graph's end simply serves this one too.
+        if not header.is_made or header.graphs == _MOST_GRAPHS or not memory.has_helpers():
+            memory.join()
+            memory.header().unsafe_write(_Header(threads))
+        header.graphs += 1
+        header.matmuls.store(0)
         memory.announce_to_all(0)
+        header.busy.store(0)
         handle[0] = Int64(memory.address)
         handle[1] = Int64(header.threads)
         handle[2] = words[1]
@@ -351,12 +366,12 @@ struct StopThreadsOp:
             free = 0
             spins += 1
             _pause(spins)
-        memory.join()  # A helper that outlived its graph could crash the process's exit, or hang a forked child.
+        memory.announce_to_all(_ENDED)
 
 
 @extensibility.register("pipelines_join_threads")
 struct JoinThreadsOp:
-    """Waits for the helpers of a graph that failed. Gives the number of threads that the last graph had."""
+    """Must run before the memory or the graphs' code is freed. Gives the number of threads that the last graph had."""
 
     @staticmethod
     def execute(

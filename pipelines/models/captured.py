@@ -16,8 +16,10 @@ class CapturedGraph:
 
     def __init__(self, graph: Model, inputs: Sequence[np.ndarray | Buffer], device: Device) -> None:
         self._graph = graph
+        self._device = device
         self._key = next(_keys)
         self._inputs = [each if isinstance(each, Buffer) else Buffer.from_dlpack(each).copy(device) for each in inputs]
+        device.synchronize()
         graph.execute(*self._inputs)  # Loads the kernels, which cannot be done during a capture.
         self._results = graph.capture(self._key, *self._inputs)
         weakref.finalize(self, graph.release_captured_graph, self._key).atexit = False
@@ -26,5 +28,6 @@ class CapturedGraph:
         for target, value in zip(self._inputs, inputs, strict=True):
             if not isinstance(value, Buffer):
                 target.inplace_copy_from(Buffer.from_dlpack(value))
+        self._device.synchronize()  # Copies are only queued, and their arrays are the caller's.
         self._graph.replay(self._key, *self._inputs)
         return self._results

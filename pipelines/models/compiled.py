@@ -67,6 +67,8 @@ class CompiledGraphs:
         names = self._input_names[graph]
         own = self._own_inputs
         buffers = [own[name] if name in own else self._buffer(inputs[name]) for name in names]
+        if self._plan.strategy.uses_kernels:
+            return functools.partial(self._helpers.execute, self._models[graph], *buffers)
         return functools.partial(self._models[graph].execute, *buffers)
 
     def run(self, graph: str, inputs: Mapping[str, Any]) -> list[Buffer]:

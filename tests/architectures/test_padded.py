@@ -146,6 +146,7 @@ class Recorder:
         inputs, results = self.captured[key]
         for target, result in zip(results, self.execute(*inputs), strict=True):
             target.inplace_copy_from(result)
+            target.device.synchronize()
         self.replays += 1
 
     def release_captured_graph(self, key):

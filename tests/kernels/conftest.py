@@ -49,7 +49,7 @@ def call(request):
         before, first = written.copy(), None
         for threads, helpers in pools.items():
             written[:] = before
-            results = [each.to_numpy() for each in models[name].execute(*buffers, helpers.memory)]
+            results = [each.to_numpy() for each in helpers.execute(models[name], *buffers, helpers.memory)]
             bits = [each.tobytes() for each in (*results, written)]
             first = first or bits
             is_same = bits == first

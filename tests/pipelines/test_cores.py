@@ -48,7 +48,7 @@ for threads in [1, 2, 7, 24, 64] * 2:
     found.append([each.logprobs.token_logprobs for each in replies])
     if len(found) <= 5:
         assert model._model.graphs._helpers.join() == threads
-    del model
+    del model  # In the second round, while helpers are still about
     gc.collect()
 print(json.dumps(found))
 """

@@ -40,6 +40,7 @@ class DevicePages:
     def copy(self, source: int, target: int) -> None:
         for pool in self.pools.values():
             pool[target, :, :, :, :].inplace_copy_from(pool[source, :, :, :, :])
+            pool.device.synchronize()  # The copy is only queued, and on the CPU a graph does not wait for the queue.
 
     def _zeros(self, shape: tuple[int, ...]) -> Buffer:
         if self._gpu is None:

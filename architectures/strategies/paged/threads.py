@@ -8,7 +8,7 @@ THREAD_POOL = Input("int64", ("thread_words",), mutable=True)
 HANDLE_WORDS = 3
 ADAPTED_HANDLE_WORDS = HANDLE_WORDS + 4
 JOIN_THREADS = "join_threads"
-"""A graph that waits for the helpers of one that failed. It must run before their memory or their code is freed."""
+"""A graph that waits for the helpers of earlier ones. It must run before their memory or their code is freed."""
 GRAIN = 200_000
 """The fewest multiply-adds that repay handing them to another thread: between one and two microseconds' worth."""
 
