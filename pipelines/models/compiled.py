@@ -27,7 +27,7 @@ class CompiledGraphs:
     """Not for two threads at once: the kernels' threads meet in memory that this object owns."""
 
     def __init__(self, bundle: Bundle, gpu: int | None, threads: int, *, long_context: bool) -> None:
-        note_threads_started()
+        note_threads_started(self)
         self._long_context = long_context
         self._plan = bundle.plan
         self._on_gpu = gpu is not None

@@ -1,20 +1,31 @@
 """A forked child inherits MAX's pool without its threads, and locks without their owners; it would wait for good."""
 
+import ctypes
 import os
+import weakref
 
 from pipelines.errors import PipelinesError
 from pipelines.machine import skip_native_exit_handlers
 
 _pool_process: int | None = None
 """The process in which MAX has started its threads."""
+_owners: weakref.WeakSet[object] = weakref.WeakSet()
 
 
-def note_threads_started() -> None:
+def note_threads_started(owner: object) -> None:
+    """`owner` holds MAX's session and graphs."""
     global _pool_process
+    _owners.add(owner)
     if _pool_process is None:
         _pool_process = os.getpid()
-        # At its exit, a forked child would wait in MAX for threads that it does not have.
-        os.register_at_fork(after_in_child=skip_native_exit_handlers)
+        os.register_at_fork(after_in_child=_never_clean_up)
+
+
+def _never_clean_up() -> None:
+    """MAX waits for its threads when a graph is freed, and at the exit."""
+    for owner in _owners:
+        ctypes.pythonapi.Py_IncRef(ctypes.py_object(owner))  # Python's own shutdown would drop any other reference.
+    skip_native_exit_handlers()
 
 
 def check_not_forked() -> None:

@@ -52,6 +52,28 @@ for threads in [1, 2, 7, 24, 64] * 2:
     gc.collect()
 print(json.dumps(found))
 """
+LEAVING_AT_ONCE = """
+import atexit, functools, os, pathlib, signal, sys
+if sys.argv[2] == "step at the exit":
+    atexit.register(lambda: step())  # Runs after our own handlers
+
+import pipelines
+from pipelines.models import compiled, helpers
+
+compiled.Helpers = functools.partial(helpers.Helpers, grain=1)
+model = pipelines.load(sys.argv[1], threads=7)
+step = functools.partial(model.generate, [5, 6, 7], max_new_tokens=1)
+for _ in range(8 * (sys.argv[2] == "fork")):
+    step()
+    if not os.fork():
+        signal.alarm(60)
+        sys.exit(7)
+    assert os.waitstatus_to_exitcode(os.wait()[1]) == 7
+for task in pathlib.Path("/proc/self/task").iterdir():
+    if (task / "comm").read_text().startswith(compiled._POOL_THREAD):  # They are to come late.
+        os.sched_setscheduler(int(task.name), os.SCHED_IDLE, os.sched_param(0))
+step()
+"""
 
 
 @pytest.mark.parametrize(("allowed", "physical"), [(range(8), 4), ([0, 4], 1), ([0, 1, 5], 2)])
@@ -72,6 +94,14 @@ def test_a_model_gives_the_same_bits_on_up_to_64_threads(model, tiny_llama, tmp_
     ]
     command = [sys.executable, "-c", ON_MANY, tiny_llama, json.dumps(prompts)]
     assert json.loads(subprocess.check_output(command, env=with_cores(64, tmp_path))) == [expected] * 10
+
+
+@pytest.mark.parametrize("ending", ["fork", "exit", "step at the exit"])
+def test_a_process_may_fork_or_exit_while_helpers_are_about(model, tiny_llama, tmp_path, ending):
+    command = [sys.executable, "-c", LEAVING_AT_ONCE, tiny_llama, ending]
+    ended = subprocess.run(command, env=with_cores(7, tmp_path), capture_output=True, text=True)
+    assert ended.returncode == 0, ended.stderr
+    assert "Traceback" not in ended.stderr
 
 
 @pytest.mark.extra_compile
