@@ -10,6 +10,8 @@ from pipelines.machine import skip_native_exit_handlers
 _pool_process: int | None = None
 """The process in which MAX has started its threads."""
 _owners: weakref.WeakSet[object] = weakref.WeakSet()
+_held: list[object] = []
+"""The owners during a fork, at which the child drops what other threads had."""
 
 
 def note_threads_started(owner: object) -> None:
@@ -18,7 +20,11 @@ def note_threads_started(owner: object) -> None:
     _owners.add(owner)
     if _pool_process is None:
         _pool_process = os.getpid()
-        os.register_at_fork(after_in_child=_never_clean_up)
+        os.register_at_fork(before=_hold, after_in_parent=_held.clear, after_in_child=_never_clean_up)
+
+
+def _hold() -> None:
+    _held.extend(_owners)
 
 
 def _never_clean_up() -> None:

@@ -19,14 +19,15 @@ class Helpers:
         """The graphs' input."""
         self._graphs = graphs
         self._in_use = threading.Lock()
-        self._last_join = weakref.finalize(self, _join, graphs, self.memory, self._in_use, os.getpid())
+        weakref.finalize(self, _join, graphs, self.memory, self._in_use, os.getpid())
 
     def execute(self, graph: Model, *inputs: Buffer) -> list[Buffer]:
-        with self._in_use:
-            results = graph.execute(*inputs)
-        if not self._last_join.alive:  # The process is exiting, and nothing else will wait.
-            self.join()
-        return results
+        try:
+            with self._in_use:
+                return graph.execute(*inputs)
+        finally:
+            if not threading.main_thread().is_alive():  # The process is exiting, and finalizers may have run already.
+                self.join()
 
     def join(self) -> int:
         """Waits for them now. Returns how many threads the last graph could use, which MAX's pool may limit."""
@@ -36,10 +37,6 @@ class Helpers:
 def _join(graphs: Mapping[str, Model], memory: Buffer, in_use: "threading.Lock", process: int) -> int:
     if os.getpid() != process:  # A forked child has no threads to wait for.
         return 0
-    if not in_use.acquire(blocking=False):  # At an exit, a server's thread may be running a graph. It waits after that.
-        return 0
-    try:
+    with in_use:  # At an exit, a server's thread may still be running a graph.
         (threads,) = graphs[JOIN_THREADS].execute(memory)
-        return int(threads.to_numpy()[0])
-    finally:
-        in_use.release()
+    return int(threads.to_numpy()[0])
