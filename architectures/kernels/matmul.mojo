@@ -238,15 +238,17 @@ struct Matmul[weight_type: StaticString](ImplicitlyCopyable):
         var memory = on_stack[DType.uint32, UNPACKED_WORDS]()
         var unpacked = Unpacked[Self.FORMAT](memory)
         var spans = self.spans()
-        comptime STEP = UNPACKED_BLOCKS // SEGMENT_BLOCKS * SEGMENT_BLOCKS // Self.SPAN
+        # Nothing is fetched during an unpacking. A single tile is bound by memory, so it unpacks a segment less.
+        var most_blocks = UNPACKED_BLOCKS if rows > Self.ROWS else UNPACKED_BLOCKS - SEGMENT_BLOCKS
+        var step = most_blocks // SEGMENT_BLOCKS * SEGMENT_BLOCKS // Self.SPAN
         var pace = ceildiv(self.panel_bytes, ceildiv(rows, Self.ROWS) * STRIPS * self.blocks())
         var ahead = Prefetch(Int(self.weights) + next_panel * self.panel_bytes, pace, False)
         for strip in range(panel * STRIPS, (panel + 1) * STRIPS):
             var packed = Packed[Self.weight_type](Strip.at(self.weights, self.panel_bytes, strip))
             var first = 0
             while first < spans:
-                var is_last = (spans - first) * Self.SPAN <= UNPACKED_BLOCKS
-                var count = spans - first if is_last else STEP
+                var is_last = (spans - first) * Self.SPAN <= most_blocks
+                var count = spans - first if is_last else step
                 unpacked.fill(packed.span[0](first), count)
                 for row in range(0, rows, Self.ROWS):
                     var live = min(Self.ROWS, rows - row)
