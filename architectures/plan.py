@@ -79,9 +79,9 @@ class GraphPlan:
 
 @functools.cache
 def source_fingerprint(*others: Path) -> str:
-    """Identifies all source that can shape a graph: this package, the one that it imports, and the caller's files."""
+    """Identifies all source that can shape a graph: this package, the cache's shapes, and the caller's files."""
     root = Path(__file__).parents[1]
-    files = [path for package in ("architectures", "kvcache") for path in (root / package).rglob("*")]
+    files = [*(root / "architectures").rglob("*"), root / "kvcache" / "params.py", root / "kvcache" / "types.py"]
     digest = hashlib.sha256()
     for path in sorted([*files, *others]):
         if path.suffix in (".py", ".mojo") and path.is_file():

@@ -76,13 +76,17 @@ def identify(hub: HubConfig, *, pools: bool = False) -> str:
         return "t5-encoder"
     if name == "gemma3_text" and hub.get("use_bidirectional_attention"):
         name = "gemma3_text-encoder"
-    known = name in ARCHITECTURES
-    if known and ARCHITECTURES[name].kind != "encoder" and not generates(hub):
-        embeds = pools and ARCHITECTURES[name].kind == "decoder" and classes[0].endswith("Model")
-        known = embeds or classes[0] == "Qwen3ForSequenceClassification"
-    if not known:
+    if name not in ARCHITECTURES:
         described = f"{classes[0]} (model_type {model_type!r})" if classes else f"model_type {model_type!r}"
         raise CheckpointError(f"architecture {described} is not supported; these are: {', '.join(ARCHITECTURES)}")
+    kind = ARCHITECTURES[name].kind
+    if kind != "encoder" and not generates(hub):
+        embeds = pools and kind == "decoder" and classes[0].endswith("Model")
+        if not embeds and classes[0] != "Qwen3ForSequenceClassification":
+            uses = (
+                "to generate text, or with sentence-transformers modules" if kind == "decoder" else "to generate text"
+            )
+            raise CheckpointError(f"{classes[0]} is not supported; a {model_type} runs only if it was saved {uses}")
     quantization = hub.get("quantization_config")
     is_mxfp4 = name == "gpt_oss" and isinstance(quantization, dict) and quantization.get("quant_method") == "mxfp4"
     if quantization and not is_mxfp4:

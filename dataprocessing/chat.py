@@ -1,6 +1,7 @@
 """Renders a conversation with a model's chat template, in a sandbox: templates come from strangers."""
 
 import json
+import re
 import sys
 from collections.abc import Mapping, Sequence
 from datetime import datetime
@@ -17,6 +18,7 @@ from dataprocessing.errors import InputError
 _RESERVED = frozenset(("messages", "tools", "add_generation_prompt"))
 _CONTINUATION = "CONTINUE_HERE_7f3a9c "
 """Marks the end of a final message. Its space shows whether the template trims the message."""
+_STAND_IN = "7304918265{}5628194037"
 
 
 class BrokenTemplateError(InputError):
@@ -89,6 +91,16 @@ class ChatTemplate:
         if size > self._limit:
             raise PromptTooLongError(f"the conversation has over {self._limit} characters")
         return "".join(pieces)
+
+    def dropped(self, messages: Sequence[Mapping[str, Any]], **settings: Any) -> set[int]:
+        """The places of the messages whose text it would not show. A turn with calls is shown by those."""
+        wanted = {
+            at for at, message in enumerate(messages) if message["content"].strip() and "tool_calls" not in message
+        }
+        probes = [
+            {**each, "content": _STAND_IN.format(at)} if at in wanted else each for at, each in enumerate(messages)
+        ]
+        return wanted - set(map(int, re.findall(_STAND_IN.format(r"(\d{1,9}?)"), self.render(probes, **settings))))
 
     def render_unfinished(self, messages: Sequence[Mapping[str, Any]], **settings: Any) -> str:
         """The text up to the end of the final message's content, for the model to go on from."""

@@ -1,21 +1,21 @@
 """Checks a conversation, and puts its tool calls and results into the form that a chat template takes."""
 
 import hashlib
+import itertools
 import json
 from collections import deque
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from typing import Any
 
 from dataprocessing.errors import InputError
 from dataprocessing.replies.formats import CallFormat
 from dataprocessing.tokenizer import check_text
-from dataprocessing.tools import Tool
 
 Message = dict[str, Any]
 
 
 def read_messages(messages: Sequence[Any], *, short_ids: bool = False) -> list[Message]:
-    """Arguments become objects, and a result gets the name of the tool that gave it."""
+    """Arguments become objects, and each result gets its tool's name and its call's place in the order."""
     read: list[Message] = []
     names: dict[str, str] = {}
     for given in messages:
@@ -26,6 +26,8 @@ def read_messages(messages: Sequence[Any], *, short_ids: bool = False) -> list[M
         message.setdefault("content", "" if calls or given["role"] == "assistant" else None)
         for key in {"role", "content", "reasoning_content", "thinking", "tool_call_id"} & message.keys():
             check_text(message[key])
+        if message["role"] == "developer":
+            message["role"] = "system"
         if calls:
             if not isinstance(calls, list | tuple):
                 raise InputError("a message's tool_calls must be a list")
@@ -36,7 +38,28 @@ def read_messages(messages: Sequence[Any], *, short_ids: bool = False) -> list[M
             if message["tool_call_id"] in names:
                 message.setdefault("name", names[message["tool_call_id"]])
         read.append(message)
+    _pair_results(read)
     return read
+
+
+def _pair_results(messages: list[Message]) -> None:
+    """Most templates show no ids, so a model takes the first result for the first call's."""
+    places: dict[str, tuple[int, int]] = {}
+    turn: Message = {}
+    for is_assistant, run in itertools.groupby(range(len(messages)), lambda at: messages[at]["role"] == "assistant"):
+        if is_assistant:
+            for at in run:
+                turn = messages[at]
+                places |= {call["id"]: (at, number) for number, call in enumerate(turn.get("tool_calls", ()))}
+            continue
+        slots = [at for at in run if messages[at]["role"] == "tool"]
+        known = [at for at in slots if messages[at].get("tool_call_id") in places]
+        results = sorted((messages[at] for at in known), key=lambda result: places[result["tool_call_id"]])
+        for at, result in zip(known, results, strict=True):
+            messages[at] = result
+        if known == slots:  # A call without a result goes last.
+            answered = {result["tool_call_id"] for result in results}
+            turn.get("tool_calls", []).sort(key=lambda call: call["id"] not in answered)
 
 
 def _read_call(call: Any, short_ids: bool) -> dict[str, Any]:
@@ -44,14 +67,22 @@ def _read_call(call: Any, short_ids: bool) -> dict[str, Any]:
     if not isinstance(function, Mapping) or not isinstance(function.get("name"), str):
         raise InputError('each tool call needs a "function" with a "name"')
     name, arguments = function["name"], function.get("arguments") or {}
-    try:
-        arguments = json.loads(arguments) if isinstance(arguments, str) else arguments
-    except (ValueError, RecursionError):
-        arguments = None
+    if isinstance(arguments, str):
+        arguments = _read_arguments(arguments)
     if not isinstance(arguments, Mapping):
-        raise InputError(f"the arguments of an earlier call to {name} are not a JSON object; was the call cut off?")
+        raise InputError(f"the arguments of an earlier call to {name} are not a JSON object")
     call_id = _call_id(str(call.get("id", "")), short_ids)
     return {"id": call_id, "type": "function", "function": {"name": name, "arguments": arguments}}
+
+
+def _read_arguments(text: str) -> Any:
+    """A stream has sent the beginning of a call that the length limit cut, so that may come back too."""
+    from pydantic_core import from_json
+
+    try:
+        return from_json(text.strip() or "{}", allow_partial="trailing-strings")
+    except (ValueError, TypeError):
+        return None
 
 
 def _call_id(given: str, short: bool) -> str:
@@ -85,10 +116,9 @@ def with_thinking(messages: Sequence[Message]) -> list[Message]:
 
 def with_one_system_message(messages: Sequence[Message]) -> list[Message]:
     """For a template that would drop all but the first."""
-    roles = ("system", "developer")
-    instructions = [message["content"] for message in messages if message["role"] in roles]
+    instructions = [message["content"] for message in messages if message["role"] == "system"]
     first = [{"role": "system", "content": "\n\n".join(instructions)}] if instructions else []
-    return first + [message for message in messages if message["role"] not in roles]
+    return first + [message for message in messages if message["role"] != "system"]
 
 
 def with_one_call_a_message(messages: Sequence[Message]) -> list[Message]:
@@ -99,19 +129,15 @@ def with_one_call_a_message(messages: Sequence[Message]) -> list[Message]:
         if "tool_calls" not in message:
             written.append(message)
             continue
-        results = []
+        results: deque[Message] = deque()  # In the order of their calls
         while remaining and remaining[0]["role"] == "tool":
             results.append(remaining.popleft())
         said = "\n\n".join(filter(None, (message.get("thinking"), message["content"])))
-        ids = {call["id"] for call in message["tool_calls"]}
         for call in message["tool_calls"]:
             written.append({"role": message["role"], "content": said, "tool_calls": [call]})
             said = ""
-            others = ids - {call["id"]}
-            own = (each for each in results if each.get("tool_call_id") not in others)
-            if result := next(own, None):
-                results.remove(result)
-                written.append(result)
+            if results:
+                written.append(results.popleft())
         written += results
     return written
 
@@ -119,20 +145,32 @@ def with_one_call_a_message(messages: Sequence[Message]) -> list[Message]:
 def with_results_as_text(messages: Sequence[Message]) -> list[Message]:
     """For a template without a role for them. Results in a row become one user's message."""
     written: list[Message] = []
-    follows_result = False
-    for message in messages:
-        is_result = message["role"] == "tool"
-        if is_result:
-            earlier = f"{written.pop()['content']}\n" if follows_result else ""
-            message = {"role": "user", "content": earlier + message["content"]}
-        written.append(message)
-        follows_result = is_result
+    for is_result, run in itertools.groupby(messages, lambda message: message["role"] == "tool"):
+        written += [{"role": "user", "content": "\n".join(each["content"] for each in run)}] if is_result else run
     return written
 
 
-def with_tools_as_text(messages: Sequence[Message], tools: Sequence[Tool]) -> list[Message]:
+def with_dropped_ones_joined(messages: Sequence[Message], dropped: Collection[int]) -> list[Message]:
+    """For instructions and results that a template would not show where they are.
+
+    Instructions at the start join a first one that it does show. Any other becomes part of a user's turn.
+    """
+    start = sum(1 for _ in itertools.takewhile(lambda message: message["role"] == "system", messages))
+    if 0 not in dropped and min(dropped) < start:
+        return [*with_one_system_message(messages[:start]), *messages[start:]]
+    written: list[Message] = []
+    for is_users, run in itertools.groupby(
+        range(len(messages)), lambda at: at in dropped or messages[at]["role"] == "user"
+    ):
+        turns = [messages[at] for at in run]
+        is_joined = is_users and any(turn["role"] != "user" for turn in turns)
+        written += [{"role": "user", "content": "\n\n".join(turn["content"] for turn in turns)}] if is_joined else turns
+    return written
+
+
+def with_tools_as_text(messages: Sequence[Message], tools: Sequence[Mapping[str, Any]]) -> list[Message]:
     """For a template that does not show them. Not every template takes a system message, so the user asks."""
-    listed = "\n".join(_json(tool.declaration()["function"]) for tool in tools)
+    listed = "\n".join(_json(tool["function"]) for tool in tools)
     request = f'Answer with a call to one of these functions, as {{"name": ..., "arguments": ...}}:\n{listed}\n\n'
     written = list(messages)
     for index, message in enumerate(written):

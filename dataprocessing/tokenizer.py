@@ -5,12 +5,13 @@ import re
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Literal
+from typing import Literal, TypeVar
 
 import tokenizers
 
 from dataprocessing.errors import InputError
 
+Cuttable = TypeVar("Cuttable", str, list[int])
 _BYTE_TOKEN = re.compile(r"<0x([0-9A-F]{2})>")
 _UNSETTLED = 128
 """Tokens before a cut in a text that might be others without the cut. WordPiece's longest word has 100."""
@@ -87,12 +88,14 @@ class Tokenizer:
         check_text(text)
         return self.backend.encode_batch_fast([text], add_special_tokens=add_special_tokens)[0].ids
 
-    def encode_up_to(self, text: str, limit: int, *, add_special_tokens: bool = True) -> list[int] | None:
-        """As `encode`, or None for a text so far past the limit that it is not worth reading to its end."""
+    def is_far_past(self, text: str, limit: int) -> bool:
+        """Whether a text has so many more tokens than the limit that it is not worth reading to its end."""
         check_text(text)
-        if len(text.encode()) > _first_reading(limit) and not self.excerpt(text, limit).whole:
-            return None
-        return self.encode(text, add_special_tokens=add_special_tokens)
+        return len(text.encode()) > _first_reading(limit) and not self.excerpt(text, limit).whole
+
+    def kept(self, items: Cuttable, count: int) -> Cuttable:
+        """What a cut to so many characters or tokens leaves."""
+        return items[:count] if self._side == "right" else items[max(len(items) - count, 0) :]
 
     def excerpt(self, text: str, limit: int) -> Excerpt:
         """Reads ever more of the text, from the end that a cut would keep, until that settles `limit` tokens."""
@@ -145,6 +148,10 @@ class Tokenizer:
 
     def is_special(self, token_id: int) -> bool:
         return token_id in self.special_ids
+
+    def pieces(self, count: int) -> list[bytes]:
+        """Those of the first so many tokens."""
+        return [self._piece(token_id) for token_id in range(count)]
 
     def _piece(self, token_id: int, first: bool = False) -> bytes:
         """What a token adds to a text. As the `first` of one, it loses the space that SentencePiece puts there."""

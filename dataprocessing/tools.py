@@ -16,6 +16,13 @@ class Tool:
     parameters: dict[str, Any]
     """A JSON schema of an object."""
     description: str = ""
+    takes_arguments: bool = True
+    """False if it was declared without parameters. Templates still expect a schema."""
+
+    @property
+    def schema(self) -> dict[str, Any]:
+        """What its arguments must fit."""
+        return self.parameters | {"type": "object"} | ({} if self.takes_arguments else {"maxProperties": 0})
 
     def declaration(self) -> dict[str, Any]:
         """As chat templates take it."""
@@ -73,7 +80,7 @@ def _read_tool(given: Any, place: str) -> Tool:
     description = function.get("description") or ""
     if not isinstance(description, str):
         raise InputError(f"the description of the tool {name} must be text")
-    return Tool(name, dict(parameters), description)
+    return Tool(name, dict(parameters), description, takes_arguments=bool(function.get("parameters")))
 
 
 def _chosen(choice: Any, by_name: Mapping[str, Tool]) -> Tool:

@@ -7,19 +7,44 @@ which the manager keeps and the group edits. `keys` are the sequence's prefix ke
 import sys
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field
 
 import numpy as np
 
 from kvcache.memory import lazy_zeros
 from kvcache.params import PAGE_SIZE, PREFILL_CHUNK, PageSpec, SlotSpec, pages_for
 from kvcache.pool import PagePool
-from kvcache.prefix import PrefixIndex, page_tokens
+from kvcache.prefix import AnyAdapter, Caller, PrefixIndex, page_tokens
 from kvcache.types import BLOCK, CACHE_TYPES
 
 FREED = -1
 """Stands in a table for a page behind the window. No kernel reads it."""
 UNLIMITED = sys.maxsize
 Table = list[int]
+
+
+@dataclass(eq=False)
+class CachedSequence:
+    """A handle that only its manager changes."""
+
+    tokens: list[int]
+    """Those whose state it holds."""
+    keys: list[bytes]
+    """The prefix key of each page up to the first that is not yet filed whole."""
+    tables: list[Table]
+    """Its pages or its slot in each group."""
+    adapter: AnyAdapter | None
+    caller: Caller
+    ends: set[int] = field(default_factory=set)
+    """The lengths at which a prompt or a reply ends. Other callers can go on from these."""
+    parts_at: int = 0
+    """Where it parted from the cached pages when it was claimed."""
+    checkpoints: list[int] = field(default_factory=list)
+    """The lengths at which the next pass leaves one."""
+
+    @property
+    def length(self) -> int:
+        return len(self.tokens)
 
 
 class Group(ABC):
@@ -43,8 +68,8 @@ class Group(ABC):
         """Shares the state after these tokens, which is reachable."""
 
     @abstractmethod
-    def publish(self, table: Table, keys: Sequence[bytes], tokens: Sequence[int], first_page: int) -> None:
-        """Files the state of these tokens. Pages before `first_page` have been filed before."""
+    def publish(self, table: Table, sequence: CachedSequence, first_page: int) -> None:
+        """Files the state of its tokens. Pages before `first_page` have been filed before."""
 
     @abstractmethod
     def shortfall(self, table: Table, length: int, count: int) -> int:
@@ -171,12 +196,15 @@ class PageGroup(Group):
             table.append(page)
         return table
 
-    def publish(self, table: Table, keys: Sequence[bytes], tokens: Sequence[int], first_page: int) -> None:
-        for number in range(first_page, pages_for(len(tokens))):
-            held = page_tokens(tokens, number)
-            _, matched = self.index.find(keys[number], held)
-            if matched < len(held) and table[number] != FREED:
-                self.index.add(keys[number], held, table[number])
+    def publish(self, table: Table, sequence: CachedSequence, first_page: int) -> None:
+        for number in range(first_page, pages_for(sequence.length)):
+            key, held, start = sequence.keys[number], page_tokens(sequence.tokens, number), number * PAGE_SIZE
+            page, matched = self.index.find_for(sequence.caller, key, held)
+            if matched < len(held):
+                if (page := table[number]) == FREED:
+                    continue
+                self.index.add(key, held, page, sequence.caller)
+            self.index.mark_ends(page, (end for end in range(1, len(held) + 1) if start + end in sequence.ends))
 
     def shortfall(self, table: Table, length: int, count: int) -> int:
         last, filled = divmod(length, PAGE_SIZE)

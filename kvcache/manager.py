@@ -2,14 +2,13 @@
 
 import copy
 from collections.abc import Iterable, Sequence
-from dataclasses import dataclass, field
 
 import numpy as np
 
-from kvcache.groups import FREED, UNLIMITED, Group, PageGroup, Table
+from kvcache.groups import FREED, UNLIMITED, CachedSequence, Group, PageGroup, Table
 from kvcache.memory import lazy_zeros
 from kvcache.params import CHECKPOINT_INTERVAL, PAGE_SIZE, TOP_SCORES, Capacity, KVCacheParams, PageSpec, pages_for
-from kvcache.prefix import AnyAdapter, chain, page_tokens, root_key
+from kvcache.prefix import INTERNAL, AnyAdapter, Caller, chain, page_tokens, root_key
 from kvcache.slots import SlotGroup
 
 SCORE = np.dtype(
@@ -17,27 +16,6 @@ SCORE = np.dtype(
 )
 """What follows a position: the token that was scored there, and the best ones."""
 UNSCORED = -1
-
-
-@dataclass(eq=False)
-class CachedSequence:
-    """A handle that only its manager changes."""
-
-    tokens: list[int]
-    """Those whose state it holds."""
-    keys: list[bytes]
-    """The prefix key of each page up to the first that is not yet filed whole."""
-    tables: list[Table]
-    """Its pages or its slot in each group."""
-    adapter: AnyAdapter | None
-    parts_at: int = 0
-    """Where it parted from the cached pages when it was claimed."""
-    checkpoints: list[int] = field(default_factory=list)
-    """The lengths at which the next pass leaves one."""
-
-    @property
-    def length(self) -> int:
-        return len(self.tokens)
 
 
 class KVCacheManager:
@@ -75,22 +53,28 @@ class KVCacheManager:
         return min([primary_pages // sequences * PAGE_SIZE, *others])
 
     def claim(
-        self, tokens: Sequence[int] = (), salt: Sequence[int] = (), adapter: AnyAdapter | None = None
+        self,
+        tokens: Sequence[int] = (),
+        source: Sequence[int] = (),
+        adapter: AnyAdapter | None = None,
+        caller: Caller = INTERNAL,
+        *,
+        limit: int = UNLIMITED,
     ) -> CachedSequence:
-        """A sequence that starts with as many of these tokens as every group can go on from."""
-        return self._claim(tokens, root_key(salt, adapter), adapter)
+        """A sequence that starts with as many of these tokens as every group can go on from, up to the limit."""
+        return self._claim(tokens, limit, root_key(source, adapter, caller.scope), adapter, caller)
 
-    def claim_to_restore(self, tokens: Sequence[int], adapter: AnyAdapter | None = None) -> CachedSequence:
+    def claim_to_restore(self, tokens: Sequence[int], adapter: AnyAdapter | None, caller: Caller) -> CachedSequence:
         """As `claim`, for a caller that brings the state of the tokens that follow, and so needs no window before."""
-        sequence = self.claim(tokens, adapter=adapter)
-        keys, pages, length = self._match(tokens, sequence.keys[0])
+        sequence = self.claim(tokens, adapter=adapter, caller=caller)
+        keys, pages, length = self._match(tokens, sequence.keys[0], caller)
         whole_pages = length // PAGE_SIZE
         length = whole_pages * PAGE_SIZE
         if length <= sequence.length:
             return sequence
         self.release(sequence)
         tables = [self.primary.fork(pages, length), *([FREED] * whole_pages for _ in self.groups[1:])]
-        return CachedSequence(list(tokens[:length]), keys, tables, adapter)
+        return CachedSequence(list(tokens[:length]), keys, tables, adapter, caller)
 
     def reserve(self, sequence: CachedSequence, count: int) -> bool:
         """Makes room to write this many more tokens, or changes nothing and returns False."""
@@ -152,6 +136,10 @@ class KVCacheManager:
                     group.publish_copy(sequence.tables[number], sequence.keys, sequence.tokens[:length])
             sequence.checkpoints = []
 
+    def mark_end(self, sequence: CachedSequence, length: int) -> None:
+        """Says that a prompt or a reply ends there. Comes before the `publish` that files its page."""
+        sequence.ends.add(length)
+
     def publish(self, sequence: CachedSequence, *, goes_on: bool = False) -> None:
         """Lets later sequences find what this one has computed. It must `reserve` again before it writes.
 
@@ -165,7 +153,7 @@ class KVCacheManager:
             keys.append(chain(keys[-1], page_tokens(tokens, number)))
         for group, table in zip(self.groups, sequence.tables, strict=True):
             if not (goes_on and isinstance(group, SlotGroup)):
-                group.publish(table, keys, tokens, first_page)
+                group.publish(table, sequence, first_page)
 
     def slide_windows(self, sequence: CachedSequence) -> None:
         """Frees the pages that no later token attends to. They stay in the prefix cache until their room is needed."""
@@ -178,7 +166,8 @@ class KVCacheManager:
     def fork(self, sequence: CachedSequence) -> CachedSequence:
         holdings = zip(self.groups, sequence.tables, strict=True)
         tables = [group.fork(table, sequence.length) for group, table in holdings]
-        return CachedSequence(list(sequence.tokens), list(sequence.keys), tables, sequence.adapter)
+        tokens, keys, ends = list(sequence.tokens), list(sequence.keys), set(sequence.ends)
+        return CachedSequence(tokens, keys, tables, sequence.adapter, sequence.caller, ends)
 
     def rewind(self, sequence: CachedSequence, target: int) -> int:
         """Cuts a sequence to at most `target` tokens. Returns the length reached; the caller computes the rest again.
@@ -186,6 +175,7 @@ class KVCacheManager:
         That is less than `target` where the state there is gone: behind a window, or between two checkpoints.
         """
         assert target <= sequence.length
+        sequence.ends = {end for end in sequence.ends if end <= target}
         holdings = zip(self.groups, sequence.tables, strict=True)
         if all(group.can_rewind(table, sequence.length, target) for group, table in holdings):
             self._truncate(sequence, target)
@@ -223,13 +213,13 @@ class KVCacheManager:
             group.reserve(table, length, count)
         return True
 
-    def _match(self, tokens: Sequence[int], root: bytes) -> tuple[list[bytes], Table, int]:
-        """The keys, the pages and the length of the longest prefix that the primary group has."""
+    def _match(self, tokens: Sequence[int], root: bytes, caller: Caller) -> tuple[list[bytes], Table, int]:
+        """The keys, the pages and the length of the longest prefix that the primary group has for this caller."""
         keys = [root]
         pages: Table = []
         length = 0
         while wanted := page_tokens(tokens, len(pages)):
-            page, matched = self.primary.index.find(keys[-1], wanted)
+            page, matched = self.primary.index.find_for(caller, keys[-1], wanted)
             pages.append(page)
             length += matched
             if matched < PAGE_SIZE:
@@ -237,9 +227,11 @@ class KVCacheManager:
             keys.append(chain(keys[-1], wanted))
         return keys, pages, length
 
-    def _claim(self, tokens: Sequence[int], root: bytes, adapter: AnyAdapter | None) -> CachedSequence:
-        keys, pages, length = self._match(tokens, root)
-        matched = length
+    def _claim(
+        self, tokens: Sequence[int], limit: int, root: bytes, adapter: AnyAdapter | None, caller: Caller
+    ) -> CachedSequence:
+        keys, pages, length = self._match(tokens, root, caller)
+        matched = length = min(length, limit)
         # A length that suits one group may be one that another has lost, so ask them until all agree.
         others = self.groups[1:]
         while others and (agreed := min(group.reachable(keys, tokens[:length]) for group in others)) < length:
@@ -247,10 +239,10 @@ class KVCacheManager:
 
         found = list(tokens[:length])
         tables = [self.primary.fork(pages, length), *(group.claim(keys, found) for group in others)]
-        return CachedSequence(found, keys[: length // PAGE_SIZE + 1], tables, adapter, parts_at=matched)
+        return CachedSequence(found, keys[: length // PAGE_SIZE + 1], tables, adapter, caller, parts_at=matched)
 
     def _claim_again(self, sequence: CachedSequence, target: int) -> None:
-        found = self._claim(sequence.tokens[:target], sequence.keys[0], sequence.adapter)
+        found = self._claim(sequence.tokens, target, sequence.keys[0], sequence.adapter, sequence.caller)
         self._truncate(sequence, 0)
         sequence.tokens = found.tokens
         sequence.keys = found.keys

@@ -4,7 +4,7 @@ from collections.abc import Iterator, Sequence
 
 import numpy as np
 
-from kvcache.groups import UNLIMITED, Group, Table
+from kvcache.groups import UNLIMITED, CachedSequence, Group, Table
 from kvcache.params import PAGE_SIZE, SlotSpec, pages_for
 from kvcache.prefix import page_tokens
 
@@ -42,9 +42,9 @@ class SlotGroup(Group):
         self.pool.share(slot)
         return [slot]
 
-    def publish(self, table: Table, keys: Sequence[bytes], tokens: Sequence[int], first_page: int) -> None:
-        if tokens:
-            self._file(table[0], keys, tokens)
+    def publish(self, table: Table, sequence: CachedSequence, first_page: int) -> None:
+        if sequence.tokens:
+            self._file(table[0], sequence.keys, sequence.tokens)
 
     def shortfall(self, table: Table, length: int, count: int) -> int:
         return int(not table or self.pool.users(table[0]) > 1)

@@ -1,7 +1,8 @@
 """Saves the prefix cache as a tree of positions, free of page and pool sizes, and adds such a tree to a cache."""
 
+import functools
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -11,13 +12,17 @@ from kvcache.errors import SnapshotError
 from kvcache.groups import PageGroup
 from kvcache.manager import SCORE, CachedSequence, KVCacheManager
 from kvcache.params import PAGE_SIZE, pages_for
-from kvcache.prefix import AnyAdapter, Tokens, chain, page_tokens, root_key
+from kvcache.prefix import NO_SCOPE, AnyAdapter, Caller, Tokens, chain, page_tokens, root_key
 from kvcache.slots import SlotGroup
 from kvcache.snapshot_file import SCORE_FIELDS, Shape, Snapshot
+
+_Callers = Callable[[int], list[Caller]]
+"""For whom the tree that starts at a row is loaded."""
 
 
 @dataclass(frozen=True)
 class _Page:
+    scope: bytes
     key: bytes
     tokens: Tokens
     rows: slice
@@ -43,21 +48,22 @@ def shape_of(cache: KVCacheManager) -> Shape:
     return Shape(layers, first.kv_heads, first.head_dim, cache.params.hidden_size, first.cache_type, state)
 
 
-def _pages(cache: KVCacheManager, root: bytes, limit: float) -> Iterator[_Page]:
+def _pages(cache: KVCacheManager, adapter: AnyAdapter | None, limit: float) -> Iterator[_Page]:
     """Depth first."""
-    row, groups = 0, cache.page_groups
-    stack = [(root, 0, -1, tokens) for tokens, _ in cache.primary.index.children(root)]
+    row, groups, index = 0, cache.page_groups, cache.primary.index
+    roots = {scope: root_key(adapter=adapter, scope=scope) for scope in sorted(index.scopes())}
+    stack = [(scope, root, 0, -1, child) for scope, root in roots.items() for child in index.children(root)]
     while stack:
-        key, depth, parent, tokens = stack.pop()
+        scope, key, depth, parent, (tokens, number) = stack.pop()
         tokens = tokens[: int(min(limit - depth, PAGE_SIZE))]
         if tokens:
             found = {group: group.index.find(key, tokens) for group in groups}
             numbers = {group: page for group, (page, matched) in found.items() if matched == len(tokens)}
-            yield _Page(key, tokens, slice(row, row + len(tokens)), parent, numbers)
+            yield _Page(scope, key, tokens, slice(row, row + len(tokens)), parent, numbers | {cache.primary: number})
             row += len(tokens)
         if len(tokens) == PAGE_SIZE:
             key = chain(key, tokens)
-            stack += [(key, depth + PAGE_SIZE, row - 1, child) for child, _ in cache.primary.index.children(key)]
+            stack += [(scope, key, depth + PAGE_SIZE, row - 1, child) for child in index.children(key)]
 
 
 def dump(
@@ -70,7 +76,7 @@ def dump(
 ) -> int:
     """Saves what was computed with this adapter, or with none. Returns how many positions it wrote."""
     shape = shape_of(cache)
-    pages = list(_pages(cache, root_key(adapter=adapter), math.inf if max_position is None else max_position))
+    pages = list(_pages(cache, adapter, math.inf if max_position is None else max_position))
     count = sum(len(page.tokens) for page in pages)
     kept = np.zeros((count, shape.layers), np.int32)
     for page in pages:
@@ -96,6 +102,9 @@ def dump(
         first = page.numbers[cache.primary] * PAGE_SIZE
         tensors["tokens"][page.rows] = page.tokens
         tensors["parents"][page.rows.start] = page.parent
+        tensors["scopes"][page.rows] = list(page.scope)
+        ends = cache.primary.index.ends(page.numbers[cache.primary])
+        tensors["ends"][page.rows] = [length in ends for length in range(1, size + 1)]
         tensors["hidden"][page.rows] = cache.hidden[first : first + size]
         for field, name in SCORE_FIELDS.items():
             tensors[name][page.rows] = cache.scores[field][first : first + size]
@@ -115,28 +124,44 @@ def load(
     *,
     former: Sequence[str] = (),
     adapter: AnyAdapter | None = None,
+    served_to: Sequence[bytes] = (),
 ) -> tuple[int, int]:
     """Adds a snapshot to the prefix cache. Returns how many positions it added, and how many found no room.
 
-    `former` are other fingerprints under which the same model has saved snapshots.
+    `former` are other fingerprints under which the same model has saved snapshots. A server names the scopes of its
+    clients, each of which gets the prefixes that were saved without one.
     """
     snapshot = Snapshot.read(path, shape_of(cache), [fingerprint, *former])
     if not snapshot.has(slice(None), cache.primary.spec.layers):
         raise SnapshotError(f"{path} is damaged: it lacks keys of a layer without a window")
-    added, dropped = _load_pages(cache.without_slots(), snapshot, max_position, adapter)
+    tensors = snapshot.tensors
+    if "ends" not in tensors:
+        # Versions 1 to 4 do not say where prompts end. Any position may, for whoever could read the file anyway.
+        tensors["ends"] = np.full(len(tensors["tokens"]), not served_to)
+        tensors["ends"][tensors.get("state_rows", [])] = True
+    caller_in = functools.cache(Caller)
+
+    def callers(row: int) -> list[Caller]:
+        scope = tensors["scopes"][row].tobytes()
+        return [caller_in(each) for each in (served_to if served_to and scope == NO_SCOPE else [scope])]
+
+    added, dropped = _load_pages(cache.without_slots(), snapshot, max_position, adapter, callers)
     if slots := _slot_group(cache):
-        dropped = max(dropped, _load_checkpoints(slots, snapshot, max_position, adapter))
+        dropped = max(dropped, _load_checkpoints(slots, snapshot, max_position, adapter, callers))
     return added, dropped
 
 
 def _load_pages(
-    cache: KVCacheManager, snapshot: Snapshot, max_position: int | None, adapter: AnyAdapter | None
+    cache: KVCacheManager, snapshot: Snapshot, max_position: int | None, adapter: AnyAdapter | None, callers: _Callers
 ) -> tuple[int, int]:
     added = dropped = 0
     held = []  # Kept until the end, so that a late branch cannot push an early one out.
+    branches = filter(len, _branches(snapshot.tensors["parents"].tolist(), max_position))
     try:
-        for branch in _branches(snapshot.tensors["parents"].tolist(), max_position):
-            sequence = cache.claim_to_restore(snapshot.tensors["tokens"][branch].tolist(), adapter)
+        for branch, caller in ((branch, caller) for branch in branches for caller in callers(branch[0])):
+            sequence = cache.claim_to_restore(snapshot.tensors["tokens"][branch].tolist(), adapter, caller)
+            for row in (*np.flatnonzero(snapshot.tensors["ends"][branch]).tolist(), len(branch) - 1):
+                cache.mark_end(sequence, row + 1)
             held.append(sequence)
             while sequence.length < len(branch):
                 part = branch[sequence.length : (sequence.length // PAGE_SIZE + 1) * PAGE_SIZE]
@@ -154,7 +179,7 @@ def _load_pages(
 
 
 def _load_checkpoints(
-    slots: SlotGroup, snapshot: Snapshot, max_position: int | None, adapter: AnyAdapter | None
+    slots: SlotGroup, snapshot: Snapshot, max_position: int | None, adapter: AnyAdapter | None, callers: _Callers
 ) -> int:
     """The earliest first. Returns how many positions lead only to checkpoints that found no room."""
     tensors, parents = snapshot.tensors, snapshot.tensors["parents"].tolist()
@@ -163,12 +188,14 @@ def _load_checkpoints(
     for path, state in sorted(zip(paths, tensors["states"], strict=True), key=lambda each: len(each[0])):
         if max_position is not None and len(path) > max_position:
             break
-        tokens, keys = tensors["tokens"][path].tolist(), [root_key(adapter=adapter)]
-        for number in range(pages_for(len(tokens)) - 1):
-            keys.append(chain(keys[-1], page_tokens(tokens, number)))
-        table = slots.restore(keys, tokens, state)
-        held += table
-        (reached if table else missed).update(path)
+        tokens = tensors["tokens"][path].tolist()
+        for caller in callers(path[0]):
+            keys = [root_key(adapter=adapter, scope=caller.scope)]
+            for number in range(pages_for(len(tokens)) - 1):
+                keys.append(chain(keys[-1], page_tokens(tokens, number)))
+            table = slots.restore(keys, tokens, state)
+            held += table
+            (reached if table else missed).update(path)
     for slot in held:
         slots.pool.release(slot)
     return len(missed - reached)

@@ -13,16 +13,13 @@ from safetensors.numpy import save_file
 
 from kvcache.errors import SnapshotError
 from kvcache.params import TOP_SCORES
+from kvcache.prefix import SCOPE_BYTES
 from kvcache.types import BLOCK, CACHE_TYPES
 
 FORMAT = "max-pipelines-cache"
-_WHOLE_VERSION = "1"
-_SPARSE_VERSION = "2"
-"""Written only if some layer lacks the keys of some position, which version 1 cannot say."""
-_TYPED_VERSION = "3"
-"""Written only if keys and values are not float32. It may be whole or sparse."""
-_RECURRENT_VERSION = "4"
-"""Written only for a model with recurrent state. It may be all of the above."""
+VERSION = "5"
+_READABLE_VERSIONS = ("1", "2", "3", "4", VERSION)
+"""Each only adds tensors."""
 SCORE_FIELDS = {
     "token": "next_tokens",
     "logprob": "next_logprobs",
@@ -45,12 +42,14 @@ class Shape(NamedTuple):
 def _tensor_types(
     shape: Shape, count: int, entries: int | None, checkpoints: int
 ) -> dict[str, tuple[DTypeLike, tuple[int, ...]]]:
-    """With `entries`, the number of pairs of a position and a layer that have keys, those of the sparse version."""
+    """With `entries`, the number of pairs of a position and a layer that have keys, those of a sparse file."""
     leading = (count, shape.layers) if entries is None else (entries,)
     cache_type = CACHE_TYPES[shape.cache_type]
     types: dict[str, tuple[DTypeLike, tuple[int, ...]]] = {
         "tokens": (np.int32, (count,)),
         "parents": (np.int32, (count,)),
+        "ends": (np.int32, (count,)),
+        "scopes": (np.uint8, (count, SCOPE_BYTES)),
         "keys": (cache_type.numbers, (*leading, shape.kv_heads, shape.head_dim)),
         "values": (cache_type.numbers, (*leading, shape.kv_heads, shape.head_dim)),
         "hidden": (np.float32, (count, shape.hidden_size)),
@@ -90,7 +89,7 @@ class Snapshot:
         """`kept` is [rows, layers], and 1 where there will be keys and values."""
         entries = None if kept.all() else int(kept.sum())
         types = _tensor_types(shape, len(kept), entries, checkpoints)
-        tensors: dict[str, np.ndarray] = {name: np.empty(size, kind) for name, (kind, size) in types.items()}
+        tensors: dict[str, np.ndarray] = {name: np.zeros(size, kind) for name, (kind, size) in types.items()}
         return cls(tensors if entries is None else tensors | {"kept": kept})
 
     @classmethod
@@ -102,8 +101,8 @@ class Snapshot:
             metadata = file.metadata()
             sizes = {name: tuple(file.get_slice(name).get_shape()) for name in file.offset_keys()}
         version = metadata.get("version")
-        if version not in (_WHOLE_VERSION, _SPARSE_VERSION, _TYPED_VERSION, _RECURRENT_VERSION):
-            raise SnapshotError(f"{path} has format version {version}; this release reads up to {_RECURRENT_VERSION}")
+        if version not in _READABLE_VERSIONS:
+            raise SnapshotError(f"{path} has format version {version}; this release reads up to {VERSION}")
         if metadata.get("fingerprint") not in fingerprints:
             raise SnapshotError(f"{path} was saved under other weights, another encoding or another config")
         if (saved := metadata.get("cache_type", "float32")) != shape.cache_type:
@@ -112,6 +111,8 @@ class Snapshot:
         entries = math.prod(sizes.get("keys", ())[:1]) if "kept" in sizes else None
         count, checkpoints = (math.prod(sizes.get(name, ())) for name in ("tokens", "state_rows"))
         types = _tensor_types(shape, count, entries, checkpoints)
+        if version != VERSION:
+            del types["ends"], types["scopes"]
         memory = np.memmap(path, np.uint8, "r").data
         start = len(memory) - sum(np.dtype(kind).itemsize * math.prod(size) for kind, size in types.values())
         if sizes != {name: size for name, (_, size) in types.items()} or start < 0:
@@ -127,15 +128,12 @@ class Snapshot:
         has_rows = all(0 <= row < count for row in tensors.get("state_rows", ()))
         if _checksum(tensors) != metadata.get("xxh3") or not (is_tree and adds_up and has_rows):
             raise SnapshotError(f"{path} is damaged: it does not match its checksum")
+        tensors.setdefault("scopes", np.zeros((count, SCOPE_BYTES), np.uint8))
         return cls(tensors)
 
     def write(self, path: Path, fingerprint: str, cache_type: str) -> None:
-        version = _WHOLE_VERSION if self._entries is None else _SPARSE_VERSION
-        metadata = {"format": FORMAT, "version": version, "fingerprint": fingerprint, "xxh3": _checksum(self.tensors)}
-        if cache_type != "float32":
-            metadata |= {"version": _TYPED_VERSION, "cache_type": cache_type}
-        if "states" in self.tensors:
-            metadata["version"] = _RECURRENT_VERSION
+        metadata = {"format": FORMAT, "version": VERSION, "fingerprint": fingerprint, "cache_type": cache_type}
+        metadata["xxh3"] = _checksum(self.tensors)
         try:
             save_file(self.tensors, path, metadata)
         except SafetensorError as error:

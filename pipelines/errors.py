@@ -35,6 +35,10 @@ class ContextLengthError(PipelinesError):
         return str(self.args[0])
 
 
+class InvalidReplyError(PipelinesError):
+    """A model's finished answer or call breaks a part of its schema that no grammar could hold it to."""
+
+
 class InterruptedRequestError(PipelinesError):
     """A request was sound, but the model had to start over before it ended."""
 

@@ -46,6 +46,7 @@ CLASSIFY_ROUTE = "/classify"
 _ROUTES = (COMPLETIONS_ROUTE, CHAT_ROUTE)
 _NOT_IN_CHAT_COMMAND = ("generate", *_ROUTES)
 _PLAIN_PROMPTS = ("generate", COMPLETIONS_ROUTE)
+_CACHE_SALT = "Share cached prefixes only with requests that have the same salt."
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -197,6 +198,8 @@ class GenerationOptions(Options):
         JsonObject(), "Generate JSON that follows this schema.", only=["generate"], field="response_format"
     )
     choice: str | Sequence[str] = option(Texts(), "Answer with exactly one of these.", default=(), only=["generate"])
+    regex: str | None = option(Text(), "Answer with a text that matches this regular expression.", only=["generate"])
+    cache_salt: str | None = option(Text(), _CACHE_SALT, only=_ROUTES)
     raw: bool = option(Switch(), "Skip the chat template.", default=False, only=["generate"])
     system: str | None = option(Text(), "A system message for the chat template.", only=["generate", "chat"])
     tools: Sequence[Mapping[str, Any]] | None = option(
@@ -232,20 +235,27 @@ class GenerationOptions(Options):
         super().__post_init__()
         if self.max_new_tokens is not None and (self.min_new_tokens or 0) > self.max_new_tokens:
             raise OptionError("min_new_tokens", f"is above the maximum of {self.max_new_tokens}")
-        for other in ("json_schema", "tools", "stop", "echo") if self.choices else ():
+        for other in ("json_schema", "regex", "tools", "stop", "echo") if self.choices else ():
             if getattr(self, other) not in (None, False, (), []):
                 raise OptionError("choice", f"does not go with {other}")
+        if self.regex is not None and (self.json_schema is not None or self.tools):
+            raise OptionError("regex", "does not go with a JSON schema or tools")
         if self.continue_final_message and self.add_generation_prompt:
             raise OptionError("continue_final_message", "does not go with add_generation_prompt")
 
     @property
     def constraint(self) -> str | None:
         """What may hold the text to a grammar."""
+        return self.answer_form or ("tools" if self.tools and self.tool_choice != "none" else None)
+
+    @property
+    def answer_form(self) -> str | None:
+        """What holds the whole answer to one."""
         if self.json_schema is not None:
             return "a JSON schema"
-        if self.choices:
-            return "choices"
-        return "tools" if self.tools and self.tool_choice != "none" else None
+        if self.regex is not None:
+            return "a regular expression"
+        return "choices" if self.choices else None
 
     @property
     def choices(self) -> tuple[str, ...]:

@@ -4,7 +4,7 @@ import hypothesis
 import pytest
 
 import pipelines
-from tests.support import CACHE, GPT2, MINILM, SMOL
+from tests.support import CACHE, GPT2, GRANITE, MINILM, SMOL
 
 os.environ["PIPELINES_CACHE_DIR"] = str(CACHE / "bundles")
 os.environ["MODULAR_CACHE_DIR"] = str(CACHE / "max")
@@ -47,6 +47,11 @@ def parrot(tiny_llama, tmp_path_factory):
 @pytest.fixture(scope="session")
 def smol():
     return pipelines.load(SMOL)
+
+
+@pytest.fixture(scope="session")
+def granite():
+    return pipelines.load(GRANITE, draft="none", max_length=4096)
 
 
 @pytest.fixture(scope="session")

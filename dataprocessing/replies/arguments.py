@@ -1,32 +1,35 @@
 """Reads a call's arguments in each notation, and passes them on as JSON."""
 
+import itertools
 import json
+from typing import Any
 
 import regex
 
 from dataprocessing.replies.cursor import Cursor, Reading
-from dataprocessing.schema_branches import Schema, branches, type_of
+from dataprocessing.schemas.branches import Schema, branches, member_schema
 
 GEMMA_QUOTE = '<|"|>'
 _QUOTE = regex.escape(GEMMA_QUOTE)
-_GEMMA_KEY = rf"(.*?):(?={_QUOTE}|[-\d{{\[]|true|false|null|None)"
+_GEMMA_KEY = rf"\s*(.*?):(?=\s*(?:{_QUOTE}|[-\d{{\[]|(?:[Tt]rue|[Ff]alse|null|None)\W))"
 _XML_VALUE_END = r"\n</parameter>\n(?=<parameter=[^\n]*>\n|</function>\n</tool_call>)"
 """A value may hold the closing tag, as long as the rest of a call does not follow it."""
 _PYTHON_WORDS = {"True": "true", "False": "false", "None": "null"}
 """Templates print these with Python's `str`."""
 
 
-def _quoted(text: str) -> str:
-    return json.dumps(text, ensure_ascii=False)
+def _dumped(value: object) -> str:
+    return json.dumps(value, ensure_ascii=False)
 
 
 def _string(cursor: Cursor, end: str) -> Reading[None]:
     cursor.give('"')
-    yield from cursor.give_until(end, lambda text: _quoted(text)[1:-1])
+    yield from cursor.give_until(end, lambda text: _dumped(text)[1:-1])
     cursor.give('"')
 
 
 def read_json(cursor: Cursor, schema: Schema) -> Reading[None]:
+    yield from cursor.take(r"\s*(?=\{)")
     depth = 0
     while True:
         yield from cursor.give_until(r'(?=["{}])', str)
@@ -50,58 +53,56 @@ def _rest_of_json_string(cursor: Cursor) -> Reading[None]:
 def read_xml(cursor: Cursor, schema: Schema) -> Reading[None]:
     """Values are bare text, so only the schema tells the string "1" from the number."""
     objects = [each for each in branches(schema, schema) if each["type"] == "object"]
+    held: dict[str, str] = {}  # In a union of objects, the last key may be the one that says which this is.
     cursor.give("{")
     separator = ""
     while (key := (yield from cursor.take(r"<parameter=([^\n]*)>\n|</function>"))[1]) is not None:
-        cursor.give(f"{separator}{_quoted(key)}: ")
-        separator = ", "
-        choices = [_choices(key, each, schema) for each in objects]
-        if len(objects) == 1 and {each["type"] for each in choices[0]} == {"string"}:
-            yield from _string(cursor, _XML_VALUE_END)
+        if len(objects) > 1:
+            held[key] = (yield from cursor.take(f"(.*?){_XML_VALUE_END}"))[1]
             continue
-        text = (yield from cursor.take(f"(.*?){_XML_VALUE_END}"))[1]
-        readings = [_as_json(text, each) for each in choices]
-        value = next(filter(None, readings), _quoted(text))
-        cursor.give(value)
-        # In a union of objects, each value rules out those that it does not fit.
-        objects = [each for each, reading in zip(objects, readings, strict=True) if reading == value] or objects
+        cursor.give(f"{separator}{_dumped(key)}: ")
+        separator = ", "
+        if {each["type"] for each in branches(member_schema(objects[0], key), schema)} == {"string"}:
+            yield from _string(cursor, _XML_VALUE_END)
+        else:
+            text = (yield from cursor.take(f"(.*?){_XML_VALUE_END}"))[1]
+            cursor.give(_dumped(_bare_value(text, member_schema(objects[0], key), schema)))
+    if held:
+        readings = [{key: _bare_value(held[key], member_schema(each, key), schema) for key in held} for each in objects]
+        cursor.give(_dumped(_first_fitting(readings, schema, schema))[1:-1])
     cursor.give("}")
 
 
-def _choices(key: str, parent: Schema, root: Schema) -> list[Schema]:
-    properties = parent.get("properties")
-    if properties and key not in (*properties, *parent.get("required", ())):
-        return []
-    return branches((properties or {}).get(key, parent.get("additionalProperties", True)), root)
-
-
-def _as_json(text: str, choices: list[Schema]) -> str | None:
-    """None if no choice is of its kind. Text is a string only where it is nothing else."""
-    spelled = _PYTHON_WORDS.get(text, text)
-    try:
-        value = json.loads(spelled, parse_constant=int)  # NaN is no JSON, and `int` refuses it.
+def _bare_value(text: str, schema: Any, root: Schema) -> Any:
+    """Text is a string only where it fits as nothing else."""
+    try:  # NaN is no JSON, and `int` refuses it.
+        value = json.loads(_PYTHON_WORDS.get(text, text), parse_constant=int)
+        json.dumps(value, allow_nan=False)
     except (ValueError, RecursionError):
-        value = text
-    kind = "integer" if isinstance(value, float) and value.is_integer() else type_of(value)
-    kinds = {"string": (), "integer": ("integer", "number")}.get(kind, (kind,))
-    if any(each["type"] in kinds and value in each.get("enum", [value]) for each in choices):
-        return spelled
-    is_string = any(each["type"] == "string" and text in each.get("enum", [text]) for each in choices)
-    return _quoted(text) if is_string else None
+        return text
+    return text if isinstance(value, str) or text != text.strip() else _first_fitting([value, text], schema, root)
+
+
+def _first_fitting(values: list[Any], schema: Any, root: Schema) -> Any:
+    """If none fits, the first."""
+    from dataprocessing.schemas.validation import SchemaCheck
+
+    check = SchemaCheck(root)
+    return next(itertools.chain((value for value in values if not check.fault(value, schema)), values))
 
 
 def read_gemma(cursor: Cursor, schema: Schema) -> Reading[None]:
     """JSON with bare keys, and with strings that have a token as their quote and no escapes."""
-    start = (yield from cursor.take(rf"{_QUOTE}|[{{\[]|[-+.\w]+(?=[,}}\]])"))[0]
+    start = (yield from cursor.take(rf"\s*({_QUOTE}|[{{\[]|[-+.\w]+(?=[,}}\]\s]))"))[1]
     if start == GEMMA_QUOTE:
-        yield from _string(cursor, rf"{_QUOTE}(?=[,}}\]])")
+        yield from _string(cursor, rf"{_QUOTE}(?=\s*[,}}\]])")
     elif start in ("{", "["):
         cursor.give(start)
-        while not (end := (yield from cursor.take(r"[}\]]|(?=.)"))[0]):
+        while not (end := (yield from cursor.take(r"\s*([}\]]|(?=\S))"))[1]):
             if (yield from cursor.take(",?"))[0]:
                 cursor.give(", ")
             if start == "{":
-                cursor.give(f"{_quoted((yield from cursor.take(_GEMMA_KEY))[1])}: ")
+                cursor.give(f"{_dumped((yield from cursor.take(_GEMMA_KEY))[1])}: ")
             yield from read_gemma(cursor, schema)
         cursor.give(end)
     else:
@@ -112,8 +113,8 @@ def read_python(cursor: Cursor, schema: Schema) -> Reading[None]:
     """Keyword arguments up to the closing parenthesis. Values are Python's literals, or JSON's."""
     cursor.give("{")
     separator = ""
-    while (key := (yield from cursor.take(r"\)|(?:, )?([^=]+)="))[1]) is not None:
-        cursor.give(f"{separator}{_quoted(key)}: ")
+    while (key := (yield from cursor.take(r"\s*\)|\s*,?\s*([^=,)\s][^=]*?) ?="))[1]) is not None:
+        cursor.give(f"{separator}{_dumped(key)}: ")
         separator = ", "
         yield from _python_value(cursor)
     cursor.give("}")
@@ -122,23 +123,25 @@ def read_python(cursor: Cursor, schema: Schema) -> Reading[None]:
 def _python_value(cursor: Cursor) -> Reading[None]:
     depth = 0
     while True:
-        token = (yield from cursor.take(r"""["'\[\]{},: ]|[-+.\w]+(?=[,)\]}])"""))[0]
+        token = (yield from cursor.take(r"""\s*(["'\[\]{},:]|[-+.\w]+(?=[,)\]}\s]))"""))[1]
         if token in ('"', "'"):
             yield from _python_string(cursor, token)
         else:
-            cursor.give(_PYTHON_WORDS.get(token, token))
+            cursor.give(f"{token} " if token in ",:" else _PYTHON_WORDS.get(token, token))
         depth += (token in ("[", "{")) - (token in ("]", "}"))
         if not depth:
             return
 
 
 def _python_string(cursor: Cursor, quote: str) -> Reading[None]:
-    """Its escapes are JSON's, and one for the single quote."""
+    """Its escapes are JSON's and Python's."""
     cursor.give('"')
     while True:
-        yield from cursor.give_until(rf"(?=[{quote}\\])", lambda text: _quoted(text)[1:-1])
-        mark = (yield from cursor.take(rf"{quote}|\\."))[0]
+        yield from cursor.give_until(rf"(?=[{quote}\\])", lambda text: _dumped(text)[1:-1])
+        mark = (yield from cursor.take(rf"{quote}|\\(?:x..|U.{{8}}|[^xU])"))[0]
         if mark == quote:
             break
+        if mark[1] in "xU":
+            mark = _dumped(chr(int(mark[2:], 16)))[1:-1]
         cursor.give("'" if mark == "\\'" else mark)
     cursor.give('"')

@@ -1,9 +1,13 @@
 """How each family of chat templates marks reasoning and tool calls. Grammars and parsers both come from these rows."""
 
+import re
 from dataclasses import dataclass, replace
 from typing import Literal
 
 Notation = Literal["json", "xml", "gemma", "python"]
+SPACE = r"(?:[ \t]{0,2}|(?:\r?\n){1,2}[ \t]{0,64})"
+"""What may stand around JSON's punctuation. Without a bound, a small model never stops making white space."""
+_LOOSE_PLACES = re.compile(r'\s+|(?<=[{\[])(?=["{]|$)|(?<![A-Z])(?=[}\]])|(?<=")(?=[:,])')
 
 
 @dataclass(frozen=True)
@@ -56,6 +60,11 @@ class CallFormat:
     @property
     def necks(self) -> tuple[str, ...]:
         return self.neck, *self.other_necks
+
+    def pattern(self, literal: str) -> str:
+        """A regular expression for one of its texts. Around JSON and Python, the white space is the model's choice."""
+        pieces = _LOOSE_PLACES.split(literal) if self.notation in ("json", "python") else [literal]
+        return SPACE.join(re.sub(r"[\\.*+?|^$(){}\[\]]", r"\\\g<0>", piece) for piece in pieces)
 
     @property
     def before_name(self) -> tuple[str, ...]:

@@ -66,9 +66,9 @@ class MarkupParser:
         calls, cursor = self._markup.calls, self._cursor
         assert calls
         schemas = {tool.name: tool.parameters for tool in self._markup.tools}
-        before = "|".join(map(regex.escape, calls.before_name))
+        before = "|".join(map(calls.pattern, calls.before_name))
         call_id = rf"(?:{regex.escape(calls.id_marker)}\w+)?" if calls.id_marker else ""
-        after = "|".join(map(regex.escape, calls.necks)) or r"(?=\{)"
+        after = "|".join(map(calls.pattern, calls.necks)) or r"(?=\{)"
         while True:
             name = (yield from cursor.take(f".*?(?:{before})({NAME}){call_id}(?:{after})"))[1]
             cursor.parts.append(Part("call", name))

@@ -1,10 +1,8 @@
 """Reads replies by a checkpoint's own `response_template`, through transformers, where it differs from our formats."""
 
 import json
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
-
-import regex
 
 from dataprocessing.errors import InputError
 from dataprocessing.replies.cursor import Part
@@ -13,7 +11,6 @@ from dataprocessing.tools import Offer
 
 _REASONING = ("reasoning_content", "reasoning", "thinking")
 _CALLS = "tool_calls"
-_SECONDS_A_PATTERN = 0.05
 
 
 def is_covered(template: Mapping[str, Any], thinking: Thinking | None, calls: CallFormat | None) -> bool:
@@ -110,21 +107,9 @@ def check_tools(offer: Offer) -> None:
             Draft202012Validator.check_schema(tool.parameters, format_checker=None)
         except SchemaError as error:
             raise InputError(f"the parameters of {tool.name} are not a valid schema: {error.message}") from error
-        if "'patternProperties'" in repr(tool.parameters):  # These would be matched without a limit of time.
-            raise InputError(f"the parameters of {tool.name} have patternProperties, which this model cannot take")
 
 
 def _fits(arguments: dict[str, Any], schema: dict[str, Any] | None) -> bool:
-    from jsonschema import Draft202012Validator, ValidationError, validators
-    from referencing import Registry
-    from referencing.exceptions import Unresolvable
+    from dataprocessing.schemas.validation import SchemaCheck
 
-    def match(_: object, pattern: str, value: object, __: object) -> Iterator[ValidationError]:
-        if isinstance(value, str) and not regex.search(pattern, value, timeout=_SECONDS_A_PATTERN):
-            yield ValidationError("no match")
-
-    validator = validators.extend(Draft202012Validator, {"pattern": match})
-    try:  # With an empty registry, a reference is never downloaded.
-        return schema is not None and validator(schema, registry=Registry()).is_valid(arguments)
-    except (Unresolvable, regex.error, TimeoutError, RecursionError):
-        return False
+    return schema is not None and not SchemaCheck(schema).fault(arguments)

@@ -6,7 +6,7 @@ from typing import Literal
 
 import regex
 
-from dataprocessing.replies.formats import CallFormat, Thinking
+from dataprocessing.replies.formats import SPACE, CallFormat, Thinking
 from dataprocessing.tools import NAME, Tool
 
 Section = Literal["start", "reasoning", "answer", "calls"]
@@ -45,10 +45,12 @@ class Markup:
         calls = self.calls
         marker = f"(?:{'|'.join(map(regex.escape, calls.openings))}){GAP}"
         if calls.bare:  # Any other JSON is an answer.
-            starts = "|".join(regex.escape(head + tool.name + '"') for head in calls.heads for tool in self.tools)
+            starts = "|".join(calls.pattern(head + tool.name + '"') for head in calls.heads for tool in self.tools)
             return regex.compile(f"(?:{marker})?(?:{starts})" if calls.marker else starts)
         lead = (calls.first + calls.head).partition('"')[0]
-        return regex.compile(marker + regex.escape(lead) if lead else regex.escape(calls.marker) + NAME)
+        return regex.compile(
+            marker + calls.pattern(lead).removesuffix(SPACE) if lead else regex.escape(calls.marker) + NAME
+        )
 
 
 class Splitter:

@@ -8,13 +8,14 @@ from typing import Any
 
 from dataprocessing import conversation
 from dataprocessing.chat import ChatTemplate
+from dataprocessing.control_tokens import ControlTokens, unmarked
 from dataprocessing.conversation import Message
 from dataprocessing.replies import response_template
 from dataprocessing.replies.formats import MESSAGE, NEXT_MESSAGE, PLAIN_JSON, call_format, thinking_format
 from dataprocessing.replies.parser import MarkupParser, ReplyParser
 from dataprocessing.replies.sections import Markup
 from dataprocessing.tools import Offer
-from pipelines.errors import OptionError
+from pipelines.errors import OptionError, PipelinesError
 from pipelines.models.base import PipelineModel
 from pipelines.options import GenerationOptions
 
@@ -27,7 +28,9 @@ _log = logging.getLogger("pipelines")
 
 @dataclass(frozen=True)
 class ChatPrompt:
-    text: str
+    marked: str
+    """The text, with marks in the control tokens that users spelled."""
+    control_tokens: ControlTokens
     markup: Markup
     new_parser: Callable[[], ReplyParser] | None
     """None if the whole reply is its answer."""
@@ -36,6 +39,13 @@ class ChatPrompt:
     ignored: tuple[str, ...]
     """The options that this template has no use for."""
 
+    @property
+    def text(self) -> str:
+        return unmarked(self.marked)
+
+    def ids(self) -> list[int]:
+        return self.control_tokens.encode(self.marked)
+
 
 class ChatFormat:
     """One of a model's chat templates, and the markup that it shows."""
@@ -43,6 +53,8 @@ class ChatFormat:
     def __init__(self, model: PipelineModel, source: str, limit: int) -> None:
         self._name, self._source = model.bundle.name, source
         self._template = ChatTemplate(source, model.tokenizer.special_tokens, limit)
+        self._control_tokens = ControlTokens(model.tokenizer, source)
+        self._special_tokens = {model.tokenizer.decode([each]) for each in model.tokenizer.special_ids}
         self._usual_variables = model.options.chat_template_kwargs or {}
         self._thinking = thinking_format(source)
         self._has_channels = self._thinking is not None and self._thinking.has_channels
@@ -58,10 +70,15 @@ class ChatFormat:
         return conversation.read_messages(messages, short_ids=bool(self._calls and self._calls.short_ids))
 
     def prompt(self, messages: list[Message], options: GenerationOptions, offer: Offer) -> ChatPrompt:
-        markup = self._markup(offer, has_schema=options.json_schema is not None or bool(options.choices))
-        variables = self._variables(options)
-        settings: dict[str, Any] = {"tools": [tool.declaration() for tool in offer.shown], "variables": variables}
-        messages = self._as_template_takes(messages, offer)
+        markup = self._markup(offer, has_schema=options.answer_form is not None)
+        as_text = self._control_tokens.as_text
+        variables = {
+            name: value if name.endswith("_token") else as_text(value)
+            for name, value in self._variables(options).items()
+        }
+        settings = {"tools": [as_text(tool.declaration()) for tool in offer.shown], "variables": variables}
+        messages = self._as_template_takes(list(map(self._as_text, messages)), offer)
+        messages = self._with_none_dropped(messages, settings)
         if options.continue_final_message:
             if markup.bound:
                 raise OptionError(
@@ -79,13 +96,18 @@ class ChatFormat:
         for name in ignored:
             _warn_once(self._name, name)
         if (own := self._response_template) and not markup.bound:
-            parser = functools.partial(response_template.TemplateParser, own, text, offer)
+            parser = functools.partial(response_template.TemplateParser, own, unmarked(text), offer)
             response_template.check_tools(offer)
             parser()  # A broken template is found here, and transformers is not imported during a step.
-            return ChatPrompt(text, Markup(), parser, None, ignored)
+            return ChatPrompt(text, self._control_tokens, Markup(), parser, None, ignored)
         has_parts = markup.thinking or markup.calls
         return ChatPrompt(
-            text, markup, functools.partial(MarkupParser, markup) if has_parts else None, markup.markers, ignored
+            text,
+            self._control_tokens,
+            markup,
+            functools.partial(MarkupParser, markup) if has_parts else None,
+            markup.markers,
+            ignored,
         )
 
     def _markup(self, offer: Offer, *, has_schema: bool) -> Markup:
@@ -108,6 +130,27 @@ class ChatFormat:
             "or use another model or --chat-template",
         )
 
+    def _as_text(self, message: Message) -> Message:
+        """An assistant's text may open with its reasoning, and spell out calls where those take no special token."""
+        marked: Message = self._control_tokens.as_text(message)
+        if message["role"] != "assistant" or self._has_channels:
+            return marked
+        own = set(Markup(calls=self._calls).markers) - self._special_tokens
+        if self._thinking and message["content"].lstrip().startswith(self._thinking.opening.rstrip()):
+            own |= set(self._thinking.markers)
+        return marked | {"content": self._control_tokens.as_text(message["content"], markup=own)}
+
+    def _with_none_dropped(self, messages: list[Message], settings: dict[str, Any]) -> list[Message]:
+        if [message["role"] for message in messages] == ["user"]:
+            return messages
+        while dropped := self._template.dropped(messages, **settings):
+            if roles := {messages[at]["role"] for at in dropped} - {"system", "tool"}:
+                raise PipelinesError(
+                    f"the chat template of {self._name} would drop a message of the role {min(roles)!r}"
+                )
+            messages = conversation.with_dropped_ones_joined(messages, dropped)
+        return messages
+
     def _as_template_takes(self, messages: list[Message], offer: Offer) -> list[Message]:
         if "tool_calls" not in self._source:
             written = self._calls if self._calls and self._calls.notation in ("json", "python") else PLAIN_JSON
@@ -117,7 +160,8 @@ class ChatFormat:
         if self._has_channels:
             messages = conversation.with_one_call_a_message(conversation.with_one_system_message(messages))
         if offer.shown and not self._shows_tools:
-            messages = conversation.with_tools_as_text(messages, offer.allowed)
+            declared = [self._control_tokens.as_text(tool.declaration()) for tool in offer.allowed]
+            messages = conversation.with_tools_as_text(messages, declared)
         if any("tool_call_id" in message for message in messages) and "tool" not in self._source:
             messages = conversation.with_results_as_text(messages)
         return messages

@@ -1,5 +1,6 @@
 """Finds the grammar that a request's reply must follow. llguidance is imported only once one is needed."""
 
+import functools
 from typing import TYPE_CHECKING
 
 from dataprocessing.tokenizer import Tokenizer
@@ -9,6 +10,7 @@ from pipelines.options import GenerationOptions
 if TYPE_CHECKING:
     from dataprocessing.replies.sections import Markup
     from pipelines.engine.grammar import Grammar, GrammarCompiler
+    from pipelines.engine.reply_check import ReplyCheck
 
 
 class Constraints:
@@ -23,32 +25,51 @@ class Constraints:
         compilers: dict[frozenset[int], "GrammarCompiler"],
     ) -> None:
         self._schema = None if offer.required else options.json_schema
-        self._choices, self._parallel = options.choices, offer.parallel
+        self._choices, self._offer = options.choices, offer
+        self._regex = None if options.regex is None else _whole_match(options.regex)
         self._tokenizer, self._vocab_size, self._compilers = tokenizer, vocab_size, compilers
         self._grammars: dict[object, Grammar] = {}  # By the tokens that may end the text, and by how it may start
 
     def grammar(
         self, markup: "Markup | None", eos_ids: frozenset[int], spelled: frozenset[int], *, starts_text: bool
     ) -> "Grammar | None":
-        schema, choices = self._schema, self._choices
-        if schema is None and not choices and not (markup and markup.calls):
+        if self._schema is None and self._regex is None and not self._choices and not (markup and markup.calls):
             return None
         from dataprocessing.replies.sections import Markup
         from pipelines.engine.grammar import GrammarCompiler, constraining_option
+        from pipelines.grammar.replies import ReplyShape
 
         markup = markup or Markup()
-        if choices and starts_text and not markup.thinking and self._starts_with_space():
-            choices = tuple(f" {choice}" for choice in choices)
+        shape = ReplyShape(
+            schema=None if self._schema is None else dict(self._schema),
+            choices=self._choices,
+            regex=self._regex,
+            starts_with_space=starts_text and not markup.thinking and self._starts_with_space(),
+            markup=markup,
+            parallel=self._offer.parallel,
+        )
         if eos_ids not in self._compilers:
-            option = constraining_option(schema, choices)
+            option = constraining_option(shape)
             self._compilers[eos_ids] = GrammarCompiler(self._tokenizer, self._vocab_size, eos_ids, option)
-        key = eos_ids, choices, markup.thinking, markup.starts_in_reasoning
+        key = eos_ids, shape.starts_with_space, markup.thinking, markup.starts_in_reasoning
         if key not in self._grammars:
-            compiler = self._compilers[eos_ids]
-            self._grammars[key] = compiler.compile(schema, choices, markup, spelled, parallel=self._parallel)
+            self._grammars[key] = self._compilers[eos_ids].compile(shape, spelled)
         return self._grammars[key]
+
+    @functools.cached_property
+    def check(self) -> "ReplyCheck | None":
+        if self._schema is None and self._regex is None and not self._offer.allowed:
+            return None
+        from pipelines.engine.reply_check import ReplyCheck
+
+        return ReplyCheck(self._schema, self._regex, self._offer.allowed)
 
     def _starts_with_space(self) -> bool:
         """Some tokenizers start a text with a space that does not show. The model expects to write it."""
         first = self._tokenizer.encode("a", add_special_tokens=False)[0]
         return self._tokenizer.piece(first) != self._tokenizer.piece(first, True)
+
+
+def _whole_match(pattern: str) -> str:
+    flags = "(?i)" if pattern.startswith("(?i)") else ""
+    return rf"{flags}\A(?:{pattern.removeprefix(flags)})\Z"

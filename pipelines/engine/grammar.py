@@ -6,21 +6,23 @@ import functools
 import json
 import re
 import time
-from collections.abc import Collection, Mapping
+from collections.abc import Callable, Collection
 from dataclasses import dataclass
-from typing import Any
+from types import SimpleNamespace
+from typing import TypeVar
 
 import numpy as np
-from llguidance import LLMatcher, LLTokenizer
-from tokenizers import decoders, normalizers, pre_tokenizers
+from llguidance import LLMatcher, LLTokenizer, TokenizerWrapper
 
 from dataprocessing.replies.channels import splitter_for
 from dataprocessing.replies.sections import Markup
 from dataprocessing.tokenizer import Tokenizer
-from pipelines.engine.reply_grammar import ReplyShape
-from pipelines.engine.schema_trial import Verdict, try_shape
 from pipelines.errors import OptionError, PipelinesError
+from pipelines.grammar.lark import new_matcher
+from pipelines.grammar.replies import ReplyShape
+from pipelines.grammar.trial import Verdict, try_shape
 
+Result = TypeVar("Result")
 MAX_SCHEMA_BYTES = 2**18
 _FRAME_BYTES = 1024
 """At most what a shape has beside its schemas."""
@@ -49,22 +51,14 @@ class Grammar:
 
     def allowed(self) -> np.ndarray | None:
         """Not zero for each token that may come next. None if all may."""
-        if self._allowance.seconds < 0:
-            raise PipelinesError(_TOO_COMPLEX)
-        began = time.thread_time()
-        allowed = np.frombuffer(self._matcher.compute_logit_bias(), np.uint8)
-        left = self._allowance.seconds + _SECONDS_A_MASK - (time.thread_time() - began)
-        self._allowance.seconds = min(left, _SECONDS_AHEAD)
-        self._check()
-        return allowed
+        return np.frombuffer(self._timed(self._matcher.compute_logit_bias), np.uint8)
 
     def expects(self, token: int) -> bool:
-        """Whether `advance` will take it. Any fault is left for `allowed` to raise."""
+        """Whether `advance` will take it, which is far quicker to find than a mask. A fault is left for `allowed`."""
         try:
-            allowed = self.allowed()
+            return self._timed(lambda: self._matcher.validate_tokens([token])) == 1
         except PipelinesError:
             return False
-        return allowed is None or bool(allowed[token])
 
     def advance(self, token: int) -> bool:
         """False if the token is refused after all, and another must be chosen. A fault shows in the next mask."""
@@ -74,6 +68,16 @@ class Grammar:
     def catch_up(self, tokens: list[int]) -> bool:
         """Takes tokens that were chosen without it, if they all fit."""
         return self._matcher.validate_tokens(tokens) == len(tokens) and self._matcher.consume_tokens(tokens)
+
+    def _timed(self, work: Callable[[], Result]) -> Result:
+        if self._allowance.seconds < 0:
+            raise PipelinesError(_TOO_COMPLEX)
+        began = time.thread_time()
+        result = work()
+        left = self._allowance.seconds + _SECONDS_A_MASK - (time.thread_time() - began)
+        self._allowance.seconds = min(left, _SECONDS_AHEAD)
+        self._check()
+        return result
 
     def _check(self) -> None:
         if not self._matcher.is_error():
@@ -137,22 +141,17 @@ class _Pieces:
         return self.matched.tokenize_bytes(text.encode("latin-1"))
 
 
-def constraining_option(schema: Mapping[str, Any] | None, choices: Collection[str]) -> str:
+def constraining_option(shape: ReplyShape) -> str:
     """The one to name in an error."""
-    if choices:
-        return "choice"
-    return "tools" if schema is None else "json_schema"
+    given = {"choice": shape.choices or None, "regex": shape.regex, "json_schema": shape.schema}
+    return next((name for name, value in given.items() if value is not None), "tools")
 
 
-def _described(tokenizer: Tokenizer) -> str:
-    """llguidance reads a SentencePiece vocabulary such as T5's only in Llama's form, and needs every space kept."""
-    backend = tokenizer.backend
-    if isinstance(decoder := backend.decoder, decoders.Metaspace):
-        backend = copy.deepcopy(backend)
-        backend.normalizer = normalizers.Sequence([])
-        backend.pre_tokenizer = pre_tokenizers.Metaspace(decoder.replacement, prepend_scheme="never")
-        backend.decoder = decoders.Sequence([decoders.Replace(decoder.replacement, " "), decoders.ByteFallback()])
-    return str(backend.to_str())
+class _Vocabulary(SimpleNamespace):
+    """Each token's bytes as the reply's text has them. llguidance's own reader would keep `<b>` out of a string."""
+
+    def __call__(self, text: str) -> list[int]:
+        return self.matched.greedy_tokenize(text)
 
 
 class GrammarCompiler:
@@ -160,32 +159,21 @@ class GrammarCompiler:
         if not eos_ids:
             raise OptionError(option, "needs a model with an end-of-sequence token")
         self._tokenizer = tokenizer
-        try:
-            self._matched = LLTokenizer(_described(tokenizer), n_vocab=vocab_size, eos_token=sorted(eos_ids))
-        except ValueError as error:
-            raise OptionError(option, f"does not work with this model's tokenizer: {error}") from error
+        vocabulary = _Vocabulary(
+            tokens=tokenizer.pieces(vocab_size),
+            special_token_ids=[*tokenizer.special_ids, *eos_ids],
+            eos_token_id=min(eos_ids),
+            bos_token_id=None,
+        )
+        self._matched = vocabulary.matched = LLTokenizer(TokenizerWrapper(vocabulary), eos_token=sorted(eos_ids))
         self._compiled = functools.lru_cache(2)(self._compile)  # Sequences advance only their copies.
 
-    def compile(
-        self,
-        schema: Mapping[str, Any] | None,
-        choices: tuple[str, ...],
-        markup: Markup,
-        spelled: Collection[int],
-        *,
-        parallel: bool,
-    ) -> Grammar:
+    def compile(self, shape: ReplyShape, spelled: Collection[int]) -> Grammar:
         """`spelled` has the special tokens that show in the text."""
-        option = constraining_option(schema, choices)
+        option, markup = constraining_option(shape), shape.markup
         ids = {marker: self._tokenizer.token_id(marker) for marker in markup.markers}
-        tokens = {marker: i for marker, i in ids.items() if i is not None and self._matched.is_special_token(i)}
-        shape = ReplyShape(
-            schema=None if schema is None else dict(schema),
-            choices=choices,
-            markup=markup,
-            parallel=parallel,
-            tokens=tokens,
-        )
+        tokens = {marker: i for marker, i in ids.items() if i is not None and self._tokenizer.is_special(i)}
+        shape = dataclasses.replace(shape, tokens=tokens)
         try:
             text = json.dumps(dataclasses.asdict(shape), separators=(",", ":"), ensure_ascii=False, allow_nan=False)
             size = len(text.encode()) - _FRAME_BYTES
@@ -200,7 +188,7 @@ class GrammarCompiler:
 
     def _compile(self, shape: str, option: str) -> tuple[LLMatcher, Verdict]:
         verdict = try_shape(shape, option)
-        matcher = LLMatcher(self._matched, verdict.grammar, log_level=0)
+        matcher = new_matcher(self._matched, verdict.grammar)
         if matcher.is_error():
             raise OptionError(option, f"is not valid or not supported: {matcher.get_error().splitlines()[0]}")
         return matcher, verdict

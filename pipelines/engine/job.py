@@ -5,6 +5,7 @@ from dataclasses import dataclass
 
 from dataprocessing.tokenizer import Tokenizer
 from kvcache.manager import CachedSequence, KVCacheManager
+from kvcache.params import PAGE_SIZE
 from pipelines.engine.decoding import decoding_for
 from pipelines.engine.request import Request
 from pipelines.engine.transcript import Transcript
@@ -60,20 +61,25 @@ class Job:
         """Takes whatever the prefix cache has of its sequences."""
         for context in self.decoding.contexts:
             # The last token always runs: its logits are not kept.
-            context.cache = self._claim(context.tokens[:-1])
+            context.cache = self._claim(context.tokens, len(context.tokens) - 1)
+            self._cache.mark_end(context.cache, context.prompt_length)
 
     def awaits(self, others: Iterable["Job"]) -> bool:
         """Whether one of these jobs is about to compute what this one, once it has claimed, would compute too."""
         context = self.decoding.contexts[0]
-        wanted = min(context.cached + _WORTH_WAITING, len(context.tokens) - 1)
-        can_share = self._cache.prefix_cache and wanted > context.cached
+        can_share = self._cache.prefix_cache and context.pending > 1
         for other in others:
             if not self._is_alike(other):
                 continue
             if other.must_encode:
                 return True
-            is_ahead = other.decoding.contexts[0].cached < wanted <= len(other.request.tokens)
-            if can_share and is_ahead and other.request.tokens[:wanted] == context.tokens[:wanted]:
+            prompt = other.request.tokens
+            if other.request.caller is self.request.caller:
+                wanted = min(context.cached + _WORTH_WAITING, len(context.tokens) - 1)
+            else:  # The wait shows in its time, so it may tell no more than a hit would.
+                wanted = min((context.cached // PAGE_SIZE + 1) * PAGE_SIZE, len(prompt))
+            is_ahead = max(other.decoding.contexts[0].cached, context.cached) < wanted <= len(prompt)
+            if can_share and is_ahead and prompt[:wanted] == context.tokens[:wanted]:
                 return True
         return False
 
@@ -128,10 +134,11 @@ class Job:
             feed = Feed([context.pending + len(context.draft)], feed.cost, complete=True)
         if not context.draft and feed.counts[0]:
             # The same prompt again must run its last token, so its checkpoint lies before that.
-            wanted = context.prompt_length - 1, max(context.prompt_length - _OPENING_TOKENS, 0)
+            before_opening = max(context.prompt_length - _OPENING_TOKENS, 0) // PAGE_SIZE * PAGE_SIZE
+            wanted = context.prompt_length - 1, before_opening
             if context.generated and cache.until_checkpoint(context.held) <= feed.counts[0]:
                 for length in wanted:  # Using them keeps a long reply's checkpoints from pushing them out.
-                    cache.release(self._claim(context.tokens[:length]))
+                    cache.release(self._claim(context.tokens, length))
             cache.plan_checkpoints(context.held, feed.counts[0], wanted)
         return feed
 
@@ -155,6 +162,8 @@ class Job:
     def release(self) -> None:
         """Gives back all that it holds, and leaves what it has computed in the prefix cache."""
         for context in self.decoding.contexts:
+            if self.transcript.finish_reason:
+                self._cache.mark_end(context.held, context.cached)
             self._cache.publish(context.held)
             self._cache.release(context.held)
             context.cache, context.draft = None, []
@@ -162,9 +171,13 @@ class Job:
             self._cache.release(self.source)
             self.source = None
 
-    def _claim(self, tokens: list[int]) -> CachedSequence:
-        return self._cache.claim(tokens, self.request.source, self.request.adapter)
+    def _claim(self, tokens: list[int], limit: int) -> CachedSequence:
+        request = self.request
+        return self._cache.claim(tokens, request.source, request.adapter, request.caller, limit=limit)
 
     def _is_alike(self, other: "Job") -> bool:
-        """Whether the same tokens would leave the same state in both."""
-        return other.request.source == self.request.source and other.request.adapter is self.request.adapter
+        """Whether the same tokens would leave the same state in both, and they may share it."""
+        ours, theirs = self.request, other.request
+        return (
+            ours.source == theirs.source and ours.adapter is theirs.adapter and ours.caller.scope == theirs.caller.scope
+        )

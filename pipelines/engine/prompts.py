@@ -11,6 +11,7 @@ import numpy as np
 from dataprocessing.infill import infill_frame
 from dataprocessing.tokenizer import readable_bytes
 from dataprocessing.tools import Offer, read_offer
+from kvcache.prefix import Caller, scope_of
 from pipelines.checks import is_list
 from pipelines.engine.constraints import Constraints
 from pipelines.engine.request import Request
@@ -44,6 +45,7 @@ class _Shared:
     infill: tuple[list[int], list[int], list[int]] | None
     offer: Offer
     constraints: Constraints
+    caller: Caller
 
 
 class RequestBuilder:
@@ -77,7 +79,8 @@ class RequestBuilder:
             infill = infill_frame(self.tokenizer, self._encode(options.suffix, "suffix", add_special_tokens=False))
         offer = _offer(options)
         constraints = Constraints(options, offer, self.tokenizer, self.model.config.vocab_size, self._compilers)
-        return functools.partial(self._build, _Shared(options, bias, infill, offer, constraints))
+        caller = Caller(scope_of(options.cache_salt))
+        return functools.partial(self._build, _Shared(options, bias, infill, offer, constraints, caller))
 
     @user_errors()
     def _build(self, shared: _Shared, prompt: Prompt) -> Request:
@@ -96,10 +99,14 @@ class RequestBuilder:
             ids = [*before, *self._encode(text, "prompt", add_special_tokens=False), *after]
         elif text is None:
             ids = list(prompt)
+        elif chat:
+            ids = self._chat_ids(chat, truncate=self.has_encoder and options.truncate)
+            if not chat.control_tokens.is_plain(chat.marked):
+                text = None  # The tokenizer would cut it otherwise, so an echo goes by the tokens.
         elif self.has_encoder and options.truncate:
-            ids = self._truncated(text, add_special_tokens=not conversation)
-        else:  # A template writes its own special tokens.
-            ids = self._encode(text, "prompt", add_special_tokens=not conversation)
+            ids = self.tokenizer.encode_within(text, self._input_limit)[0].ids
+        else:
+            ids = self._encode(text, "prompt")
 
         source: list[int] = []
         if self.has_encoder:
@@ -123,8 +130,10 @@ class RequestBuilder:
             tokens=tokens,
             source=source,
             adapter=self.adapter,
+            caller=shared.caller,
             sampling=replace(sampling, grammar=grammar),
             new_parser=parsed.new_parser if parsed else None,
+            check=shared.constraints.check,
             spelled=spelled,
             choices=options.choices,
             ignored=chat.ignored if chat else (),
@@ -160,10 +169,11 @@ class RequestBuilder:
     @user_errors()
     def count_tokens(self, conversation: Sequence[Any], options: GenerationOptions) -> int:
         """Of its prompt, even if that is past the context."""
-        text = self._render(conversation, options, _offer(options)).text
+        chat = self._render(conversation, options, _offer(options))
+        text = chat.text
         if len(text.encode(errors="replace")) > readable_bytes(self._input_limit):
             raise _far_too_long("conversation", len(text), self._input_limit)
-        return len(self.tokenizer.encode(text, add_special_tokens=False))
+        return len(chat.ids())
 
     @user_errors()
     def echoed(self, text: str) -> tuple[list[int], list[bytes]]:
@@ -177,15 +187,19 @@ class RequestBuilder:
 
     def _encode(self, text: str, what: str, *, limit: int | None = None, add_special_tokens: bool = True) -> list[int]:
         limit = limit or self._input_limit
-        ids = self.tokenizer.encode_up_to(text, limit, add_special_tokens=add_special_tokens)
-        if ids is None:
+        if self.tokenizer.is_far_past(text, limit):
             raise _far_too_long(what, len(text), limit)
-        return ids
+        return self.tokenizer.encode(text, add_special_tokens=add_special_tokens)
 
-    def _truncated(self, text: str, *, add_special_tokens: bool) -> list[int]:
-        if add_special_tokens:
-            return self.tokenizer.encode_within(text, self._input_limit)[0].ids
-        return self.tokenizer.excerpt(text, self._input_limit).encoding.ids
+    def _chat_ids(self, chat: "ChatPrompt", *, truncate: bool) -> list[int]:
+        """A template writes its own special tokens."""
+        text, limit = chat.text, self._input_limit
+        if truncate:
+            kept = self.tokenizer.kept(chat.marked, readable_bytes(limit))
+            return self.tokenizer.kept(chat.control_tokens.encode(kept), limit)
+        if self.tokenizer.is_far_past(text, limit):
+            raise _far_too_long("prompt", len(text), limit)
+        return chat.ids()
 
     def _render(self, conversation: Sequence[Any], options: GenerationOptions, offer: Offer) -> "ChatPrompt":
         source = self.model.template_with(self.adapter, tools=bool(offer.shown))

@@ -6,12 +6,13 @@ from typing import TYPE_CHECKING
 
 import numpy as np
 
-from kvcache.prefix import AnyAdapter
+from kvcache.prefix import AnyAdapter, Caller
 from pipelines.engine.sampling import Sampling
 from pipelines.models.pooling import Segment
 
 if TYPE_CHECKING:
     from dataprocessing.replies.parser import ReplyParser
+    from pipelines.engine.reply_check import ReplyCheck
 
 
 @dataclass(frozen=True, kw_only=True, eq=False)
@@ -22,6 +23,7 @@ class Request:
     """The prompt; for an encoder-decoder, what its decoder starts with."""
     source: list[int] = field(default_factory=list)
     adapter: AnyAdapter | None = None
+    caller: Caller = field(default_factory=Caller)
     sampling: Sampling
     logprobs: int | None = None
     echo: list[bytes] | None = None
@@ -30,6 +32,7 @@ class Request:
     """The reply is a text of its own, as in a chat, and does not continue the prompt."""
     new_parser: "Callable[[], ReplyParser] | None" = None
     """For a reply that may have reasoning or tool calls."""
+    check: "ReplyCheck | None" = None
     spelled: frozenset[int] = frozenset()
     """The special tokens that show in the text."""
     choices: tuple[str, ...] = ()

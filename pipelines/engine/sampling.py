@@ -186,12 +186,12 @@ class Sampler:
 
     def _pick(self, head: HeadOutputs, row: int, context: TextContext) -> int:
         sampling, logits = self._sampling, head.logits[row]
-        allowed = self.grammar.allowed() if self.grammar else None
         banned = only_bans(sampling, context)
         if banned is not None and not sampling.temperature:
             best = int(head.top_ids[row, 0])
-            if best not in banned and (allowed is None or allowed[best]):
+            if best not in banned and (self.grammar is None or self.grammar.expects(best)):
                 return best
+        allowed = self.grammar.allowed() if self.grammar else None
         if banned != [] or allowed is not None:
             logits = logits.copy()
             adjust(logits, sampling, context)

@@ -4,14 +4,18 @@ import math
 import uuid
 from collections import deque
 from collections.abc import Sequence
+from typing import TYPE_CHECKING
 
 from dataprocessing.detokenizer import Detokenizer
 from dataprocessing.replies.cursor import Part
 from dataprocessing.tokenizer import Tokenizer
 from pipelines.engine.events import CallPart, Candidate, End, Event, FinishReason, Reasoning, ScoredToken, Scores, Text
 from pipelines.engine.request import Request
-from pipelines.errors import PipelinesError
+from pipelines.errors import InvalidReplyError, PipelinesError
 from pipelines.models.logprobs import TokenScore
+
+if TYPE_CHECKING:
+    from pipelines.engine.reply_check import ReplyCheck
 
 
 def check_finite(value: float) -> None:
@@ -28,6 +32,7 @@ class Transcript:
         self._events: list[Event] = []
         self._new_ids: list[int] = []
         self._call: CallPart | None = None  # The latest part
+        self._written: list[str] = []  # For the final check: the answer so far, or the latest call's arguments
         self._reasoning_tokens = 0
         self._scores: deque[TokenScore] = deque()
         self._held: deque[tuple[ScoredToken, int]] = deque()  # With the end of its text, until that is released
@@ -54,6 +59,8 @@ class Transcript:
             else:
                 assert request.echo is not None
                 piece = request.echo[self._next]
+            if self._next == len(request.tokens):
+                self._written.clear()  # An echo is no part of the answer.
             if hidden:
                 self._write(self._text.push_special(self._tokenizer.piece(token).decode()))
             else:
@@ -92,6 +99,8 @@ class Transcript:
     def _add(self, part: Part) -> None:
         request, call = self._request, self._call
         last = self._events[-1] if self._events else None
+        if request.check:
+            self._check(request.check, part)
         if part.kind == "call":
             index = call.index + 1 if call else 0
             self._call = CallPart(request, index, f"call_{uuid.uuid4().hex[:24]}", part.text, begins=True)
@@ -107,6 +116,15 @@ class Transcript:
             last.text += part.text
         else:
             self._events.append(Text(request, part.text, []) if part.kind == "text" else Reasoning(request, part.text))
+
+    def _check(self, check: "ReplyCheck", part: Part) -> None:
+        if part.kind == "call":
+            self._written.clear()
+        elif part.kind == "call_end":
+            assert self._call
+            check.call(self._call.name, "".join(self._written))
+        elif part.kind != "reasoning":
+            self._written.append(part.text)
 
     def _released_scores(self) -> list[ScoredToken]:
         scored, released = [], self._text.released
@@ -130,6 +148,11 @@ class Transcript:
         self._write(self._text.flush())
         for part in self._parser.flush(is_cut=reason == "length") if self._parser else ():
             self._add(part)
-        self.finish_reason = "stop" if self._text.stopped else reason
-        if self.finish_reason == "stop" and self._call and self._call.ends:
-            self.finish_reason = "tool_calls"
+        reason = "stop" if self._text.stopped else reason
+        if reason == "stop" and self._call:
+            if not self._call.ends:
+                raise InvalidReplyError(f"the model ended its reply within a call of {self._call.name}")
+            reason = "tool_calls"
+        if reason == "stop" and self._request.check:
+            self._request.check.answer("".join(self._written))
+        self.finish_reason = reason

@@ -184,7 +184,7 @@ class ModelDraft(Draft):
     def _without_wrong_guesses(self, context: TextContext) -> CachedSequence:
         cache, tokens = self._own.cache, context.tokens
         if context not in self._held:
-            self._held[context] = cache.claim(tokens[:-1])
+            self._held[context] = cache.claim(tokens[:-1], caller=context.held.caller)
             self._known[context] = self._held[context].length
         sequence = self._held[context]
         end = min(sequence.length, len(tokens) - 1)

@@ -1,7 +1,7 @@
 """A hosted model that generates, with what may be done to its cache and its weights between steps."""
 
 import logging
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 
 import numpy as np
@@ -93,7 +93,14 @@ class HostedGenerator(HostedModel):
             )
 
     @user_errors()
-    def load_snapshot(self, path: Path, adapter: AnyAdapter | None, max_position: int | None = None) -> int:
+    def load_snapshot(
+        self,
+        path: Path,
+        adapter: AnyAdapter | None,
+        max_position: int | None = None,
+        *,
+        served_to: Sequence[bytes] = (),
+    ) -> int:
         from kvcache import snapshot
 
         with self.between_steps():
@@ -104,6 +111,7 @@ class HostedGenerator(HostedModel):
                 max_position,
                 former=() if adapter else self.weights.former_fingerprints,
                 adapter=adapter,
+                served_to=served_to,
             )
         if dropped:
             _log.warning("%d tokens of %s found no room in the KV cache.", dropped, path)

@@ -7,7 +7,7 @@ import numpy as np
 
 from kvcache.manager import CachedSequence, KVCacheManager
 from kvcache.params import PREFILL_CHUNK
-from kvcache.prefix import AnyAdapter
+from kvcache.prefix import AnyAdapter, Caller
 from pipelines.checks import check_number
 from pipelines.errors import PipelinesError
 from pipelines.models.decoder import HEAD_ROWS
@@ -57,6 +57,8 @@ class OpenSequence:
     def _compute(self, held: CachedSequence, tokens: list[int]) -> None:
         """Extends the cached sequence to these tokens. Windows slide before each chunk, so a short rewind is free."""
         model, count = self._hosted.model, len(tokens) - held.length
+        if count > 1:  # A prompt, and not a token of the caller's loop
+            model.cache.mark_end(held, len(tokens))
         while chunk := tokens[held.length : held.length + PREFILL_CHUNK]:
             model.cache.slide_windows(held)
             if not model.cache.reserve_ahead(held, len(tokens) - held.length):
@@ -71,7 +73,7 @@ class OpenSequence:
         if self._cache is None or self._cache() is not cache:
             self._cache = weakref.ref(cache)
             self._tokens = []
-            self._sequence = cache.claim(adapter=self._adapter)
+            self._sequence = cache.claim(adapter=self._adapter, caller=Caller())
             weakref.finalize(
                 self, self._hosted.clean_up_later, functools.partial(_release, self._cache, self._sequence)
             )

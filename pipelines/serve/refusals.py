@@ -5,7 +5,7 @@ import traceback
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-from pipelines.errors import ContextLengthError, InterruptedRequestError, OptionError, PipelinesError
+from pipelines.errors import ContextLengthError, InterruptedRequestError, InvalidReplyError, OptionError, PipelinesError
 from pipelines.options import GenerationOptions
 from pipelines.serve.responses import ApiError
 
@@ -52,6 +52,8 @@ def as_api_error(error: Exception) -> ApiError:
         return ApiError(400, message, code="context_length_exceeded")
     if isinstance(error, InterruptedRequestError):
         return ApiError(500, WORKER_DIED)
+    if isinstance(error, InvalidReplyError):
+        return ApiError(400, str(error), code="invalid_model_output")
     if isinstance(error, PipelinesError):
         return ApiError(400, str(error))
     # The error's own message may quote a prompt.

@@ -1,6 +1,6 @@
 """Compiles the schemas of a reply once in a process of its own, before this one trusts it.
 
-llguidance recurses over a schema and multiplies its branches out, so a small one can overflow the stack or take all
+Writing and compiling a grammar recurse over a schema and multiply its branches out, so a small one can overflow the stack or take all
 memory, and no rule on a schema's shape finds every such case. A trial that ends within its limits does.
 """
 
@@ -18,21 +18,23 @@ from typing import Any
 
 import msgspec
 import psutil
-from llguidance import LLMatcher, LLTokenizer
+from llguidance import LLTokenizer
 
-from pipelines.engine.reply_grammar import ReplyShape, write_grammar
 from pipelines.errors import OptionError
+from pipelines.grammar.lark import new_matcher
+from pipelines.grammar.replies import ReplyShape, write_grammar
 
 MAX_SECONDS = 5
 MAX_MEMORY = 256 * 2**20
 _STACK = 2 * 2**20
 """A quarter of what threads usually have, so that the real compilation has room to spare."""
+_DEEPEST_CALLS = 2500
 _OVERHEAD = 6 * 2**20
 """What the first compilation in a process takes, whatever the schema."""
 _CHILD = """
 import json, sys
 sys.path[:] = json.loads(sys.stdin.buffer.readline())
-from pipelines.engine.schema_trial import report
+from pipelines.grammar.trial import report
 report(sys.stdin.buffer.read().decode())
 """
 _log = logging.getLogger("pipelines")
@@ -43,7 +45,7 @@ class Verdict:
     grammar: str
     """As llguidance takes it."""
     unenforced: tuple[str, ...]
-    """The schema's keywords that the text may break."""
+    """The string formats that are not known, each as `format:NAME`."""
     size: int
     """About how many bytes the compiled grammar takes. 0 for an ordinary one."""
 
@@ -62,55 +64,37 @@ def try_shape(shape: str, option: str) -> Verdict:
     found = json.loads(child.stdout)
     if found["error"]:
         raise OptionError(option, f"is not valid or not supported: {found['error']}")
-    unenforced = tuple(dict.fromkeys(found["unenforced"]))
+    unenforced = tuple(f"format:{name}" for name in dict.fromkeys(found["unknown_formats"]))
     if unenforced:
-        _log.warning("The JSON schema is followed, but this in it cannot be enforced: %.300s.", ", ".join(unenforced))
+        _log.warning(
+            "The JSON schema has formats that are not known, and stand for any text: %.300s.", ", ".join(unenforced)
+        )
     return Verdict(found["grammar"], unenforced, max(found["size"] - _OVERHEAD, 0))
 
 
-def _cause(error: str) -> str:
-    """The first line, or what is wrong with a pattern. The rest is llguidance's inner state."""
-    if error.startswith("NoExtensionBias"):
-        return "no JSON text fits it"
-    pattern = re.search(r"^error: (.*)", error, re.MULTILINE)
-    return f"in a pattern, {pattern[1]}" if pattern else re.sub(r"^at \d+\(\d+\): ", "", error.splitlines()[0])
-
-
-def _keywords(warning: str) -> list[str]:
-    """llguidance's own words would advise options of its own."""
-    if "oneOf" in warning:
-        return ["oneOf"]
-    if name := re.search(r"Unknown format: ([\w.-]+)", warning):
-        return [f"format:{name[1]}"]
-    return re.findall(r'"([\w$]+)"', warning) or [warning.splitlines()[0]]
+def _fault(shape: ReplyShape) -> tuple[str, int]:
+    """What llguidance finds wrong with it, if anything, and the memory that its grammar takes."""
+    grammar, _ = write_grammar(shape, {})  # Bytes have no special tokens.
+    before = psutil.Process().memory_info().rss
+    matcher = new_matcher(LLTokenizer("byte"), grammar)
+    matcher.compute_logit_bias()
+    cause = matcher.get_error().partition("\n")[0]  # The rest is its inner state.
+    cause = "no text fits it" if cause.startswith("NoExtensionBias") else re.sub(r"^at \d+\(\d+\): ", "", cause)
+    return cause, psutil.Process().memory_info().rss - before
 
 
 def _compile(shape: ReplyShape) -> dict[str, Any]:
-    before = psutil.Process().memory_info().rss
-    for lenient in (False, True):  # Leniency warns even of a `oneOf` that could be enforced.
-        try:
-            grammar, unenforced = write_grammar(shape, {}, lenient=lenient)  # Bytes have no special tokens.
-        except ValueError as error:
-            return {"error": str(error)}
-        matcher = LLMatcher(LLTokenizer("byte"), grammar, log_level=0)
-        if not matcher.is_error():
-            break
-    matcher.compute_logit_bias()
-    if matcher.is_error():
-        return {"error": _blame(shape, _cause(matcher.get_error()))}
-    size = psutil.Process().memory_info().rss - before
-    unenforced += [name for warning in matcher.get_grammar_warnings() for name in _keywords(warning)]
-    grammar, _ = write_grammar(shape, shape.tokens, lenient=lenient)
-    return {"error": "", "size": size, "grammar": grammar, "unenforced": unenforced}
-
-
-def _blame(shape: ReplyShape, cause: str) -> str:
-    """Names the tool whose schema is at fault."""
-    for tool in shape.markup.tools:
-        alone = ReplyShape(markup=replace(shape.markup, tools=(tool,)))
-        if LLMatcher.validate_grammar(write_grammar(alone, {}, lenient=True)[0]):
-            return f"in the parameters of {tool.name}, {cause}"
-    return cause
+    try:
+        cause, size = _fault(shape)
+    except ValueError as error:
+        return {"error": str(error)}
+    if cause:
+        for tool in shape.markup.tools:
+            if _fault(ReplyShape(markup=replace(shape.markup, tools=(tool,))))[0]:
+                return {"error": f"in the parameters of {tool.name}, {cause}"}
+        return {"error": cause}
+    grammar, unknown_formats = write_grammar(shape, shape.tokens)
+    return {"error": "", "size": size, "grammar": grammar, "unknown_formats": unknown_formats}
 
 
 def report(shape: str) -> None:
@@ -127,6 +111,7 @@ def report(shape: str) -> None:
     ):
         with contextlib.suppress(ValueError, OSError):  # The system's own limit is lower, or it has none.
             resource.setrlimit(kind, (most, most))
+    sys.setrecursionlimit(_DEEPEST_CALLS)
     threading.stack_size(_STACK)
     thread = threading.Thread(target=compile_shape)
     thread.start()

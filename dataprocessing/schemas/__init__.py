@@ -1,0 +1,1 @@
+"""JSON schemas: what one allows, and whether a value fits it."""
