@@ -54,3 +54,10 @@ def is_list(value: Any) -> bool:
     """Whether it has items in an order, as a list, a tuple or an array has."""
     indexed = hasattr(value, "__len__") and hasattr(value, "__getitem__") and getattr(value, "ndim", 1) > 0
     return indexed and not isinstance(value, str | bytes | Mapping)
+
+
+def as_tuple(value: Any) -> tuple[Any, ...]:
+    """Of an option that takes one value or several."""
+    if value is None:
+        return ()
+    return tuple(value) if is_list(value) else (value,)

@@ -7,7 +7,7 @@ from typing import Any, Literal
 
 from architectures.weights.types import WEIGHT_TYPES
 from kvcache.types import CACHE_TYPES
-from pipelines.checks import PathLike
+from pipelines.checks import PathLike, as_tuple
 from pipelines.declarations import (
     ByToken,
     Choice,
@@ -34,6 +34,7 @@ DEFAULT_CLASSIFIER = "distilbert/distilbert-base-uncased-finetuned-sst-2-english
 ENCODINGS = ("auto", *(name for name, weight_type in WEIGHT_TYPES.items() if weight_type.writable))
 DRAFT_TYPES = ("q4_0", "q8_0")
 MAX_LOGPROBS = 20
+CACHE_SALT_HELP = "Share cached prefixes only with requests that have the same salt."
 EFFORTS = ("none", "minimal", "low", "medium", "high", "xhigh", "max")
 
 COMPLETIONS_ROUTE = "/v1/completions"
@@ -46,7 +47,6 @@ CLASSIFY_ROUTE = "/classify"
 _ROUTES = (COMPLETIONS_ROUTE, CHAT_ROUTE)
 _NOT_IN_CHAT_COMMAND = ("generate", *_ROUTES)
 _PLAIN_PROMPTS = ("generate", COMPLETIONS_ROUTE)
-_CACHE_SALT = "Share cached prefixes only with requests that have the same salt."
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -115,8 +115,7 @@ class LoadOptions(Options):
 
     @property
     def weight_paths(self) -> list[str]:
-        paths = [self.weight_path] if isinstance(self.weight_path, str | os.PathLike) else self.weight_path
-        return [os.fspath(path) for path in paths]
+        return [os.fspath(path) for path in as_tuple(self.weight_path)]
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -197,9 +196,13 @@ class GenerationOptions(Options):
     json_schema: Mapping[str, Any] | None = option(
         JsonObject(), "Generate JSON that follows this schema.", only=["generate"], field="response_format"
     )
-    choice: str | Sequence[str] = option(Texts(), "Answer with exactly one of these.", default=(), only=["generate"])
-    regex: str | None = option(Text(), "Answer with a text that matches this regular expression.", only=["generate"])
-    cache_salt: str | None = option(Text(), _CACHE_SALT, only=_ROUTES)
+    choice: str | Sequence[str] = option(
+        Texts(), "Answer with exactly one of these.", default=(), only=_NOT_IN_CHAT_COMMAND, field="guided_choice"
+    )
+    regex: str | None = option(
+        Text(), "Answer with a match of this regular expression.", only=_NOT_IN_CHAT_COMMAND, field="guided_regex"
+    )
+    cache_salt: str | None = option(Text(), CACHE_SALT_HELP, only=_ROUTES)
     raw: bool = option(Switch(), "Skip the chat template.", default=False, only=["generate"])
     system: str | None = option(Text(), "A system message for the chat template.", only=["generate", "chat"])
     tools: Sequence[Mapping[str, Any]] | None = option(
@@ -259,11 +262,11 @@ class GenerationOptions(Options):
 
     @property
     def choices(self) -> tuple[str, ...]:
-        return (self.choice,) if isinstance(self.choice, str) else tuple(self.choice)
+        return as_tuple(self.choice)
 
     @property
     def stops(self) -> tuple[str, ...]:
-        return (self.stop,) if isinstance(self.stop, str) else tuple(self.stop)
+        return as_tuple(self.stop)
 
 
 @dataclass(frozen=True, kw_only=True)

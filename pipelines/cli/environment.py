@@ -15,6 +15,8 @@ class _EnvironmentOption(click.Option):
             return None  # Kubernetes sets PIPELINES_PORT to the address of a service named pipelines.
         if not self.multiple:
             return super().value_from_envvar(ctx)
+        if self.name == "api_key":  # A key may hold spaces and quotation marks, but no line break.
+            return value.strip("\r\n").splitlines()
         try:
             return shlex.split(value)
         except ValueError as error:

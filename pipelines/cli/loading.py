@@ -3,6 +3,7 @@
 import functools
 import gc
 import importlib
+from collections.abc import Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, cast
 
@@ -46,11 +47,11 @@ def load_embedder(model: str | None, options: LoadOptions) -> "HostedModel":
     return _load(model, options, generates=False)
 
 
-def prepare_snapshots(hosted: "HostedGenerator", load: Path | None, save: Path | None) -> None:
+def prepare_snapshots(hosted: "HostedGenerator", load: Path | None, save: Path | None, *, served_to: Sequence[bytes] = ()) -> None:
     if save:
         hosted.check_snapshot_target(save)
     if load:
-        hosted.load_snapshot(load, hosted.model.adapter)
+        hosted.load_snapshot(load, hosted.model.adapter, served_to=served_to)
 
 
 def save_snapshot(hosted: "HostedGenerator", path: Path | None) -> None:

@@ -28,6 +28,7 @@ _FLAGS = (
     flag("--host", str, "[default: 127.0.0.1]", default="127.0.0.1"),
     flag("--port", click.IntRange(0, 65535), "0 takes a free one. [default: 8000]", default=8000, metavar="PORT"),
     *(option_flag(name, option) for name, option in ServerSettings.declared() if name != "model_name"),
+    flag("--no-api-key", bool, "Serve beyond this machine without a key."),
     flag("--replicas", click.IntRange(1), "Serve from this many replicas on Ray Serve.", metavar="N"),
     flag("--ray-address", str, "Put the replicas on this Ray cluster, rather than start one here."),
     *shared.SNAPSHOTS,
@@ -43,6 +44,7 @@ def command(
     names: tuple[str, ...],
     host: str,
     port: int,
+    no_api_key: bool,
     replicas: int | None,
     ray_address: str | None,
     load_cache: Path | None,
@@ -63,6 +65,9 @@ def command(
     options = take(LoadOptions, given)
     wanted = _by_name(models, names, options)
     settings = take(ServerSettings, given | {"model_name": next(iter(wanted))})
+    if no_api_key and settings.keys:
+        raise click.UsageError("--no-api-key does not go with --api-key")
+    settings = replace(settings, allowed_hosts=(host, *settings.allowed_hosts))
     logging.getLogger("pipelines").setLevel(settings.log_level.upper())
     on_ray = replicas is not None or ray_address is not None
     if on_ray:
@@ -72,14 +77,16 @@ def command(
             raise click.UsageError("--save-cache does not go with replicas, each of which has a cache of its own")
         if len(wanted) > 1:
             raise click.UsageError("replicas serve one --model, with any number of adapters")
-        import_ray()
+        import_ray(starts_cluster=ray_address is None)
 
     from pipelines.runtime.host import HOST, find
     from pipelines.serve import server
+    from pipelines.serve.access import snapshot_scopes
+    from pipelines.serve.background_log import stderr_in_background
     from pipelines.serve.lineup import is_decoder, load_lineup
     from pipelines.serve.service import Service
 
-    with server.bind(host, port, has_key=settings.api_key is not None) as bound:
+    with server.bind(host, port, only_loopback=not (settings.keys or no_api_key)) as bound, stderr_in_background():
         with server.loading(bound, settings):
             bundles = {name: find(model, options) for name, model in wanted.items()}
             decoders = [name for name, bundle in bundles.items() if is_decoder(bundle)]
@@ -88,7 +95,7 @@ def command(
             lineup = [] if on_ray else load_lineup(HOST, bundles, options, settings)
             cached = [cast("HostedGenerator", entry.hosted) for entry in lineup if entry.name in decoders]
             for hosted in cached:
-                prepare_snapshots(hosted, load_cache, save_cache)
+                prepare_snapshots(hosted, load_cache, save_cache, served_to=snapshot_scopes(settings))
         if on_ray:
             listen = bound.getsockname()[:2]
             bound.close()

@@ -9,7 +9,7 @@ from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
 from pipelines.serve.embeddings import add_embedding_routes
 from pipelines.serve.generation import add_generation_routes
-from pipelines.serve.guard import guarded
+from pipelines.serve.guard import guarded, is_json
 from pipelines.serve.info import add_info_routes, add_open_routes
 from pipelines.serve.protocols.anthropic_messages import add_messages_routes
 from pipelines.serve.protocols.cohere_embed import add_cohere_routes
@@ -35,7 +35,7 @@ def create_app(service: Service) -> ASGIApp:
     app = fastapi.FastAPI(title="max-pipelines", version=__version__, redoc_url=None, redirect_slashes=False)
     # The guard checks the key. This only tells the OpenAPI page about it.
     router = fastapi.APIRouter(
-        dependencies=[fastapi.Depends(HTTPBearer(auto_error=False))] if service.settings.api_key else []
+        dependencies=[fastapi.Depends(HTTPBearer(auto_error=False))] if service.settings.keys else []
     )
     for add_routes in _ROUTES:
         add_routes(router, service)
@@ -44,6 +44,8 @@ def create_app(service: Service) -> ASGIApp:
 
     @app.exception_handler(RequestValidationError)
     async def invalid(http: fastapi.Request, error: RequestValidationError) -> Response:
+        if not is_json(http.headers):
+            return ApiError(400, "the body must be JSON, sent with 'Content-Type: application/json'").response()
         name = error.body.get("model") if isinstance(error.body, dict) else None
         if isinstance(name, str) and name in service.served:
             record_of(http.scope).model = name

@@ -27,6 +27,7 @@ from starlette.types import Message, Receive, Scope, Send
 from dataprocessing.tokenizer import Tokenizer
 from pipelines.bundle.manifest import TOKENIZER
 from pipelines.options import LoadOptions
+from pipelines.serve.access import snapshot_scopes
 from pipelines.serve.guard import guarded, left, replaying
 from pipelines.serve.request_log import logged
 from pipelines.serve.responses import ApiError, route_of
@@ -79,7 +80,7 @@ class Replica:
         _log_to_stderr(settings)
         lineup = load_lineup(HOST, {settings.model_name: found}, options, settings)
         if snapshot and isinstance(hosted := lineup[0].hosted, HostedGenerator):
-            hosted.load_snapshot(Path(snapshot), hosted.model.adapter)
+            hosted.load_snapshot(Path(snapshot), hosted.model.adapter, served_to=snapshot_scopes(settings))
         self._service = Service(HOST, lineup, replace(settings, cors_origins=()))
         self._app = create_app(self._service)
 

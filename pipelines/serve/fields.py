@@ -16,6 +16,7 @@ from pipelines.serve import protocol_schemas, schemas
 from pipelines.serve.responses import ApiError, printable_name
 
 _MOST_LOGGED = 256
+_CITING = ("citations", {"enabled": True})
 _log = logging.getLogger("pipelines")
 
 
@@ -55,8 +56,10 @@ _GENERATION = {
     **_refuse("chat_template", "start the server with --chat-template"),
     **_refuse("documents", "put them in chat_template_kwargs"),
     **_refuse("spaces_between_special_tokens", idle=(True,)),
-    **_refuse("guided_json guided_regex guided_choice guided_grammar structured_outputs", "use response_format"),
-    **_refuse("choice grammar json_schema format regex ebnf", "use response_format"),
+    **_refuse("guided_grammar structured_outputs grammar ebnf", "use response_format, guided_regex or guided_choice"),
+    **_refuse("json_schema format", "use response_format"),
+    **_refuse("choice", "use guided_choice"),
+    **_refuse("regex", "use guided_regex"),
     **_refuse("stop_token_ids stop_sequences include_stop_str_in_output", "use stop"),
     **_refuse("bad_words allowed_token_ids", "use logit_bias"),
     **_refuse("max_new_tokens n_predict num_predict max_output_tokens", "use max_tokens", idle=(-1,)),
@@ -66,7 +69,7 @@ _GENERATION = {
     **_refuse("use_beam_search", "use num_beams"),
     **_refuse("n_probs", "use logprobs"),
     **_refuse("prompt_logprobs", "use echo and logprobs on /v1/completions", idle=()),
-    **_refuse("repeat_penalty", "use repetition_penalty", idle=(1,)),
+    **_refuse("repeat_last_n", "the penalty always covers the whole text", idle=(-1,)),
     **_refuse("typical_p tfs_z", idle=(1,)),
     **_refuse("top_n_sigma", idle=(0, -1)),
     **_refuse("top_a mirostat dynatemp_range xtc_probability dry_multiplier samplers logits_processors"),
@@ -75,7 +78,7 @@ _GENERATION = {
 _POOLING = {
     **_refuse("input_type task instruction", "use prompt_name, or put the instruction before the text"),
     **_refuse("truncate_prompt_tokens max_tokens_per_query", "use truncate", idle=(-1,)),
-    **_refuse("truncation", "use truncate", idle=(True,)),
+    **_refuse("truncation", "use truncate", idle=()),
     **_refuse("truncation_side", idle=()),
     **_refuse("add_special_tokens", idle=(True,)),
 }
@@ -122,14 +125,14 @@ _UNSUPPORTED: dict[type, dict[str, _Unsupported]] = {
     },
     protocol_schemas.CohereEmbedRequest: {
         **_refuse("images inputs", "send texts"),
-        **_refuse("max_tokens", "texts are cut at the model's limit"),
+        **_refuse("max_tokens", "use truncate"),
     },
     schemas.Document: _refuse("image", _TEXT_ONLY),
     schemas.RerankRequest: {
         **{name: rule for name, rule in _POOLING.items() if name != "instruction"},
         **_refuse("top_k", "use top_n"),
         **_refuse("rank_fields", "only a document's text is ranked", idle=([], ["text"])),
-        **_refuse("max_chunks_per_doc", "a document is cut, not split", idle=(1,)),
+        **_refuse("max_chunks_per_doc", "a whole document counts, unless truncate is true", idle=()),
         **_refuse("raw_scores"),
     },
     schemas.ClassifyRequest: {
@@ -162,7 +165,7 @@ def ignored_fields(body: BaseModel, path: str = "") -> Iterator[str]:
         if name in unsupported:
             if value not in unsupported[name].idle:
                 raise ApiError(400, f"{path}{name} is not supported; {unsupported[name].remedy}", param=path + name)
-        elif name not in declared or (name == "store" and value):
+        elif name not in declared or (name == "store" and value) or (name, value) == _CITING:
             yield path + name
         elif isinstance(value, BaseModel):
             yield from ignored_fields(value, f"{path}{name}.")

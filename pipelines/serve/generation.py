@@ -66,6 +66,7 @@ async def _answer(
     if body.stream_options and not body.stream:
         raise ApiError(400, "stream_options needs stream to be true", param="stream_options")
     has_schema = body.response_format is not None and body.response_format.type != "text"
+    has_schema |= any(each is not None for each in (body.guided_json, body.guided_regex, body.guided_choice))
     if isinstance(body, schemas.ChatRequest):
         body.tools = service.functions(http, body.tools, "function")
         has_schema |= bool(body.tools)

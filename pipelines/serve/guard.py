@@ -1,7 +1,6 @@
-"""What every request passes before a route sees it: the API key, and the limits on its body."""
+"""What every request passes before a route sees it: its host and its API key, and the limits on its body."""
 
 import asyncio
-import hmac
 from typing import NamedTuple
 
 import numpy as np
@@ -10,6 +9,7 @@ from starlette.middleware.cors import CORSMiddleware
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
 from pipelines.serve import settings as limits
+from pipelines.serve.access import check_host, checked_key
 from pipelines.serve.responses import NOTICE_HEADERS, ApiError, route_of
 from pipelines.serve.settings import ServerSettings
 
@@ -83,8 +83,9 @@ def guarded(app: ASGIApp, settings: ServerSettings) -> ASGIApp:
         headers = Headers(scope=scope)
         try:
             body = b""  # An open route takes none, so a client without the key cannot fill the memory for bodies.
+            check_host(headers, settings)
             if route_of(scope) not in OPEN_PATHS:
-                _check_key(headers, settings.api_key)
+                checked_key(headers, settings.keys)
                 body = await _read_body(headers, receive, share)
         except ApiError as error:
             await error.response()(scope, receive, send)
@@ -108,15 +109,13 @@ def guarded(app: ASGIApp, settings: ServerSettings) -> ASGIApp:
     )
 
 
-def _check_key(headers: Headers, key: str | None) -> None:
-    scheme, _, token = headers.get("authorization", "").partition(" ")
-    offered = (token if scheme.lower() == "bearer" else "", headers.get("x-api-key", ""))
-    if key and not any(hmac.compare_digest(each.strip().encode("latin-1"), key.encode()) for each in offered):
-        message = "send the server's API key as 'Authorization: Bearer KEY' or 'x-api-key: KEY'"
-        raise ApiError(401, message, code="invalid_api_key")
+def is_json(headers: Headers) -> bool:
+    return "json" in headers.get("content-type", "")
 
 
 async def _read_body(headers: Headers, receive: Receive, share: _Share) -> bytes:
+    if not is_json(headers):  # A route that exists says that it needs JSON.
+        return b""
     too_large = ApiError(413, f"the request's body is larger than the limit of {limits.MAX_BODY_BYTES} bytes")
     if int(headers.get("content-length", 0)) > limits.MAX_BODY_BYTES:
         raise too_large
@@ -137,8 +136,6 @@ async def _read_body(headers: Headers, receive: Receive, share: _Share) -> bytes
     body = bytes(received)
     if not body:
         return body
-    if "json" not in headers.get("content-type", ""):
-        raise ApiError(400, "the body must be JSON, sent with 'Content-Type: application/json'")
     if b"\0" in body:  # Python would read UTF-16 too, whose shape is not measured here.
         raise ApiError(400, "the body must be JSON in UTF-8")
     shape = json_shape(body)

@@ -4,7 +4,7 @@ from typing import Annotated, Any, Literal
 
 from pydantic import Field, field_validator
 
-from pipelines.serve.schemas import PURPOSE, WITHOUT_EFFECT, ForModel, Stop, Strict, Texts, within_message_limit
+from pipelines.serve.schemas import PURPOSE, WITHOUT_EFFECT, ForModel, Length, Stop, Strict, Texts, within_message_limit
 from pipelines.serve.settings import MAX_STOPS
 
 
@@ -65,7 +65,7 @@ class ReasoningSettings(Strict):
 class ResponsesRequest(_Conversing):
     input: str | Annotated[list[Item], Field(min_length=1, fail_fast=True)]
     instructions: str | None = None
-    max_output_tokens: int | None = Field(None, ge=0)
+    max_output_tokens: Length | None = None
     tool_choice: str | dict[str, Any] = "auto"
     parallel_tool_calls: bool = True
     text: TextSettings = TextSettings()
@@ -73,7 +73,6 @@ class ResponsesRequest(_Conversing):
     store: bool = Field(False, description="Nothing is stored; true is reported as ignored.")
     include: list[str] = Field([], description="There is nothing more to include; each is reported as ignored.")
     prompt_cache_key: str | None = WITHOUT_EFFECT
-    safety_identifier: str | None = WITHOUT_EFFECT
 
     _few_enough = field_validator("input", mode="before")(within_message_limit)
 
@@ -88,12 +87,22 @@ class ContentBlock(Strict):
     tool_use_id: str = ""
     content: "Blocks" = ""
     is_error: bool = False
+    source: "DocumentSource | str" = ""
+    title: str = ""
+    context: str = ""
     signature: str | None = WITHOUT_EFFECT
-    citations: list[Any] | None = WITHOUT_EFFECT
+    citations: list[Any] | dict[str, Any] | None = Field(None, description="None are made; enabling them is reported.")
     cache_control: dict[str, Any] | None = WITHOUT_EFFECT
 
 
 Blocks = str | Annotated[list[ContentBlock], Field(fail_fast=True)]
+
+
+class DocumentSource(Strict):
+    type: str
+    data: str = ""
+    content: Blocks = ""
+    media_type: str | None = WITHOUT_EFFECT
 
 
 class Turn(Strict):
@@ -119,7 +128,7 @@ class ToolChoice(Strict):
 class MessagesRequest(_Conversing):
     messages: list[Turn] = Field(min_length=1, fail_fast=True)
     system: Blocks = ""
-    max_tokens: int | None = Field(None, ge=0)
+    max_tokens: Length | None = None
     stop_sequences: list[Stop] = Field([], max_length=MAX_STOPS, fail_fast=True)
     tool_choice: ToolChoice = ToolChoice(type="auto")
     thinking: ThinkingSettings = ThinkingSettings(type="disabled")

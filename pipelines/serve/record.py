@@ -1,14 +1,17 @@
-"""What is learned about a request while it is answered, for its line in the log and for the metrics."""
+"""What is learned about a request while it is answered, for the cache, the log and the metrics."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 from starlette.types import Scope
+
+from kvcache.prefix import Caller
 
 
 @dataclass
 class RequestRecord:
     model: str = ""
     """A served name, never a client's own text."""
+    caller: Caller = field(default_factory=Caller)
     prompt_tokens: int = 0
     cached_tokens: int = 0
     generated_tokens: int = 0

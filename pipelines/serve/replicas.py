@@ -3,6 +3,7 @@
 import importlib.util
 import logging
 import os
+import secrets
 import signal
 import threading
 from collections.abc import Mapping
@@ -19,11 +20,15 @@ from pipelines.serve.settings import API_KEY_VARIABLE, ServerSettings
 _APPLICATION = "pipelines"
 
 
-def import_ray() -> Any:
+def import_ray(*, starts_cluster: bool = False) -> Any:
     if importlib.util.find_spec("ray") is None:
         raise PipelinesError('replicas need Ray; in the checkout of max-pipelines, run: pip install ".[ray]"')
     os.environ.setdefault("RAY_USAGE_STATS_ENABLED", "0")
     os.environ.setdefault("RAY_DEDUP_LOGS", "0")  # It would take all requests' lines for repeats of one.
+    if starts_cluster:  # Ray reads these as it is imported, and its processes inherit them.
+        os.environ["RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER"] = "0"  # On Linux too, this keeps its ports on loopback.
+        os.environ["RAY_AUTH_MODE"] = "token"
+        os.environ["RAY_AUTH_TOKEN"] = secrets.token_hex(32)
     import ray
     import ray.serve
 
@@ -34,15 +39,16 @@ def ray_application(arguments: Mapping[str, Any]) -> Any:
     """Builds the application for a Ray Serve config file: `import_path: pipelines:ray_application`.
 
     `bundle` is the path of an exported bundle on every node. The other arguments are `replicas`, `threads` for each,
-    `model_name`, `adapters`, `defaults`, `log_level`, `api_key`, `cors_origins`, `max_queue`, `shutdown_timeout`,
-    `load_cache`, and the options of `load`.
+    `model_name`, `adapters`, `defaults`, `log_level`, `api_key`, `allowed_hosts`, `cors_origins`, `max_queue`,
+    `shutdown_timeout`, `load_cache`, and the options of `load`.
     """
     given = dict(arguments)
     if not isinstance(bundle := given.pop("bundle", None), str):
         raise OptionError("bundle", "must be the path of a folder that `pipelines export` wrote")
     replicas, snapshot = given.pop("replicas", 1), given.pop("load_cache", None)
     serving = {field.name: given.pop(field.name) for field in fields(ServerSettings) if field.name in given}
-    serving = {"model_name": bundle, "api_key": os.environ.get(API_KEY_VARIABLE), **serving}
+    keys = os.environ[API_KEY_VARIABLE].strip("\r\n").split("\n") if API_KEY_VARIABLE in os.environ else ()
+    serving = {"model_name": bundle, "api_key": keys, **serving}
     return _application(Path(bundle), replicas, LoadOptions.from_keywords(given), ServerSettings(**serving), snapshot)
 
 

@@ -2,9 +2,10 @@
 
 from typing import Annotated, Any, Literal
 
-from pydantic import BaseModel, ConfigDict, Field, field_validator, model_validator
+from pydantic import BaseModel, ConfigDict, Field, Json, field_validator, model_validator
 
 from pipelines.options import (
+    CACHE_SALT_HELP,
     CHAT_ROUTE,
     CLASSIFY_ROUTE,
     COMPLETIONS_ROUTE,
@@ -24,6 +25,7 @@ Texts = Annotated[list[str], Field(min_length=1, max_length=MAX_ITEMS, fail_fast
 Pair = Annotated[list[str], Field(min_length=2, max_length=2)]
 Inputs = str | Texts | Ids | Annotated[list[Ids], Field(min_length=1, max_length=MAX_ITEMS, fail_fast=True)]
 Stop = Annotated[str, Field(min_length=1, max_length=MAX_STOP_LENGTH)]
+Length = Annotated[int, Field(ge=-1, description="The most tokens to generate; -1 for as many as fit.")]
 _HOLDING_PARTS = ("content", "output", "summary", "tool_calls")
 PURPOSE = "What the texts are for, such as query or document. It chooses the model's prompt for that, if it has one."
 WITHOUT_EFFECT: Any = Field(None, description="Accepted; it has no bearing on the result.")
@@ -31,6 +33,10 @@ WITHOUT_EFFECT: Any = Field(None, description="Accepted; it has no bearing on th
 
 def as_list(inputs: Any) -> list[Any]:
     return [inputs] if isinstance(inputs, str) or isinstance(inputs[0], int) else list(inputs)
+
+
+def token_limit(length: int | None) -> int | None:
+    return None if length == -1 else length
 
 
 def within_message_limit(messages: Any) -> Any:
@@ -59,7 +65,9 @@ class Strict(BaseModel):
 
 class ForModel(Strict):
     model: str | None = Field(None, description="A served name. By default, the last model that fits the route.")
-    user: str | None = WITHOUT_EFFECT
+    user: str | None = Field(None, description="Different users share no cached prefix.")
+    safety_identifier: str | None = Field(None, description="Has the same effect as user.")
+    cache_salt: str | None = Field(None, description=CACHE_SALT_HELP)
 
 
 class StreamOptions(Strict):
@@ -79,13 +87,16 @@ class ResponseFormat(Strict):
 
 
 class Generation(ForModel):
-    """What both routes take beside the generation options, and the one whose size the server limits."""
+    """What both routes take beside the generation options, and those options that have other bounds here."""
 
     n: int = Field(1, ge=1, le=MAX_N)
     stream: bool = False
     stream_options: StreamOptions | None = None
     stop: Stop | Annotated[list[Stop], Field(max_length=MAX_STOPS, fail_fast=True)] | None = None
+    max_tokens: Length | None = None
     response_format: ResponseFormat | None = None
+    guided_json: dict[str, Any] | Json[dict[str, Any]] | None = Field(None, description="A schema for the answer.")
+    repeat_penalty: float | None = Field(None, description="Another name for repetition_penalty.")
 
 
 _CompletionOptions: Any = with_options(Generation, GenerationOptions, COMPLETIONS_ROUTE)
@@ -120,7 +131,7 @@ class Message(Strict):
 
 class ChatRequest(_ChatOptions):
     messages: list[Message] = Field(min_length=1, fail_fast=True)
-    max_completion_tokens: int | None = Field(None, ge=0)
+    max_completion_tokens: Length | None = None
     logprobs: bool = False
     top_logprobs: int | None = Field(None, ge=0, le=MAX_LOGPROBS)
     modalities: list[Any] | None = Field(None, description="May only be text.")
@@ -128,7 +139,6 @@ class ChatRequest(_ChatOptions):
     metadata: dict[str, Any] | None = WITHOUT_EFFECT
     service_tier: str | None = WITHOUT_EFFECT
     prompt_cache_key: str | None = WITHOUT_EFFECT
-    safety_identifier: str | None = WITHOUT_EFFECT
 
     _few_enough = field_validator("messages", mode="before")(within_message_limit)
 

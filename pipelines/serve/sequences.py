@@ -7,6 +7,7 @@ from typing import Any
 
 from pipelines.engine.request import Request
 from pipelines.engine.settings import IN_CHECKPOINT
+from pipelines.errors import OptionError
 from pipelines.options import CHAT_ROUTE, COMPLETIONS_ROUTE, GenerationOptions
 from pipelines.serve import schemas
 from pipelines.serve.option_fields import given_options
@@ -16,7 +17,7 @@ from pipelines.serve.settings import MAX_SCORES
 
 Body = schemas.CompletionRequest | schemas.ChatRequest
 _USUAL_COMPLETION_LENGTH = 16
-_WITH_TARGET = {"model", "user", "prompt", "target", "logprobs", "stream", "stream_options"}
+_WITH_TARGET = {*schemas.ForModel.model_fields, "prompt", "target", "logprobs", "stream", "stream_options"}
 _TOKEN_ID = re.compile("[0-9]{1,9}")
 
 
@@ -24,10 +25,10 @@ def choices(served: Served, body: Body, count: int) -> Iterator[Request]:
     """Lazily, so that the caller can stop between two. `count` is how many there are."""
     if isinstance(body, schemas.ChatRequest):
         requests = _chat_requests(served, body)
-        has_length = body.max_tokens is not None or body.max_completion_tokens is not None
+        has_length = not {body.max_tokens, body.max_completion_tokens} <= {None, -1}
     else:
         requests = _completion_requests(served, body)
-        has_length = body.max_tokens is not None
+        has_length = body.max_tokens not in (None, -1)
     left = MAX_SCORES
     for request in requests:
         if request.logprobs is not None:
@@ -55,8 +56,17 @@ def conversation_request(served: Served, messages: list[dict[str, Any]], options
 
 
 def _given(body: Body, route: str) -> dict[str, Any]:
-    read = {"logit_bias": _logit_bias(body.logit_bias or {}), "json_schema": _schema(body.response_format)}
-    return given_options(GenerationOptions, route, body) | read
+    given = given_options(GenerationOptions, route, body) | {
+        "max_new_tokens": schemas.token_limit(body.max_tokens),
+        "logit_bias": _logit_bias(body.logit_bias or {}),
+        "json_schema": _schema(body.response_format),
+    }
+    for field, name in (("repeat_penalty", "repetition_penalty"), ("guided_json", "json_schema")):
+        if (value := getattr(body, field)) is not None:
+            if given[name] not in (None, value):
+                raise OptionError(name, f"and {field} disagree; send one")
+            given[name] = value
+    return given
 
 
 def settled(served: Served, given: dict[str, Any]) -> GenerationOptions:
@@ -111,7 +121,7 @@ def _completion_requests(served: Served, body: schemas.CompletionRequest) -> Ite
     usual = max(_USUAL_COMPLETION_LENGTH, builder.defaults.pick(options, "min_new_tokens", 0))
     has_length = body.max_tokens is not None or "max_new_tokens" in served.defaults
     for request in map(builder.with_options(options), prompts):
-        if not has_length and not builder.has_encoder and options.json_schema is None:
+        if not has_length and not builder.has_encoder and options.answer_form is None:
             request = _with_sampling(request, max_new_tokens=min(request.sampling.max_new_tokens, usual))
         yield request
 
@@ -124,14 +134,15 @@ def _chat_requests(served: Served, body: schemas.ChatRequest) -> Iterator[Reques
         raise ApiError(400, "max_tokens and max_completion_tokens disagree; send one", param="max_tokens")
     messages = [_plain_message(message) for message in body.messages]
     logprobs = (body.top_logprobs or 0) if body.logprobs else None
-    options = _given(body, CHAT_ROUTE) | {"max_new_tokens": next(iter(lengths), None), "logprobs": logprobs}
+    length = schemas.token_limit(next(iter(lengths), None))
+    options = _given(body, CHAT_ROUTE) | {"max_new_tokens": length, "logprobs": logprobs}
     yield conversation_request(served, messages, options)
 
 
 def _plain_message(message: schemas.Message) -> dict[str, Any]:
     content = message.content
     return {
-        "role": "system" if message.role == "developer" else message.role,
+        "role": message.role,
         "content": content if isinstance(content, str) else "\n".join(part.text for part in content),
         "name": message.name or None,
         "reasoning_content": message.reasoning_content or message.reasoning,

@@ -1,6 +1,7 @@
 """One name that requests may give: a model, or an adapter on one."""
 
 from collections.abc import AsyncIterator, Iterator, Mapping, Sequence
+from dataclasses import replace
 from typing import Any, Literal
 
 import fastapi
@@ -85,4 +86,5 @@ class Served:
     def submit(self, requests: Sequence[AnyRequest], http: fastapi.Request) -> AsyncIterator[Step]:
         record = record_of(http.scope)
         record.prompt_tokens = sum(request.prompt_tokens for request in requests)
+        requests = [replace(request, caller=record.caller) for request in requests]
         return self._queue.submit(requests, http.receive, RequestMeter(self._metrics, record))

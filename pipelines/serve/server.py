@@ -1,5 +1,6 @@
 """Runs one service on a socket, until a signal or its worker's death."""
 
+import asyncio
 import contextlib
 import errno
 import ipaddress
@@ -17,6 +18,7 @@ from starlette.types import ASGIApp, Receive, Scope, Send
 
 from pipelines.errors import PipelinesError
 from pipelines.serve.app import create_app
+from pipelines.serve.connections import Backlog
 from pipelines.serve.guard import guarded
 from pipelines.serve.request_log import logged
 from pipelines.serve.responses import ApiError
@@ -29,10 +31,15 @@ _LAST_WORDS = 3
 _log = logging.getLogger("pipelines")
 
 
-def bind(host: str, port: int, *, has_key: bool) -> socket.socket:
+def bind(host: str, port: int, *, only_loopback: bool) -> socket.socket:
     """Takes the port before the models load."""
     try:
         family, kind, protocol, _, address = socket.getaddrinfo(host, port, type=socket.SOCK_STREAM)[0]
+        if only_loopback and not ipaddress.ip_address(address[0]).is_loopback:
+            raise PipelinesError(
+                f"anyone who can reach {address[0]} could use this server; "
+                f"set --api-key or {API_KEY_VARIABLE}, or allow that with --no-api-key"
+            )
         bound = socket.socket(family, kind, protocol)
         bound.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
         bound.bind(address)
@@ -40,13 +47,7 @@ def bind(host: str, port: int, *, has_key: bool) -> socket.socket:
     except OSError as error:
         remedy = "--port" if error.errno in (errno.EADDRINUSE, errno.EACCES) else "--host"
         raise PipelinesError(f"cannot listen on {host}:{port} ({error.strerror}); choose another {remedy}") from error
-    warn_if_exposed(str(address[0]), has_key=has_key)
     return bound
-
-
-def warn_if_exposed(address: str, *, has_key: bool) -> None:
-    if not has_key and not ipaddress.ip_address(address).is_loopback:
-        _log.warning("Anyone who can reach %s can use this server; set --api-key or %s.", address, API_KEY_VARIABLE)
 
 
 def announce(name: str, host: str, port: int) -> None:
@@ -80,10 +81,24 @@ def loading(bound: socket.socket, settings: ServerSettings) -> Iterator[None]:
 class _Server(uvicorn.Server):
     def __init__(self, service: Service) -> None:
         patience = service.settings.shutdown_timeout
+        self._backlog = Backlog()
         # Connections are kept for longer than clients keep an idle one, so that none is closed under them.
-        super().__init__(_config(create_app(service), patience + _LAST_WORDS, timeout_keep_alive=75))
+        connections = {"timeout_keep_alive": 75, "http": self._backlog.protocol()}
+        super().__init__(_config(create_app(service), patience + _LAST_WORDS, **connections))
         self._deadline = threading.Timer(patience, service.stop)
         self._deadline.daemon = True
+
+    async def serve(self, sockets: list[socket.socket] | None = None) -> None:
+        watcher = asyncio.create_task(self._watch_readers())
+        await super().serve(sockets)
+        watcher.cancel()
+
+    async def _watch_readers(self) -> None:
+        while True:
+            await asyncio.sleep(0.5)
+            if self.should_exit:
+                self._backlog.patience = min(self._backlog.patience, _LAST_WORDS - 1)
+            self._backlog.drop_stalled()
 
     def handle_exit(self, sig: int, frame: FrameType | None) -> None:
         if not self.should_exit:

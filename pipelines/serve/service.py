@@ -6,7 +6,9 @@ from typing import Any
 
 import fastapi
 
+from kvcache.prefix import Caller
 from pipelines.runtime.host import Host
+from pipelines.serve.access import cache_scope, checked_key
 from pipelines.serve.admission import RequestQueue
 from pipelines.serve.fields import IgnoredLog, ignored_fields
 from pipelines.serve.lineup import Entry
@@ -51,8 +53,10 @@ class Service:
         self._host.stop()
 
     def admit(self, body: ForModel, http: fastapi.Request, task: Task) -> Served:
-        """Finds a request's model, and applies the rule for fields."""
+        """Finds a request's model and its part of the prefix cache, and applies the rule for fields."""
         served = self.find(body.model, http, task)
+        key = checked_key(http.headers, self.settings.keys)
+        record_of(http.scope).caller = Caller(cache_scope(key, body.user, body.cache_salt, body.safety_identifier))
         self.report_ignored(http, ignored_fields(body))
         return served
 

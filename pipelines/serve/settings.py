@@ -4,6 +4,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
+from pipelines.checks import as_tuple
 from pipelines.declarations import Choice, NamedPaths, Number, Options, Text, Texts, Variables, Whole, option
 from pipelines.errors import OptionError
 from pipelines.options import CHAT_ROUTE, GenerationOptions
@@ -13,6 +14,10 @@ REQUEST_LOGGER = "pipelines.requests"
 MAX_BODY_BYTES = 8 * 2**20
 BODY_PATIENCE = 60
 """Seconds for which a client may stall in the middle of a body."""
+READER_PATIENCE = 60
+"""Seconds for which a client may take none of a reply that is waiting for it."""
+MAX_UNSENT_BYTES = 128 * 2**20
+"""Of all replies together, written and not yet taken. One reply alone may be larger."""
 MAX_JSON_DEPTH = 64
 MAX_JSON_CONTAINERS = 2**18
 MAX_JSON_KEYS = 2**19
@@ -59,7 +64,12 @@ class ServerSettings(Options):
     log_level: str = option(
         Choice(("debug", "info", "warning", "error")), "warning leaves out the requests that succeed.", default="info"
     )
-    api_key: str | None = option(Text(), "Require this key.", secret=True)
+    api_key: str | Sequence[str] = option(
+        Texts(), "Require this key. Each key has a prefix cache of its own.", default=(), secret=True
+    )
+    allowed_hosts: Sequence[str] = option(
+        Texts(), "A name by which clients reach a server without a key; * for any.", default=(), flags="--allowed-host"
+    )
     cors_origins: Sequence[str] = option(
         Texts(), "Let pages from this origin call the server.", default=(), flags="--cors-origin"
     )
@@ -69,10 +79,14 @@ class ServerSettings(Options):
     shutdown_timeout: float = option(Number(0), "Seconds for running requests to end after SIGTERM.", default=30.0)
 
     def __post_init__(self) -> None:
-        super().__post_init__()
-        if self.api_key is not None and not self.api_key.strip():
+        if any(isinstance(key, str) and not key.strip() for key in as_tuple(self.api_key)):
             raise OptionError("api_key", "is empty; give a key, or leave it out to serve without one")
+        super().__post_init__()
         self.default_options  # noqa: B018  # Checks them.
+
+    @property
+    def keys(self) -> tuple[str, ...]:
+        return tuple(key.strip() for key in as_tuple(self.api_key))
 
     @property
     def default_options(self) -> dict[str, Any]:

@@ -14,13 +14,14 @@ from pipelines.serve.protocols.blocks import (
     Block,
     BlockWriter,
     Json,
-    add_message,
     answer,
     call_message,
     joined_text,
+    joined_turns,
     schema_of,
 )
 from pipelines.serve.responses import ApiError, documented, json_response
+from pipelines.serve.schemas import token_limit
 from pipelines.serve.sequences import conversation_request, settled
 from pipelines.serve.service import Service
 
@@ -65,25 +66,29 @@ def add_messages_routes(router: fastapi.APIRouter, service: Service) -> None:
 
 
 def _messages(body: MessagesRequest) -> list[Json]:
-    messages: list[Json] = []
+    if not (messages := joined_turns(_pieces(body))):
+        raise ApiError(400, "messages has no content", param="messages")
+    return messages
+
+
+def _pieces(body: MessagesRequest) -> Iterator[tuple[str, Json]]:
     if body.system:
-        add_message(messages, "system", content=joined_text(body.system))
+        yield "system", {"content": joined_text(body.system)}
     for turn in body.messages:
         blocks = [ContentBlock(type="text", text=turn.content)] if isinstance(turn.content, str) else turn.content
+        if not blocks and turn.role == "assistant" and turn is not body.messages[-1]:  # A reply may be empty.
+            yield "assistant", {}
         for block in blocks:
             match turn.role, block.type:
                 case "assistant", "thinking" | "redacted_thinking":
-                    add_message(messages, "assistant", reasoning_content=block.thinking)
+                    yield "assistant", {"reasoning_content": block.thinking}
                 case "assistant", "tool_use":
-                    add_message(messages, "assistant", **call_message(block.id, block.name, block.input))
+                    yield "assistant", call_message(block.id, block.name, block.input)
                 case "user", "tool_result":
                     result = ("Error: " if block.is_error else "") + joined_text(block.content)
-                    add_message(messages, "tool", tool_call_id=block.tool_use_id, content=result)
+                    yield "tool", {"tool_call_id": block.tool_use_id, "content": result}
                 case _:
-                    add_message(messages, turn.role, content=joined_text([block]))
-    if not messages:
-        raise ApiError(400, "messages has no content", param="messages")
-    return messages
+                    yield turn.role, {"content": joined_text([block])}
 
 
 def _options(body: MessagesRequest) -> Json:
@@ -91,13 +96,11 @@ def _options(body: MessagesRequest) -> Json:
     variables = body.chat_template_kwargs or {}
     if body.thinking.type != "disabled":
         variables = {"enable_thinking": True} | variables
-    elif (
-        effort is None or "thinking" in body.model_fields_set
-    ):  # In this protocol, a model thinks only when it is asked to.
-        effort = "none"
+    elif effort is None or "thinking" in body.model_fields_set:
+        effort = "none"  # In this protocol, a model thinks only when it is asked to.
     named = {"type": "function", "function": {"name": choice.name}}
     return {name: getattr(body, name) for name in ("temperature", "top_p", "top_k", "seed")} | {
-        "max_new_tokens": body.max_tokens,
+        "max_new_tokens": token_limit(body.max_tokens),
         "stop": body.stop_sequences or None,
         "tool_choice": {"any": "required", "tool": named}.get(choice.type, choice.type),
         "parallel_tool_calls": False if choice.disable_parallel_tool_use else None,

@@ -1,5 +1,6 @@
 """What the protocols share: a reply as a row of blocks that open, grow and close."""
 
+import itertools
 from abc import ABC, abstractmethod
 from collections.abc import AsyncIterator, Iterable, Iterator, Sequence
 from dataclasses import dataclass
@@ -11,7 +12,7 @@ from starlette.responses import Response
 from pipelines.engine.events import CallPart, End, Event, Reasoning, Text
 from pipelines.engine.request import Request
 from pipelines.serve.admission import Step
-from pipelines.serve.protocol_schemas import ContentBlock, Format, ItemPart
+from pipelines.serve.protocol_schemas import ContentBlock, DocumentSource, Format, ItemPart
 from pipelines.serve.refusals import as_api_error
 from pipelines.serve.responses import ApiError, event, event_stream, json_response
 from pipelines.serve.served import Served
@@ -119,24 +120,37 @@ async def _stream(steps: AsyncIterator[Step], writer: BlockWriter, http: fastapi
 
 
 def joined_text(content: str | Sequence[ItemPart] | Sequence[ContentBlock]) -> str:
-    if isinstance(content, str):
-        return content
-    for part in content:
-        if part.type not in _TEXT_PARTS:
-            raise ApiError(400, f"content of the type {part.type!r} cannot be read: only text is supported")
-    return "\n".join(part.text for part in content)
+    return content if isinstance(content, str) else "\n".join(map(_text_of, content))
 
 
-def add_message(messages: list[Json], role: str, **fields: Any) -> None:
-    """Joins it to the last one if that has its role: many templates take one system message, and alternating turns."""
-    if role == "tool" or not messages or messages[-1]["role"] != role:
-        messages.append({"role": role, "content": ""})
-    last = messages[-1]
-    for name, value in fields.items():
-        if name == "tool_calls":
-            last[name] = [*last.get(name, ()), *value]
-        else:
-            last[name] = "\n\n".join(filter(None, (last.get(name), value)))
+def _text_of(part: ItemPart | ContentBlock) -> str:
+    kind = part.type
+    if kind in _TEXT_PARTS:
+        return part.text
+    match part:
+        case ContentBlock(type="search_result", source=str(address)):
+            return "\n".join(filter(None, (part.title, address, joined_text(part.content))))
+        case ContentBlock(type="document", source=DocumentSource() as source):
+            if source.type in ("text", "content"):
+                return "\n".join(filter(None, (part.title, part.context, source.data or joined_text(source.content))))
+            kind = f"document ({source.media_type or source.type})"
+    raise ApiError(400, f"content of the type {kind!r} cannot be read: only text is supported")
+
+
+def joined_turns(pieces: Iterable[tuple[str, Json]]) -> list[Json]:
+    """Makes one message of neighbours with one role: many templates take one system message, and alternating turns."""
+    messages: list[Json] = []
+    for role, neighbours in itertools.groupby(pieces, key=lambda piece: piece[0]):
+        run = [fields for _, fields in neighbours]
+        if role == "tool":
+            messages += ({"role": role, **fields} for fields in run)
+            continue
+        message: Json = {"role": role, "content": ""}
+        for name in {name for fields in run for name in fields}:
+            values = [fields[name] for fields in run if fields.get(name)]
+            message[name] = list(itertools.chain(*values)) if name == "tool_calls" else "\n\n".join(values)
+        messages.append(message)
+    return messages
 
 
 def call_message(call_id: str, name: str | None, arguments: object) -> Json:

@@ -17,13 +17,14 @@ from pipelines.serve.protocols.blocks import (
     Block,
     BlockWriter,
     Json,
-    add_message,
     answer,
     call_message,
     joined_text,
+    joined_turns,
     schema_of,
 )
 from pipelines.serve.responses import ApiError, documented
+from pipelines.serve.schemas import token_limit
 from pipelines.serve.sequences import conversation_request
 from pipelines.serve.service import Service
 
@@ -45,7 +46,7 @@ def add_responses_routes(router: fastapi.APIRouter, service: Service) -> None:
 
         def make() -> Iterator[Request]:
             options = _options(body) | {"tools": tools, "json_schema": schema}
-            yield conversation_request(served, _messages(body), options)
+            yield conversation_request(served, joined_turns(_pieces(body)), options)
 
         (request,) = await served.prepare(http, 1, make(), has_schema=bool(tools) or schema is not None)
         return await answer(served, http, _Writer(request, body, served.name), streams=body.stream)
@@ -55,36 +56,34 @@ def add_responses_routes(router: fastapi.APIRouter, service: Service) -> None:
         raise ApiError(400, _NOTHING_STORED)
 
 
-def _messages(body: ResponsesRequest) -> list[Json]:
-    messages: list[Json] = []
+def _pieces(body: ResponsesRequest) -> Iterator[tuple[str, Json]]:
     if body.instructions:
-        add_message(messages, "system", content=body.instructions)
+        yield "system", {"content": body.instructions}
     if isinstance(body.input, str):
-        return [*messages, {"role": "user", "content": body.input}]
+        yield "user", {"content": body.input}
+        return
     for item in body.input:
         match item.type:
             case "message" if item.role:
-                role = "system" if item.role == "developer" else item.role
-                add_message(messages, role, content=joined_text(item.content))
+                yield "system" if item.role == "developer" else item.role, {"content": joined_text(item.content)}
             case "reasoning":
-                add_message(messages, "assistant", reasoning_content=joined_text(item.content or item.summary))
+                yield "assistant", {"reasoning_content": joined_text(item.content or item.summary)}
             case "function_call":
-                add_message(messages, "assistant", **call_message(item.call_id, item.name, item.arguments))
+                yield "assistant", call_message(item.call_id, item.name, item.arguments)
             case "function_call_output":
-                add_message(messages, "tool", tool_call_id=item.call_id, content=joined_text(item.output))
+                yield "tool", {"tool_call_id": item.call_id, "content": joined_text(item.output)}
             case "item_reference" | "message" if item.id:
                 raise ApiError(400, f"an item cannot be given by its id: {_NOTHING_STORED}", param="input")
             case "message":
                 raise ApiError(400, "a message in the input needs a role", param="input")
             case _:
                 raise ApiError(400, f"an input item of the type {item.type!r} is not supported", param="input")
-    return messages
 
 
 def _options(body: ResponsesRequest) -> Json:
     same = ("temperature", "top_p", "top_k", "seed", "chat_template_kwargs", "parallel_tool_calls")
     return {name: getattr(body, name) for name in same} | {
-        "max_new_tokens": body.max_output_tokens,
+        "max_new_tokens": token_limit(body.max_output_tokens),
         "reasoning_effort": body.reasoning.effort,
         "tool_choice": _tool_choice(body.tool_choice),
     }
