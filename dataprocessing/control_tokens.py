@@ -96,7 +96,8 @@ class ControlTokens:
         aliased.add_tokens(
             [tokenizers.AddedToken(names[i], **{key: getattr(kept[i], key) for key in settings}) for i in names]
         )
-        return aliased, {aliased.token_to_id(name): number for number, name in names.items()}
+        new_ids = {token.content: number for number, token in aliased.get_added_tokens_decoder().items()}
+        return aliased, {new_ids[name]: number for number, name in names.items()}
 
     def _as_plain_ids(self, number: int) -> list[int]:
         """A SentencePiece model may have a control token among its own pieces."""

@@ -146,7 +146,8 @@ def with_results_as_text(messages: Sequence[Message]) -> list[Message]:
     """For a template without a role for them. Results in a row become one user's message."""
     written: list[Message] = []
     for is_result, run in itertools.groupby(messages, lambda message: message["role"] == "tool"):
-        written += [{"role": "user", "content": "\n".join(each["content"] for each in run)}] if is_result else run
+        turns = list(run)
+        written += [{"role": "user", "content": "\n".join(each["content"] for each in turns)}] if is_result else turns
     return written
 
 

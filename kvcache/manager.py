@@ -105,7 +105,7 @@ class KVCacheManager:
 
     def until_checkpoint(self, sequence: CachedSequence) -> int:
         """How many more tokens bring a sequence to its next regular checkpoint."""
-        if not (self.slot_groups and self.prefix_cache):
+        if not (self.slot_groups and self._keeps(sequence)):
             return UNLIMITED
         return CHECKPOINT_INTERVAL - sequence.length % CHECKPOINT_INTERVAL
 
@@ -115,7 +115,7 @@ class KVCacheManager:
         They lie at the `wanted` lengths, at regular intervals, and where the sequence parted from a cached one: what
         two have in common, a third is likely to have too.
         """
-        if not (self.slot_groups and self.prefix_cache):
+        if not (self.slot_groups and self._keeps(sequence)):
             return
         start, end = sequence.length, sequence.length + count
         regular = range(start + self.until_checkpoint(sequence), end + 1, CHECKPOINT_INTERVAL)
@@ -145,7 +145,7 @@ class KVCacheManager:
 
         If it `goes_on`, it keeps its recurrent state to itself, which would otherwise have to be copied.
         """
-        if not self.prefix_cache:
+        if not self._keeps(sequence):
             return
         keys, tokens = sequence.keys, sequence.tokens
         first_page = len(keys) - 1
@@ -202,6 +202,9 @@ class KVCacheManager:
             return slice(first, first + end - start)
         numbers, offsets = np.divmod(np.arange(start, end), PAGE_SIZE)
         return np.array(pages, np.intp)[numbers] * PAGE_SIZE + offsets
+
+    def _keeps(self, sequence: CachedSequence) -> bool:
+        return self.prefix_cache and sequence.caller.is_cached
 
     def _reserve(self, sequence: CachedSequence, counts: Sequence[int]) -> bool:
         length = sequence.length

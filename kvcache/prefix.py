@@ -36,6 +36,8 @@ class Caller:
 
     scope: bytes = NO_SCOPE
     """Callers in different scopes share nothing."""
+    is_cached: bool = True
+    """False for the windows of a long text, which would fill the cache with prefixes that nothing else has."""
 
 
 INTERNAL = Caller()

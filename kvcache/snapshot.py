@@ -158,7 +158,7 @@ def _load_pages(
     held = []  # Kept until the end, so that a late branch cannot push an early one out.
     branches = filter(len, _branches(snapshot.tensors["parents"].tolist(), max_position))
     try:
-        for branch, caller in ((branch, caller) for branch in branches for caller in callers(branch[0])):
+        for branch, caller in ((rows, each) for rows in branches for each in callers(rows[0])):
             sequence = cache.claim_to_restore(snapshot.tensors["tokens"][branch].tolist(), adapter, caller)
             for row in (*np.flatnonzero(snapshot.tensors["ends"][branch]).tolist(), len(branch) - 1):
                 cache.mark_end(sequence, row + 1)

@@ -4,6 +4,7 @@ import contextlib
 import os
 import re
 import shutil
+import stat
 from collections.abc import Iterator
 from pathlib import Path
 
@@ -11,6 +12,7 @@ from pipelines.errors import PipelinesError
 from pipelines.machine import human_size
 
 STAGING_SUFFIX = ".partial"
+PRIVATE = 0o600
 _WORKSPACE = re.compile(rf"\.(.+)\.[0-9a-f]{{8}}{re.escape(STAGING_SUFFIX)}", re.DOTALL)
 
 
@@ -32,7 +34,9 @@ def check_writable(target: Path) -> None:
     """For a file that is written only after long work."""
     if target.exists() and not target.is_file():
         raise PipelinesError(f"cannot write {target}: it is not an ordinary file")
-    if not os.access(target.parent, os.W_OK):
+    if target.exists() and not os.access(target, os.W_OK):
+        raise PipelinesError(f"cannot write {target}: it is read-only")
+    if not os.access(Path(os.path.realpath(target)).parent, os.W_OK):
         raise PipelinesError(f"cannot write {target}: its folder is missing or read-only")
 
 
@@ -78,13 +82,28 @@ def _discard(folder: Path, target: Path) -> None:
 
 
 @contextlib.contextmanager
-def staged_file(target: Path) -> Iterator[Path]:
-    """Yields a path to write; it becomes the target if the block ends well."""
+def staged_file(target: Path, *, mode: int | None = None) -> Iterator[Path]:
+    """Yields a path to write; it becomes the target if the block ends well.
+
+    A link is followed. A file that is replaced keeps its permissions, and a new one gets `mode`, or the usual ones.
+    """
     check_writable(target)
+    target = Path(os.path.realpath(target))
     with workspace(target) as folder:
+        folder.chmod(0o700)
         staging = folder / "new"
         yield staging
+        if target.exists():
+            status = target.stat()
+            mode = stat.S_IMODE(status.st_mode)
+            for owner in ((-1, status.st_gid), (status.st_uid, -1)):
+                with contextlib.suppress(PermissionError):
+                    os.chown(staging, *owner)
+            if staging.stat().st_gid != status.st_gid:  # Another group must not gain by it.
+                mode &= ~stat.S_IRWXG
         sync(staging)
+        if mode is not None:
+            staging.chmod(mode)
         staging.replace(target)
 
 

@@ -179,6 +179,11 @@ class Options:
             if (value := getattr(self, name)) is not None:
                 declared.kind.check(name, value)
 
+    def chosen(self) -> dict[str, Any]:
+        """Those that are not at their defaults, in the order of their names."""
+        defaults = {name: declared.default for name, declared in self.declared()}
+        return {name: value for name, value in sorted(vars(self).items()) if value != defaults[name]}
+
     @classmethod
     def declared(cls) -> Iterator[tuple[str, Option]]:
         return ((field.name, field.metadata["option"]) for field in dataclasses.fields(cls))

@@ -47,6 +47,7 @@ CLASSIFY_ROUTE = "/classify"
 _ROUTES = (COMPLETIONS_ROUTE, CHAT_ROUTE)
 _NOT_IN_CHAT_COMMAND = ("generate", *_ROUTES)
 _PLAIN_PROMPTS = ("generate", COMPLETIONS_ROUTE)
+_TRUNCATE = "Cut a text that is past the model's limit, or refuse it. [default: all of it counts, window by window]"
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -72,6 +73,9 @@ class LoadOptions(Options):
     chat_template: PathLike | None = option(File(), "A Jinja file to use in place of the model's chat template.")
     chat_template_kwargs: Mapping[str, Any] | None = option(
         Variables(), "A variable for the chat template, such as enable_thinking=false.", flags="--template-arg"
+    )
+    ignore_setting: str | Sequence[str] = option(
+        Texts(), "Run without this setting of the model's generation config or GGUF file.", default=()
     )
     max_length: int | None = option(Whole(1), "Context limit, at most the model's.")
     max_source_length: int | None = option(Whole(1), "An encoder-decoder's input limit.")
@@ -281,16 +285,16 @@ class EmbeddingOptions(Options):
     )
     prompt_name: str | None = option(Text(), "Put one of the model's named prompts, such as query, before each text.")
     dimensions: int | None = option(Whole(1), "Keep only the first values of each vector.")
-    truncate: bool = option(Switch(), "Cut an over-long text to fit; one that is not cut is refused.", default=True)
+    truncate: bool | None = option(Switch(), _TRUNCATE)
 
 
 @dataclass(frozen=True, kw_only=True)
 class RerankOptions(Options):
     top_n: int | None = option(Whole(1), "Give only this many of the best documents.")
-    truncate: bool = option(Switch(), "Cut an over-long pair to fit; one that is not cut is refused.", default=True)
+    truncate: bool | None = option(Switch(), _TRUNCATE)
     instruction: str | None = option(Text(), "What makes a document relevant; replaces the model's default prompt.")
 
 
 @dataclass(frozen=True, kw_only=True)
 class ClassifyOptions(Options):
-    truncate: bool = option(Switch(), "Cut an over-long item to fit; one that is not cut is refused.", default=True)
+    truncate: bool | None = option(Switch(), _TRUNCATE)

@@ -1,22 +1,12 @@
 """Turns a user's file into lines of text."""
 
-import logging
-import math
+import json
 from collections.abc import Iterator
 from pathlib import Path
-from typing import TYPE_CHECKING
 
 from dataprocessing.errors import InputError
 
-if TYPE_CHECKING:
-    from charset_normalizer import CharsetMatch
-
-_ENCODINGS = ["utf_32", "utf_16", "utf_16_le", "utf_16_be", "utf_8", "cp1252"]
-"""In order of preference. The first two need a byte order mark."""
-_GIBBERISH = 0.8
-"""On charset-normalizer's scale of disorder."""
-_REMEDY = "save it as UTF-8, or name its encoding with --encoding"
-_log = logging.getLogger("pipelines")
+_REMEDY = "save it as UTF-8, or name its encoding with --encoding, such as cp1252 for Western European Windows"
 
 
 class TextFile:
@@ -25,7 +15,8 @@ class TextFile:
     def __init__(self, path: Path, name: str, encoding: str | None = None) -> None:
         self._path, self._name = path, name
         self._stamp = self._current_stamp()
-        self._encoding = encoding or _detect(path.read_bytes(), name)
+        with path.open("rb") as file:  # Only Unicode can be told from a file's bytes; code pages cannot.
+            self._encoding = encoding or json.detect_encoding(file.read(4))
 
     def lines(self) -> Iterator[str]:
         """With every kind of line ending read as a newline, and without byte order marks or DOS's end-of-file mark."""
@@ -50,28 +41,6 @@ class TextFile:
     def _check_unchanged(self) -> None:
         if not self._path.exists() or self._current_stamp() != self._stamp:
             raise InputError(f"{self._name} changed while it was being read; run the command again once it is final")
-
-
-def _detect(content: bytes, name: str) -> str:
-    from charset_normalizer import from_bytes
-
-    matches = from_bytes(content, steps=32, threshold=math.inf, cp_isolation=_ENCODINGS, preemptive_behaviour=False)
-    found = [encoding for match in matches for encoding in match.could_be_from_charset if _is_credible(encoding, match)]
-    if not found:
-        raise InputError(f"{name} is not a text file in UTF-8, UTF-16 or Windows-1252; {_REMEDY}")
-    encoding = min(found, key=_ENCODINGS.index)
-    if encoding == "cp1252":
-        _log.warning("%s is not UTF-8; reading it as Windows-1252. --encoding names another.", name)
-    return encoding
-
-
-def _is_credible(encoding: str, match: "CharsetMatch") -> bool:
-    """Two of the encodings can read almost any bytes."""
-    if encoding == "cp1252":
-        return match.chaos < _GIBBERISH and match.raw.decode(errors="ignore").isascii()  # Or part of it is UTF-8.
-    if encoding in ("utf_16_le", "utf_16_be"):
-        return "\n" in str(match) or "\r" in str(match) or max(str(match), default="") <= "\xff"
-    return True
 
 
 def read_text(path: Path, name: str, encoding: str | None = None) -> str:

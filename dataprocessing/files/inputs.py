@@ -12,13 +12,12 @@ from typing import Any
 
 from dataprocessing.errors import InputError
 from dataprocessing.files.decoding import TextFile
-from dataprocessing.files.rows import USUAL_COLUMNS, Row, id_column, matching, text_column
+from dataprocessing.files.rows import USUAL_COLUMNS, Row, as_cell, id_column, is_column_name, matching, text_column
 from dataprocessing.files.tables import SEPARATORS, Table
 from dataprocessing.files.template import Template
 
 _FORMAT_OF = {".jsonl": "jsonl", ".ndjson": "jsonl", ".json": "jsonl", ".csv": "csv", ".tsv": "tsv", ".tab": "tsv"}
 _ARRAY_START = re.compile(r'\[\s*(\{\s*(".*)?|".*"\s*[,\]])?$')
-_COLUMN_NAME = re.compile(r"([^\W\d][\w.-]*( [\w.-]+)?)?")
 _log = logging.getLogger("pipelines")
 
 
@@ -118,12 +117,8 @@ class InputFile:
         for separator in SEPARATORS:
             rows = [next(csv.reader([line], delimiter=separator)) for line in heads]
             table = "tsv" if separator == "\t" else "csv"
-            if _has_usual_header(rows):
+            if _has_usual_header(rows) or _is_table(rows):
                 kind = kind or table
-            elif not kind and len(rows) > 2 and len(rows[0]) > 1 and _is_header(rows, 0):
-                _log.warning(
-                    "%s is read as plain lines; if it is a table, set --input-format to %s.", self._name, table
-                )
         if kind:
             raise InputError(f"{self._name} starts like a {kind} file; set --input-format to {kind}, or to text")
         return "text"
@@ -147,7 +142,7 @@ class InputFile:
             return Row(place=place, problem="expected a JSON object" + ("" if wanted else " or string"))
         names = list(record)
         row_id = None if (at := id_column(names)) is None else record[names[at]]
-        row = Row(id=row_id, place=place, cells={name: _as_cell(value) for name, value in record.items()})
+        row = Row(id=row_id, place=place, cells={name: as_cell(value) for name, value in record.items()})
         try:
             return self._with_text(row, record)
         except InputError as error:
@@ -183,12 +178,6 @@ def _with_plain_content(message: dict[str, Any]) -> dict[str, Any]:
     return message
 
 
-def _as_cell(value: Any) -> str:
-    if value is None:
-        return ""
-    return value if isinstance(value, str) else json.dumps(value, ensure_ascii=False)
-
-
 def _is_json(line: str) -> bool:
     try:
         json.loads(line)
@@ -201,7 +190,14 @@ def _is_header(rows: list[list[str]], number: int) -> bool:
     """Whether a row holds only short names, and the next is as wide."""
     cells = rows[number]
     same_width = [len(row) for row in rows[number + 1 : number + 2]] == [len(cells)]
-    return same_width and all(_COLUMN_NAME.fullmatch(cell.strip()) for cell in cells)
+    return same_width and all(is_column_name(cell) for cell in cells)
+
+
+def _is_table(rows: list[list[str]]) -> bool:
+    """Prose has a space after its commas, and not as many on every line."""
+    if len(rows) < 3 or len(rows[0]) < 2 or any(len(row) != len(rows[0]) for row in rows):
+        return False
+    return _is_header(rows, 0) and not any(cell.startswith(" ") for cell in rows[0])
 
 
 def _has_usual_header(rows: list[list[str]]) -> bool:

@@ -1,5 +1,7 @@
 """One item of an input file, and the choice of the column that holds its text."""
 
+import json
+import re
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
@@ -7,6 +9,7 @@ from typing import Any
 from dataprocessing.errors import InputError
 
 USUAL_COLUMNS = ("prompt", "text")
+_COLUMN_NAME = re.compile(r"([^\W\d][\w.-]*( [\w.-]+)?)?")
 
 
 @dataclass(frozen=True)
@@ -25,8 +28,19 @@ class Row:
     """A conversation, in place of the text."""
 
 
+def as_cell(value: Any) -> str:
+    if value is None:
+        return ""
+    return value if isinstance(value, str) else json.dumps(value, ensure_ascii=False)
+
+
 def _plain(name: str) -> str:
     return name.strip().casefold()
+
+
+def is_column_name(cell: str) -> bool:
+    """Whether it is empty, or as short and plain as a header's cells are."""
+    return bool(_COLUMN_NAME.fullmatch(cell.strip()))
 
 
 def matching(names: Sequence[str], column: str | None) -> list[int]:

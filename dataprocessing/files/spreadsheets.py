@@ -6,16 +6,32 @@ from collections.abc import Iterable, Sequence
 from pathlib import Path
 
 _FORMULA = re.compile(r"[\t\r]|\s*[=+\-@＝＋－＠]")
-_NUMBER = re.compile(r" *[+-][0-9]+([.,][0-9]+)*([eE][+-]?[0-9]+)? ?%? *")
+_INNER_FORMULA = re.compile(r'"*(\s*[=＝]|[+\-@＋－＠])')
+_AMOUNT = r"[+-]\d[\d .,]*+([eE][+-]?\d+)?([%°€$£¥ ]|[^\W\d])*"
+_TELEPHONE = r"\+(?=(\D*\d){7})[\d ()./-]*\d"
+_HARMLESS = re.compile(rf" *+({_AMOUNT}|{_TELEPHONE} *)")
+_BULLET = re.compile(r"[+-] +\w")
+_CALL = re.compile(r'\w\(|[|&"]')
+"""Without a function, a link to a program or a way into the next cell, an item of a list runs nothing."""
 
 
 def write_table(path: Path, rows: Iterable[Sequence[str]], separator: str) -> None:
     # Excel takes a file for UTF-8 only by its byte order mark.
     with path.open("w", encoding="utf-8-sig", errors="backslashreplace", newline="") as file:
-        # A spreadsheet may split at other separators too, but not within quotation marks.
         writer = csv.writer(file, delimiter=separator, quoting=csv.QUOTE_ALL)
-        writer.writerows(map(_as_text, row) for row in rows)
+        writer.writerows([_as_text(cell, separator) for cell in row] for row in rows)
 
 
-def _as_text(cell: str) -> str:
-    return f"'{cell}" if _FORMULA.match(cell) and not _NUMBER.fullmatch(cell) else cell
+def _as_text(cell: str, separator: str) -> str:
+    """A spreadsheet that expects another separator splits a cell there and at its line ends, whatever the quotes."""
+    starts_formula = _FORMULA.match(cell) and cell.strip("+- ") and not _HARMLESS.fullmatch(cell)
+    for other in ",;\t\r\n".replace(separator, ""):
+        first, *rest = cell.split(other)
+        cell = other.join([first, *(f"'{part}" if _would_run(part, other) else part for part in rest)])
+    return f"'{cell}" if starts_formula else cell
+
+
+def _would_run(part: str, after: str) -> bool:
+    part = part.partition("\n")[0].removesuffix("\r")
+    is_list_item = after in "\r\n" and _BULLET.match(part) and not _CALL.search(part)
+    return bool(_INNER_FORMULA.match(part)) and not _HARMLESS.fullmatch(part) and not is_list_item

@@ -9,7 +9,7 @@ from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass, replace
 
 from dataprocessing.errors import InputError
-from dataprocessing.files.rows import Row, id_column, matching, text_column
+from dataprocessing.files.rows import Row, id_column, is_column_name, matching, text_column
 from dataprocessing.files.template import Template
 
 SEPARATORS = ",;\t|"
@@ -137,7 +137,13 @@ class Table:
         except InputError as error:
             raise _TableError(f"line {self._start}: {error}") from None
         if not matching(self._header, column):
-            _log.warning("%s: taking line %d, %r, as the header.", self._name, self._start, self._header[index][:40])
+            name = self._header[index]
+            if not is_column_name(name):
+                raise _TableError(
+                    f"line {self._start}: {name[:40]!r} may be the header or the first text; "
+                    "name a header with --column, or add one"
+                )
+            _log.warning("%s: taking line %d, %r, as the header.", self._name, self._start, name[:40])
         return [index]
 
     def _find_header(self, column: str | None, tabs: bool) -> tuple[_Dialect, Record]:

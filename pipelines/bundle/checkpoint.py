@@ -19,11 +19,13 @@ from architectures.weights.gguf_names import all_parts
 from architectures.weights.gguf_tensors import hub_tensors
 from pipelines.bundle import description
 from pipelines.bundle.download import Repository
+from pipelines.bundle.followed import unread_notice
 from pipelines.bundle.gguf_tags import gguf_models, tags_of
 from pipelines.bundle.gguf_vocabulary import read_gguf_vocabulary
 from pipelines.bundle.manifest import Embedding
 from pipelines.bundle.sentence_files import SentenceModel, read_sentence_files
 from pipelines.bundle.source import Source
+from pipelines.bundle.uses import Use, check_use
 from pipelines.bundle.vocabulary import Vocabulary, read_vocabulary
 
 
@@ -39,9 +41,11 @@ class Checkpoint:
     embedding: Embedding | None = None
 
 
-def read_checkpoint(source: Source, repository: Repository | None) -> Checkpoint:
+def read_checkpoint(source: Source, repository: Repository | None, use: Use | None = None) -> Checkpoint:
+    """One whose description rules out the `use` is refused before its weights are downloaded."""
     files = _Files(source, repository)
     if source.is_gguf:
+        check_use(source.name, use, generates=True, pools=False, classifies=False)
         paths = list(source.weight_paths)
         if repository and source.tag:
             paths = all_parts(repository.find_tagged(source.tag))
@@ -50,7 +54,7 @@ def read_checkpoint(source: Source, repository: Repository | None) -> Checkpoint
         if not source.weight_paths:
             _refuse_only_gguf(repository.names, source.name)
         repository.fetch_description()
-    return _read_folder(files, source)
+    return _read_folder(files, source, use)
 
 
 def _refuse_only_gguf(files: list[str], name: str) -> None:
@@ -107,17 +111,19 @@ def _read_gguf(file: GGUFFile, name: str) -> Checkpoint:
         raise CheckpointError(f"{name} has tensors that are not supported in a {family}: {name_some(needed)}")
     vocabulary, generation = read_gguf_vocabulary(file)
     notices = [*vocabulary.notices, *_unused_notices(match.unused, embeds=False), *_context_notices(config)]
-    notices += [f"sets {key} = {file.decimal(key)!r}, which is not supported and is ignored" for key in file.unread()]
+    notices += [unread_notice(key, file.decimal(key)) for key in file.unread()]
     return Checkpoint(family, match.config, match.tensors, vocabulary, generation, notices)
 
 
-def _read_folder(files: _Files, source: Source) -> Checkpoint:
+def _read_folder(files: _Files, source: Source, use: Use | None) -> Checkpoint:
     folder = files.folder
     family, config = description.read_config(folder, source.name)
     architecture, raw = ARCHITECTURES[family], description.read_json(folder / "config.json")
     may_generate = architecture.kind != "encoder" and generates(raw)
     vocabulary = read_vocabulary(folder, source.name, is_decoder=architecture.kind == "decoder" and may_generate)
     saved, notices = _sentence_model(folder, vocabulary, architecture.kind, may_generate=may_generate)
+    pools = saved is not None or not may_generate
+    check_use(source.name, use, generates=may_generate, pools=pools, classifies=config.score_head is not None)
     stored = read_safetensors(files.fetch(list(source.weight_paths) or description.find_weight_files(folder)))
 
     embedding, dense = None, dict[str, Stored]()

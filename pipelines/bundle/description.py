@@ -14,7 +14,7 @@ _LEGACY_GENERATION_KEYS = """
     bos_token_id eos_token_id decoder_start_token_id forced_bos_token_id forced_eos_token_id max_length min_length
     do_sample temperature top_k top_p typical_p repetition_penalty no_repeat_ngram_size encoder_no_repeat_ngram_size
     num_beams num_beam_groups diversity_penalty length_penalty early_stopping bad_words_ids suppress_tokens
-    begin_suppress_tokens num_return_sequences
+    begin_suppress_tokens renormalize_logits exponential_decay_length_penalty penalty_alpha
 """.split()  # noqa: SIM905
 
 

@@ -1,6 +1,5 @@
 """Opens a bundle's folder. MAX checks nothing about weights but their names, so every check is here."""
 
-import mmap
 from collections.abc import Mapping
 from dataclasses import dataclass
 from pathlib import Path
@@ -16,8 +15,8 @@ from architectures.strategies.base import Strategy
 from architectures.strategies.table import usual_strategy
 from architectures.weights.recipes import Recipe, recover_recipes
 from architectures.weights.specs import HOST_PREFIX, Spec, TensorInfo, host_linear
-from kvcache.memory import prefer_huge_pages
 from pipelines.bundle.manifest import MANIFEST, MEF, TOKENIZER, WEIGHTS, Embedding, FileRecord, Manifest
+from pipelines.bundle.mapping import map_unchanging
 from pipelines.errors import PipelinesError
 
 ALIGNMENT = 64
@@ -72,9 +71,7 @@ class Folder:
 
     def map_weights(self) -> dict[str, np.ndarray]:
         """Each tensor's bytes, read from disk only as they are used."""
-        with (self.path / WEIGHTS).open("rb") as file:
-            memory = mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ)
-        prefer_huge_pages(memory)
+        memory = map_unchanging(self.path / WEIGHTS, self.manifest.files[WEIGHTS].size)
         return {
             name: np.frombuffer(memory, np.uint8, info.size, self.manifest.offsets[name]).reshape(info.stored_shape)
             for name, info in self.manifest.tensors.items()

@@ -68,7 +68,10 @@ def read_gguf_vocabulary(file: GGUFFile) -> tuple[Vocabulary, dict[str, Any]]:
     ends = {end for end in (*named_ends, *map(tokenizer.token_to_id, spelled_ends)) if end is not None and end >= 0}
     template, tool_template = file.get("tokenizer.chat_template"), file.get("tokenizer.chat_template.tool_use")
     vocabulary = Vocabulary(tokenizer, special, template, notices=notices, tool_template=tool_template)
-    return vocabulary, {"eos_token_id": sorted(ends), **_sampling(file)}
+    generation = {"eos_token_id": sorted(ends), **_sampling(file)}
+    if suppressed := _field(file, "suppress_tokens", []):
+        generation["suppress_tokens"] = suppressed
+    return vocabulary, generation
 
 
 def _sampling(file: GGUFFile) -> dict[str, Any]:

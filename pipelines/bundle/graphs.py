@@ -6,6 +6,7 @@ from pathlib import Path
 import msgspec
 
 from architectures.plan import GraphPlan, source_fingerprint
+from architectures.strategies.table import STRATEGIES
 from pipelines.bundle import cache
 from pipelines.bundle.folder import Folder
 from pipelines.bundle.instructions import allowed_features
@@ -45,6 +46,12 @@ def _misfit(found: Graphs, wanted: Graphs) -> str | None:
     if (found.strategy, found.gpu_target) != (wanted.strategy, wanted.gpu_target):
         return f"for the {found.strategy} strategy on {found.gpu_target or 'the CPU'}"
     return None
+
+
+def would_run(graphs: Graphs, contents: Folder) -> bool:
+    """Whether these weights would start on these cached graphs, with the same strategy and device."""
+    plan = contents.plan(STRATEGIES[graphs.strategy], graphs.device)
+    return graphs.signature == plan.signature() and graphs == _wanted(plan, graphs.gpu_target)
 
 
 def check_same_shape(contents: Folder, offered: Folder) -> None:

@@ -11,7 +11,11 @@ from architectures.weights.gguf_names import all_parts
 from pipelines.bundle import cache
 from pipelines.bundle.adapter_files import ADAPTER_WEIGHTS
 from pipelines.bundle.description import read_json
+from pipelines.bundle.folder import Folder
 from pipelines.bundle.gguf_tags import gguf_models, tags_of
+from pipelines.bundle.graphs import would_run
+from pipelines.bundle.manifest import Graphs
+from pipelines.errors import PipelinesError
 from pipelines.options import ENCODINGS
 
 
@@ -30,17 +34,26 @@ def local_models() -> list[LocalModel]:
 
 def _built() -> Iterator[LocalModel]:
     """Without drafts, or what was built from files that have gone."""
-    found = {}
-    for entry in cache.entries():
+    found, entries = {}, cache.entries()
+    compiled = [entry.manifest.graphs for entry in entries if entry.manifest and entry.manifest.graphs]
+    for entry in entries:
         manifest = entry.manifest
         if not manifest or not manifest.contents or manifest.encoding not in ENCODINGS:
             continue
         if all(Path(each).exists() for each in entry.origin):
             is_relative = entry.origin and not Path(manifest.source).is_absolute()
             name = entry.origin[-1] if is_relative else manifest.source
-            state = "built" if manifest.encoding == "auto" else f"built as {manifest.encoding}"
+            state = _state(entry.path, compiled) + ("" if manifest.encoding == "auto" else f" as {manifest.encoding}")
             found[name, state] = LocalModel(name, state, entry.size)
     return iter(found.values())
+
+
+def _state(weights: Path, compiled: list[Graphs]) -> str:
+    try:
+        folder = Folder.open(weights)
+    except PipelinesError:
+        return "damaged"
+    return "built" if any(would_run(graphs, folder) for graphs in compiled) else "not compiled"
 
 
 def _downloaded() -> Iterator[LocalModel]:

@@ -20,6 +20,7 @@ from pipelines.bundle.folder import Folder
 from pipelines.bundle.graphs import check_same_shape, find_graphs
 from pipelines.bundle.manifest import FORMAT_VERSION, MANIFEST, WEIGHTS, Contents
 from pipelines.bundle.source import Source
+from pipelines.bundle.uses import Use, check_use
 from pipelines.errors import OptionError, PipelinesError
 from pipelines.options import DEFAULT_MODEL, LoadOptions
 
@@ -27,7 +28,7 @@ if TYPE_CHECKING:
     from pipelines.bundle.download import Repository
 
 Task = Literal["generate", "embed", "rerank"]
-PACKING_VERSION = 1
+PACKING_VERSION = 2
 """Raised when a checkpoint would be packed differently, so that cached entries are built again."""
 _log = logging.getLogger("pipelines")
 
@@ -79,22 +80,32 @@ class Bundle:
         return find_graphs(self.weights, self.plan, self.offered, self.gpu_target)
 
 
+@dataclass(frozen=True)
+class _Purpose:
+    gpu_target: str | None = None
+    runs: bool = True
+    use: Use | None = None
+
+
 def is_bundle(path: Path) -> bool:
     return (path / MANIFEST).is_file() and not (path / "config.json").exists()
 
 
-def resolve(model: str | None, options: LoadOptions, gpu_target: str | None = None, *, runs: bool = True) -> Bundle:
+def resolve(
+    model: str | None, options: LoadOptions, gpu_target: str | None = None, *, runs: bool = True, use: Use | None = None
+) -> Bundle:
     """`gpu_target` names a GPU to compile for, in place of this machine's. An export need not run here."""
     if options.gpu is not None:
         gpu_target = gpu_target or _local_gpu(options.gpu)
     _check_before_download(options, gpu_target)
+    purpose = _Purpose(gpu_target, runs, use)
     if model is None or is_bundle(Path(model).expanduser()):
-        return _resolve(model, options, gpu_target, runs)
+        return _resolve(model, options, purpose)
     source = Source.parse(model, options.revision, options.weight_paths)
     if not (may_be_adapter(source) or options.force_download):
         # Building downloads the small files first, which may show it to be one after all.
         try:
-            bundle = _resolve(model, options, gpu_target, runs)
+            bundle = _resolve(model, options, purpose)
             if not may_be_adapter(source):
                 return bundle
         except CheckpointError:
@@ -102,18 +113,18 @@ def resolve(model: str | None, options: LoadOptions, gpu_target: str | None = No
                 raise
     adapter = adapter_in(source, force=options.force_download)
     if adapter is None:
-        return _resolve(model, options, gpu_target, runs)
-    return replace(_resolve_base(adapter, options, gpu_target, runs), adapter=adapter)
+        return _resolve(model, options, purpose)
+    return replace(_resolve_base(adapter, options, purpose), adapter=adapter)
 
 
-def _resolve_base(adapter: AdapterFiles, options: LoadOptions, gpu_target: str | None, runs: bool) -> Bundle:
+def _resolve_base(adapter: AdapterFiles, options: LoadOptions, purpose: _Purpose) -> Bundle:
     if options.adapter is not None:
         raise OptionError("adapter", f"does not go with {adapter.name}, which is an adapter itself")
     if (base := adapter.base()) is None:
-        return _resolve(adapter.name, options, gpu_target, runs)
+        return _resolve(adapter.name, options, purpose)
     name, revision = base
     try:
-        return _resolve(name, replace(options, revision=revision), gpu_target, runs)
+        return _resolve(name, replace(options, revision=revision), purpose)
     except OptionError:
         raise
     except PipelinesError as error:
@@ -127,8 +138,8 @@ def _check_before_download(options: LoadOptions, gpu_target: str | None) -> None
         _check_strategy(strategy, options, [options.quantization_encoding or "auto"])
 
 
-def _resolve(model: str | None, options: LoadOptions, gpu_target: str | None, runs: bool) -> Bundle:
-    device: Device = "gpu" if gpu_target else "cpu"
+def _resolve(model: str | None, options: LoadOptions, purpose: _Purpose) -> Bundle:
+    device: Device = "gpu" if purpose.gpu_target else "cpu"
     chosen = STRATEGIES[options.cache_strategy] if options.cache_strategy else None
     offered = source = None
     if options.serialized_model_path is not None:
@@ -144,7 +155,7 @@ def _resolve(model: str | None, options: LoadOptions, gpu_target: str | None, ru
         source = Source.parse(model, options.revision, options.weight_paths)
         strategy = chosen or _compiled_for(offered, device) or usual_strategy(device)
         widen = source.is_gguf and _needs_floats(strategy, offered)
-        weights = _cached_contents(source, encoding, options, strategy, widen=widen, runs=runs)
+        weights = _cached_contents(source, encoding, options, strategy, purpose, widen=widen)
     if offered:
         check_same_shape(weights, offered)
     offered = offered or weights
@@ -152,7 +163,9 @@ def _resolve(model: str | None, options: LoadOptions, gpu_target: str | None, ru
     plan = weights.plan(chosen or _compiled_for(offered, device), device)
     _check_layers(plan.strategy, plan.config, model)
     _check_strategy(plan.strategy, options, [info.dtype for info in plan.tensors.values()])
-    bundle = Bundle(model, weights, plan, offered, gpu_target, source)
+    bundle = Bundle(model, weights, plan, offered, purpose.gpu_target, source)
+    classifies = plan.config.score_head is not None
+    check_use(model, purpose.use, generates=bundle.task == "generate", pools=bundle.pools, classifies=classifies)
     for notice in bundle.contents.notices:
         _log.warning("%s %s.", model, notice)
     return bundle
@@ -172,7 +185,7 @@ def for_new_weights(bundle: Bundle) -> Bundle:
         return bundle
     _log.warning("To take new weights, %s is packed again, with float32 for most quantized types.", bundle.name)
     encoding, strategy = bundle.weights.manifest.encoding, bundle.plan.strategy
-    weights = _cached_contents(bundle.source, encoding, LoadOptions(), strategy, widen=True, runs=True)
+    weights = _cached_contents(bundle.source, encoding, LoadOptions(), strategy, _Purpose(), widen=True)
     return replace(bundle, weights=weights, plan=weights.plan(strategy), offered=weights)
 
 
@@ -237,7 +250,7 @@ def open_repository(source: Source, *, force: bool = False) -> "Repository | Non
 
 
 def _cached_contents(
-    source: Source, encoding: str, options: LoadOptions, strategy: Strategy, *, widen: bool, runs: bool
+    source: Source, encoding: str, options: LoadOptions, strategy: Strategy, purpose: _Purpose, *, widen: bool
 ) -> Folder:
     """Imports the hub client and transformers only if there is something to build."""
     force = options.force_download
@@ -252,9 +265,9 @@ def _cached_contents(
         from pipelines.bundle.build import write_contents
         from pipelines.bundle.checkpoint import read_checkpoint
 
-        checkpoint = read_checkpoint(source, connect())
+        checkpoint = read_checkpoint(source, connect(), purpose.use)
         _check_layers(strategy, checkpoint.config, source.name)
-        write_contents(checkpoint, source.name, encoding, target, widen=widen, runs=runs)
+        write_contents(checkpoint, source.name, encoding, target, widen=widen, runs=purpose.runs)
         cache.record_origin(target, source.origin())
 
     path = entry(None if source.local else source.known_commit())

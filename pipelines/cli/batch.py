@@ -4,7 +4,6 @@ import contextlib
 import functools
 import hashlib
 import itertools
-import json
 import shutil
 import sys
 import tempfile
@@ -19,8 +18,10 @@ from dataprocessing.files.decoding import read_text
 from dataprocessing.files.inputs import InputFile
 from dataprocessing.files.rows import Row
 from dataprocessing.files.template import Template
-from pipelines.cli.journal import Convert, Journal, check_output
-from pipelines.cli.outputs import write_array, write_results
+from pipelines.cli.identity import Identity
+from pipelines.cli.journal import Convert, Journal, check_output, journal_path
+from pipelines.cli.journal_format_1 import format_1_runs
+from pipelines.cli.outputs import check_format, check_is_no_input, record_line, write_array, write_json, write_results
 from pipelines.cli.terminal import explain, note, write
 from pipelines.errors import OptionError, PipelinesError
 
@@ -28,6 +29,8 @@ Item = TypeVar("Item")
 Record = dict[str, Any]
 Process = Callable[[Iterator[Any]], Iterable[Record | Exception]]
 """Gives one result for each text, pair or conversation, in order, and passes an exception on in its place."""
+Holds = Callable[[Any, Record], bool]
+"""Whether the record that an earlier release made of an item is still the right one."""
 _SEPARATORS = {".csv": ",", ".tsv": "\t"}
 
 
@@ -64,16 +67,13 @@ class Batch(contextlib.ExitStack):
         if self._resume and not self.output:
             raise click.UsageError("--resume needs --output-file")
 
-    def open(self, *, arrays: bool = False, cell: str | None = None, conversations: bool = False) -> None:
-        """If a record has a value for a `cell`, the output may be a table."""
-        name, self._cell = self._table or self._whole, cell
+    def open(self, *, arrays: bool = False, cells: Sequence[str] = (), conversations: bool = False) -> None:
+        """If a record has values for `cells`, the output may be a table."""
+        name, self._cells = self._table or self._whole, cells
         if self.output:
-            offered = [*([".npy"] if arrays else []), *(_SEPARATORS if cell else [])]
-            if self._suffix in (".npy", ".xlsx", *_SEPARATORS) and self._suffix not in offered:
-                endings = " or ".join([".jsonl", *offered])
-                raise click.UsageError(f"--output-file cannot be {self._suffix} here; name it {endings}")
-            if name and Path(name).exists() and self.output.exists() and self.output.samefile(name):
-                raise click.UsageError("--output-file would replace the input")
+            for written in (self.output, journal_path(self.output)):
+                check_is_no_input(written)
+            check_format(self.output, [*([".npy"] if arrays else []), *(_SEPARATORS if cells else [])])
             check_output(self.output, resume=self._resume)
         self.rows: Iterable[Row] = [_given_row(text) for text in self._texts]
         self.count, self._path = len(self._texts), None
@@ -110,23 +110,24 @@ class Batch(contextlib.ExitStack):
             assert isinstance(self.rows, InputFile)
             self._seconds = self.rows.other_column(column)
 
-    def run(self, process: Process, show: Callable[[Record], None], identity: object, width: int | None = None) -> int:
-        """Returns how many rows failed. `identity` is all that decides the results, beside the input."""
-        journal = None
-        if self.output:
-            journal = Journal(self.output, self._fingerprint(identity), resume=self._resume)
-            self.callback(journal.close)
+    def run(
+        self,
+        process: Process,
+        show: Callable[[Record], None],
+        identity: Identity,
+        *,
+        holds: Holds = lambda item, record: True,
+        width: int | None = None,
+    ) -> int:
+        """Returns how many rows failed."""
+        journal = self._begin_journal(self.output, identity, holds) if self.output else None
         done, failures = (journal.rows, journal.failures) if journal else (0, 0)
         started: deque[Row] = deque()
 
         def texts() -> Iterator[Any]:
-            pairs = itertools.zip_longest(self.rows, self._seconds or ())
-            for row, second in itertools.islice(pairs, done, None):
+            for row, item in itertools.islice(self._items(), done, None):
                 started.append(row)
-                if problem := row.problem or (second and second.problem):
-                    yield PipelinesError(problem)
-                else:
-                    yield (row.text, second.text) if second else row.messages or row.text
+                yield item
 
         with self._progress(done) as advance:
             for index, result in enumerate(process(texts()), done):
@@ -142,33 +143,72 @@ class Batch(contextlib.ExitStack):
                     note(f"Error: {record['error']}")
                 record |= {} if isinstance(result, Exception) else result
                 if journal:
-                    journal.append(_line(record))
+                    journal.append(record_line(record))
                 elif self.as_json:
-                    write(_line(record).decode())
+                    write(record_line(record).decode())
                 else:
                     show(record)
+                if not self.as_json or self._suffix == ".npy":
+                    self._note_cut(record, row)
                 advance()
+        if journal and failures == self.count and self.output and self.output.exists():
+            journal.discard()
+            raise PipelinesError(f"{failures} of {self.count} items failed, so {self.output} stays as it was")
         if journal:
             journal.finish(self._converter(width))
         return failures
 
     def conclude(self, failures: int) -> None:
         if failures:
-            raise PipelinesError(f"{failures} of {self.count} items failed; the others were written")
+            others = "; the others were written" if failures < self.count else ""
+            raise PipelinesError(f"{failures} of {self.count} items failed{others}")
+
+    def _note_cut(self, record: Record, row: Row) -> None:
+        """For an output that has no place to say so."""
+        place = row.place or f"item {record['index']}"
+        if record.get("truncated"):
+            note(f"Warning: {place} was cut to the model's limit.")
+        elif record.get("finish_reason") == "length" and self.count > 1:
+            note(f"Warning: the reply to {place} was cut at the limit of its tokens.")
+
+    def _items(self) -> Iterator[tuple[Row, Any]]:
+        """Each row, with its text, pair, conversation or error."""
+        for row, second in itertools.zip_longest(self.rows, self._seconds or ()):
+            if problem := row.problem or (second and second.problem):
+                yield row, PipelinesError(problem)
+            else:
+                yield row, (row.text, second.text) if second else row.messages or row.text
+
+    def _begin_journal(self, output: Path, identity: Identity, holds: Holds) -> Journal:
+        content = b""
+        if self._path:
+            with self._path.open("rb") as file:
+                content = hashlib.file_digest(file, "sha256").digest()
+        journal, items = Journal(output), (item for _, item in self._items())
+        run = identity.digest(self._reading | {"texts": tuple(self._texts)}, content)
+        if journal.is_format_1:
+            older = list(format_1_runs(identity, self._reading, self._texts, content))
+            journal.begin(run, older, lambda record: holds(next(items), record))
+        else:
+            journal.begin(run, (), lambda record: True)
+        self.callback(journal.close)
+        if self._resume:
+            rows = journal.rows
+            note(f"Resuming after {rows} rows." if rows else "Nothing to resume; starting at the first row.")
+        return journal
 
     def _converter(self, width: int | None) -> Convert | None:
         if self._suffix == ".npy":
             assert width is not None
             return functools.partial(write_array, shape=(self.count, width))
         if not self.writes_table:
-            return None
-        assert self._cell is not None
+            return write_json if self._suffix == ".json" else None
         columns, separator = {"text": "text"}, _SEPARATORS[self._suffix]
         if isinstance(self.rows, InputFile):
             columns = self.rows.columns
             if (separator, self.rows.separator) == (",", ";"):  # The spreadsheet that wrote it expects the same.
                 separator = ";"
-        return functools.partial(write_results, key=self._cell, rows=self.rows, columns=columns, separator=separator)
+        return functools.partial(write_results, keys=self._cells, rows=self.rows, columns=columns, separator=separator)
 
     def _seekable(self, name: str) -> Path:
         """A file is read more than once, so a pipe is copied first."""
@@ -179,13 +219,6 @@ class Batch(contextlib.ExitStack):
         shutil.copyfileobj(pipe, copy)
         copy.flush()
         return Path(copy.name)
-
-    def _fingerprint(self, identity: object) -> str:
-        digest = hashlib.sha256(ascii((identity, self._reading, self._texts)).encode())
-        if self._path:
-            with self._path.open("rb") as file:
-                digest.update(hashlib.file_digest(file, "sha256").digest())
-        return digest.hexdigest()
 
     @contextlib.contextmanager
     def _progress(self, done: int) -> Iterator[Callable[[], None]]:
@@ -204,17 +237,6 @@ class Batch(contextlib.ExitStack):
 
 def _given_row(text: str) -> Row:
     return Row(text, cells={"text": text})
-
-
-def _line(record: Record) -> bytes:
-    import msgspec
-
-    from dataprocessing.json_text import json_line
-
-    try:
-        return json_line(record) + b"\n"
-    except UnicodeEncodeError:  # An id or a file name with a lone surrogate can only be written as an escape.
-        return json.dumps(msgspec.to_builtins(record)).encode() + b"\n"
 
 
 def requests_for(texts: Iterable[str | Exception], build: Callable[[str], Item]) -> Iterator[Item | Exception]:

@@ -7,7 +7,8 @@ import click
 from pipelines.cli import flags as shared
 from pipelines.cli.batch import Batch, Record
 from pipelines.cli.flags import flag, flags, option_flags, take
-from pipelines.cli.loading import load_embedder
+from pipelines.cli.identity import Identity
+from pipelines.cli.loading import load_model
 from pipelines.cli.pooled import run_pooled
 from pipelines.cli.terminal import printable, write
 from pipelines.options import DEFAULT_CLASSIFIER, ClassifyOptions, LoadOptions
@@ -34,16 +35,21 @@ def command(
     """
     loading, options = take(LoadOptions, given), take(ClassifyOptions, given)
     with Batch(given, text, "--text", lines_from_stdin=True) as batch:
-        batch.open(cell="label")
+        batch.open(cells=["label", "truncated"] if options.truncate else ["label"])
         batch.pair_up(pair, pair_column)
         if model is None and loading.serialized_model_path is None:
             model = DEFAULT_CLASSIFIER
-        hosted = load_embedder(model, loading)
+        hosted = load_model(model, loading, "classify")
         from pipelines.runtime.results import classification
 
         make, labels = hosted.pooling_builder.for_classifying(options)
-        task = "classify", (options, pair, pair_column)
-        run_pooled(batch, hosted, make, lambda scores: vars(classification(labels, scores)), task, show=_show)
+
+        def describe(values: list[float]) -> Record:
+            result = classification(labels, values)
+            return {"label": result.label, "scores": result.scores}
+
+        identity = Identity("classify", hosted, options, {"pair": pair, "pair_column": pair_column})
+        run_pooled(batch, identity, make, describe, show=_show)
 
 
 def _show(record: Record) -> None:

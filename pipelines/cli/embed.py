@@ -7,7 +7,8 @@ import click
 from pipelines.cli import flags as shared
 from pipelines.cli.batch import Batch
 from pipelines.cli.flags import flag, flags, option_flags, take
-from pipelines.cli.loading import load_embedder
+from pipelines.cli.identity import Identity
+from pipelines.cli.loading import load_model
 from pipelines.cli.pooled import run_pooled
 from pipelines.options import DEFAULT_EMBEDDING_MODEL, EmbeddingOptions, LoadOptions
 
@@ -33,6 +34,6 @@ def command(model: str | None, text: tuple[str, ...], **given: Any) -> None:
         batch.open(arrays=True)
         if model is None and loading.serialized_model_path is None:
             model = DEFAULT_EMBEDDING_MODEL
-        hosted = load_embedder(model, loading)
+        hosted = load_model(model, loading, "embed")
         make, width = hosted.pooling_builder.for_embedding(options)
-        run_pooled(batch, hosted, make, lambda vector: {"embedding": vector}, ("embed", options), width=width)
+        run_pooled(batch, Identity("embed", hosted, options), make, lambda vector: {"embedding": vector}, width=width)

@@ -33,6 +33,8 @@ Function = TypeVar("Function", bound=Callable[..., Any])
 Flag = tuple[str, dict[str, Any]]
 FILE = click.Path(dir_okay=False, path_type=Path)
 FOLDER = click.Path(file_okay=False, path_type=Path)
+FILES_READ = "pipelines.files_read"
+"""In the context's `meta`: the files whose flags give their contents, and not their names."""
 
 
 def flag(names: str, kind: Any, text: str, **settings: Any) -> Flag:
@@ -134,6 +136,7 @@ def _named_paths(context: click.Context, parameter: click.Parameter, given: tupl
 
 
 def _read_json(path: Path) -> Any:
+    click.get_current_context().meta.setdefault(FILES_READ, []).append(path)
     text = read_text(path, str(path))
     try:
         return json.loads(text)
@@ -156,8 +159,8 @@ FILES = (
     flag("--input-format", click.Choice(["text", "jsonl", "json", "csv", "tsv"]), "[default: from the file's name]"),
     flag("--column", str, "The column or key with the text. [default: prompt, text, or the only one]"),
     flag("--template", str, 'Make each text from its row\'s columns, as in "Classify: {review}".'),
-    flag("--encoding", str, "The input's text encoding. [default: UTF-8, UTF-16 or Windows-1252]"),
-    flag("--output-file", FILE, "Write JSON Lines here; for generate and classify, a table if it ends in .csv."),
+    flag("--encoding", str, "The input's text encoding. [default: UTF-8 or UTF-16]"),
+    flag("--output-file", FILE, "Write here: .jsonl or .json; .npy for embed; .csv for generate and classify."),
     flag("--resume", bool, "Continue an interrupted run into --output-file."),
     flag("--json as_json", bool, "Print one JSON object for each item."),
 )

@@ -10,8 +10,10 @@ import click
 from pipelines.cli import flags as shared
 from pipelines.cli.batch import Batch, Record, requests_for
 from pipelines.cli.flags import flag, flags, option_flags, take
+from pipelines.cli.identity import Identity
 from pipelines.cli.loading import load_generator, prepare_snapshots, save_snapshot
 from pipelines.cli.terminal import ReplyWriter, note, write
+from pipelines.errors import PipelinesError
 from pipelines.options import GenerationOptions, LoadOptions
 
 if TYPE_CHECKING:
@@ -55,15 +57,13 @@ def command(
         if options.logprobs is not None and batch.writes_table:
             raise click.UsageError("--logprobs needs an --output-file of JSON Lines")
         batch.as_json |= options.logprobs is not None
-        batch.open(cell="text", conversations=True)
+        batch.open(cells=["text", "finish_reason"], conversations=True)
         hosted = load_generator(model, loading)
         prepare_snapshots(hosted, load_cache, save_cache)
         run = _Run(hosted, options, streams=not batch.as_json)
         ending = "\n" if batch.count == 1 else "\n\n"
-        template = hosted.model.template_with(hosted.model.adapter), loading.chat_template_kwargs
-        numbers = hosted.fingerprint(hosted.model.adapter), loading.kv_cache_dtype
-        identity = ("generate", numbers, hosted.model.max_length, options, template)
-        failures = batch.run(run.process, lambda _: write(ending), identity)
+        identity = Identity("generate", hosted, options)
+        failures = batch.run(run.process, lambda _: write(ending), identity, holds=run.holds)
         run.report()
         save_snapshot(hosted, save_cache)
         batch.conclude(failures)
@@ -89,7 +89,18 @@ class _Run:
                 writer.update(reply.reasoning, reply.text, ended=ended)
             if ended:
                 writer = ReplyWriter()
-                yield reply.error or self._record(reply)
+                yield reply.error or self._cut_answer(reply.finish_reason) or self._record(reply)
+
+    def holds(self, prompt: object, record: Record) -> bool:
+        return not self._cut_answer(record.get("finish_reason"))
+
+    def _cut_answer(self, finish_reason: str | None) -> PipelinesError | None:
+        """Half of an object is of no use. A choice is checked by its text."""
+        if finish_reason != "length" or not self._options.answer_form or self._options.choices:
+            return None
+        return PipelinesError(
+            f"the reply was cut before it completed {self._options.answer_form}; allow it more tokens"
+        )
 
     def _record(self, reply: "Reply") -> Record:
         completion = reply.completion(0)

@@ -28,4 +28,4 @@ def command() -> None:
     models = local_models()
     click.echo("\nOn this machine:" if models else "\nNo model is on this machine; `pipelines pull MODEL` gets one.")
     for model in models:
-        write(f"{human_size(model.size):>10}  {model.state:<18}{model.name}\n")
+        write(f"{human_size(model.size):>10}  {model.state:<17} {model.name}\n")

@@ -7,8 +7,8 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, cast
 
+from pipelines.bundle.uses import Use
 from pipelines.cli.terminal import note
-from pipelines.errors import PipelinesError
 from pipelines.options import LoadOptions
 
 if TYPE_CHECKING:
@@ -27,27 +27,20 @@ def _import_runtime() -> None:
         gc.enable()
 
 
-def _load(model: str | None, options: LoadOptions, *, generates: bool) -> "HostedModel":
+def load_model(model: str | None, options: LoadOptions, use: Use) -> "HostedModel":
     _import_runtime()
     from pipelines.runtime.host import HOST, find
 
-    bundle = find(model, options)
-    if generates and bundle.task != "generate":
-        raise PipelinesError(f"{bundle.name} is an encoder; use `pipelines embed` or `pipelines classify`")
-    if not generates and not bundle.pools:
-        raise PipelinesError(f"{bundle.name} generates text; this command needs an encoder")
-    return HOST.load(bundle, options)
+    return HOST.load(find(model, options, use), options)
 
 
 def load_generator(model: str | None, options: LoadOptions) -> "HostedGenerator":
-    return cast("HostedGenerator", _load(model, options, generates=True))
+    return cast("HostedGenerator", load_model(model, options, "generate"))
 
 
-def load_embedder(model: str | None, options: LoadOptions) -> "HostedModel":
-    return _load(model, options, generates=False)
-
-
-def prepare_snapshots(hosted: "HostedGenerator", load: Path | None, save: Path | None, *, served_to: Sequence[bytes] = ()) -> None:
+def prepare_snapshots(
+    hosted: "HostedGenerator", load: Path | None, save: Path | None, *, served_to: Sequence[bytes] = ()
+) -> None:
     if save:
         hosted.check_snapshot_target(save)
     if load:

@@ -1,8 +1,11 @@
 """The command group, and how every command ends."""
 
+import contextlib
 import logging
 import os
+import signal
 import sys
+from collections.abc import Iterator
 from typing import Any
 
 import click
@@ -13,7 +16,7 @@ from pipelines.errors import PipelinesError, user_errors
 from pipelines.serve.settings import REQUEST_LOGGER
 from pipelines.version import __version__
 
-_INTERRUPTED, _PIPE_CLOSED = 130, 141
+_INTERRUPTED, _PIPE_CLOSED, _TERMINATED = 130, 141, 143
 
 
 class _Messages(logging.Handler):
@@ -21,6 +24,16 @@ class _Messages(logging.Handler):
         is_warning = record.levelno == logging.WARNING and record.name != REQUEST_LOGGER
         prefix = "Warning: " if is_warning else ""
         print(prefix + printable(self.format(record)), file=sys.stderr, flush=True)
+
+
+@contextlib.contextmanager
+def _unwinding_at_sigterm() -> Iterator[None]:
+    """As at Ctrl-C, half-written downloads and builds are removed."""
+    usual = signal.signal(signal.SIGTERM, lambda *_: sys.exit(_TERMINATED))
+    try:
+        yield
+    finally:
+        signal.signal(signal.SIGTERM, usual)
 
 
 class _Commands(click.Group):
@@ -31,7 +44,7 @@ class _Commands(click.Group):
         # NumPy's BLAS does no work here, but its idle threads would spin on the kernels' cores at start.
         os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")
         try:
-            with user_errors():
+            with _unwinding_at_sigterm(), user_errors():
                 result = super().invoke(ctx)
                 sys.stdout.flush()
                 return result

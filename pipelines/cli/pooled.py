@@ -5,49 +5,44 @@ from collections.abc import Callable, Iterator
 from typing import TYPE_CHECKING, Any
 
 from pipelines.cli.batch import Batch, Record, requests_for
+from pipelines.cli.identity import Identity
 from pipelines.cli.terminal import note
 
 if TYPE_CHECKING:
     from pipelines.engine.request import PoolingRequest
-    from pipelines.runtime.hosted import HostedModel
 
 
 def run_pooled(
     batch: Batch,
-    hosted: "HostedModel",
+    identity: Identity,
     make: Callable[[Any], "PoolingRequest"],
     describe: Callable[[list[float]], Record],
-    task: tuple[str, object],
     *,
     show: Callable[[Record], None] = print,
     width: int | None = None,
 ) -> None:
-    """`task` is the command's name and its options. With a `width`, the output may be an array."""
+    """With a `width`, the output may be an array."""
+    from pipelines.engine.request import PoolingRequest
     from pipelines.runtime.replies import finished
+    from pipelines.runtime.results import cut_mark
 
-    began, count, cuts = time.perf_counter(), 0, 0
-
-    def count_and_make(item: Any) -> "PoolingRequest":
-        nonlocal count, cuts
-        request = make(item)
-        count += 1
-        cuts += request.truncated
-        return request
+    hosted, began, count = identity.hosted, time.perf_counter(), 0
 
     def process(items: Iterator[Any]) -> Iterator[Record | Exception]:
-        for reply in finished(hosted, requests_for(items, count_and_make)):
+        nonlocal count
+        for reply in finished(hosted, requests_for(items, make)):
             if isinstance(reply, Exception):
                 yield reply
             else:
-                assert reply.vector is not None
-                yield describe(reply.vector.tolist())
+                assert reply.vector is not None and isinstance(reply.request, PoolingRequest)
+                count += 1
+                yield describe(reply.vector.tolist()) | cut_mark(reply.request.truncated)
 
-    name, options = task
-    manifest = hosted.model.bundle.weights.manifest
-    adapter = hosted.model.adapter and hosted.model.adapter.key
-    identity = (name, manifest.contents, manifest.encoding, adapter, hosted.model.max_length, options)
-    failures = batch.run(process, show, identity, width)
-    hosted.pooling_builder.warn_of_cuts(cuts)
+    def holds(item: Any, record: Record) -> bool:
+        """A long text used to be cut, with no mark."""
+        return "error" in record or (len((request := make(item)).windows) == 1 and not request.truncated)
+
+    failures = batch.run(process, show, identity, holds=holds, width=width)
     seconds = time.perf_counter() - began
     note(f"{count} texts in {seconds:.2f} s: {count / seconds:.0f} texts/s")
     batch.conclude(failures)

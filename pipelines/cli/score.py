@@ -12,6 +12,7 @@ import click
 from pipelines.cli import flags as shared
 from pipelines.cli.batch import Batch, Record
 from pipelines.cli.flags import flag, flags, option_flag, take
+from pipelines.cli.identity import Identity
 from pipelines.cli.loading import load_generator
 from pipelines.cli.terminal import printable, write
 from pipelines.options import GenerationOptions, LoadOptions
@@ -55,7 +56,11 @@ def command(
 
         def process(texts: Iterator[str | Exception]) -> Iterator[Record | Exception]:
             pairs = (each if isinstance(each, Exception) else (each, source) for each in texts)
-            for score in score_texts(hosted, hosted.builder, pairs, stride=stride, logprobs=logprobs or 0):
+            shows_tokens = logprobs is not None or (not batch.as_json and _has_colours())
+            scores = score_texts(
+                hosted, hosted.builder, pairs, stride=stride, logprobs=logprobs or 0, keeps_tokens=shows_tokens
+            )
+            for score in scores:
                 if isinstance(score, Exception):
                     yield score
                     continue
@@ -64,16 +69,19 @@ def command(
                     del record["logprobs"]
                 yield record
 
-        numbers = hosted.fingerprint(hosted.model.adapter), loading.kv_cache_dtype
-        identity = ("score", numbers, hosted.model.max_length, source, stride, logprobs)
+        identity = Identity("score", hosted, flags={"source": source, "stride": stride, "logprobs": logprobs})
         batch.conclude(batch.run(process, _show, identity))
+
+
+def _has_colours() -> bool:
+    return sys.stdout.isatty() and not os.environ.get("NO_COLOR")
 
 
 def _show(record: Record) -> None:
     if "error" in record:
         write("failed\n")
         return
-    if sys.stdout.isatty() and not os.environ.get("NO_COLOR"):
+    if _has_colours():
         legend = " ".join(_paint(f" {label} ", colour) for _, colour, label in _SHADES)
         click.echo(f"{_coloured(record['logprobs'])}\n{legend}")
     perplexity = "undefined" if record["perplexity"] is None else f"{record['perplexity']:.3f}"

@@ -48,7 +48,8 @@ class BeamSearch:
         return [(parent, token) for _, parent, token in running]
 
     def _continuations(self, head: HeadOutputs, row: int, beam: TextContext, total: float) -> list[tuple[float, int]]:
-        if (banned := only_bans(self._sampling, beam)) is not None:
+        banned = only_bans(self._sampling, beam)
+        if banned is not None and not self._sampling.renormalizes:
             totals = head.top_logits[row] - head.normalizers[row] + total
             best = [
                 pair for pair in zip(totals.tolist(), head.top_ids[row].tolist(), strict=True) if pair[1] not in banned
@@ -57,6 +58,8 @@ class BeamSearch:
                 return best[: self._width]
         scores = head.logits[row] - head.normalizers[row]
         adjust(scores, self._sampling, beam)
+        if self._sampling.renormalizes and (best_score := scores.max()) > -np.inf:
+            scores -= best_score + np.log(np.exp(scores - best_score).sum())
         width = min(self._width, len(scores))
         ids = np.flatnonzero((scores >= np.partition(scores, -width)[-width]) & (scores > -np.inf))
         return list(zip((scores[ids] + total).tolist(), ids.tolist(), strict=True))

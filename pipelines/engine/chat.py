@@ -76,7 +76,8 @@ class ChatFormat:
             name: value if name.endswith("_token") else as_text(value)
             for name, value in self._variables(options).items()
         }
-        settings = {"tools": [as_text(tool.declaration()) for tool in offer.shown], "variables": variables}
+        tools = [as_text(tool.declaration()) for tool in offer.shown]
+        settings: dict[str, Any] = {"tools": tools, "variables": variables}
         messages = self._as_template_takes(list(map(self._as_text, messages)), offer)
         messages = self._with_none_dropped(messages, settings)
         if options.continue_final_message:

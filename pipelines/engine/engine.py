@@ -34,8 +34,9 @@ class Engine:
     def add(self, request: AnyRequest, owner: Hashable) -> None:
         """Requests with the same owner share their turns. A text to pool is a prompt without a reply."""
         if isinstance(request, PoolingRequest):
-            text, no_reply = request.segment, Sampling(max_new_tokens=0)
-            job = self._new_job(Request(tokens=text.tokens, adapter=text.adapter, sampling=no_reply))
+            (text,), no_reply = request.windows, Sampling(max_new_tokens=0)
+            prompt = Request(tokens=text.tokens, adapter=text.adapter, caller=request.caller, sampling=no_reply)
+            job = self._new_job(prompt)
             self._pooled[job] = request
         else:
             job = self._new_job(request)

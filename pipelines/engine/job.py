@@ -1,6 +1,6 @@
 """A request in progress. It answers the scheduler's questions, so only it knows of beams, sources, scores or drafts."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 
 from dataprocessing.tokenizer import Tokenizer
@@ -12,6 +12,8 @@ from pipelines.engine.transcript import Transcript
 
 _WORTH_WAITING = 16
 """Tokens that a job must be about to find in the cache for it to wait a step."""
+_GRAMMAR_BYTES = 32 * 2**20
+"""About what the copies of one grammar may take. Only a very large one makes sequences wait."""
 _OPENING_TOKENS = 16
 """More than a template takes to open a reply. The next turn may spell that differently, without reasoning."""
 
@@ -64,10 +66,17 @@ class Job:
             context.cache = self._claim(context.tokens, len(context.tokens) - 1)
             self._cache.mark_end(context.cache, context.prompt_length)
 
-    def awaits(self, others: Iterable["Job"]) -> bool:
-        """Whether one of these jobs is about to compute what this one, once it has claimed, would compute too."""
+    def awaits(self, others: Sequence["Job"]) -> bool:
+        """Whether one of these jobs is about to compute what this one, once it has claimed, would compute too.
+
+        Or whether enough of them hold a copy of its grammar already.
+        """
+        if grammar := self.request.sampling.grammar:
+            copies = sum(other.request.sampling.grammar is grammar for other in others)
+            if copies * grammar.verdict.size > _GRAMMAR_BYTES:
+                return True
         context = self.decoding.contexts[0]
-        can_share = self._cache.prefix_cache and context.pending > 1
+        can_share = self._cache.prefix_cache and self.request.caller.is_cached and context.pending > 1
         for other in others:
             if not self._is_alike(other):
                 continue

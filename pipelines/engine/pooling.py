@@ -31,7 +31,7 @@ class PoolingEngine:
     def step(self) -> list[Event]:
         batch = self._next_batch()
         events: list[Event] = []
-        for request, states in zip(batch, self.model.encode([each.segment for each in batch]), strict=True):
+        for request, states in zip(batch, self.model.encode([each.windows[0] for each in batch]), strict=True):
             events += [Vector(request, request.head(states)), End(request)]
         return events
 

@@ -2,17 +2,20 @@
 
 import copy
 import functools
-from collections.abc import Callable, Mapping, Sequence
+import itertools
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
 from dataprocessing.infill import infill_frame
-from dataprocessing.tokenizer import readable_bytes
+from dataprocessing.long_texts import PART_CHARACTERS, tokenized_parts
+from dataprocessing.tokenizer import check_text, readable_bytes
 from dataprocessing.tools import Offer, read_offer
 from kvcache.prefix import Caller, scope_of
-from pipelines.checks import is_list
+from pipelines.bundle.followed import followed_generation
+from pipelines.checks import as_tuple, is_list
 from pipelines.engine.constraints import Constraints
 from pipelines.engine.request import Request
 from pipelines.engine.sampling import LogitBias, Sampling
@@ -52,7 +55,8 @@ class RequestBuilder:
     def __init__(self, model: DecoderModel) -> None:
         self.model = model
         self.tokenizer = model.tokenizer
-        self.defaults = GenerationDefaults(model.bundle.contents.generation, model.bundle.name)
+        config = followed_generation(model.bundle.contents, as_tuple(model.options.ignore_setting))
+        self.defaults = GenerationDefaults(config, model.bundle.name, model.config.vocab_size)
         self.adapter = model.adapter
         self.has_encoder = isinstance(model, Seq2SeqModel)
         self._compilers: dict[frozenset[int], GrammarCompiler] = {}
@@ -175,11 +179,22 @@ class RequestBuilder:
             raise _far_too_long("conversation", len(text), self._input_limit)
         return len(chat.ids())
 
-    @user_errors()
-    def echoed(self, text: str) -> tuple[list[int], list[bytes]]:
-        """A text's tokens, of any number, and each one's part of it."""
-        tokens = self.model.checked_ids(self.tokenizer.encode(text) or self._beginning())
-        return tokens, self._pieces(tokens, text)
+    def echoed(self, text: str) -> Iterator[tuple[int, bytes]]:
+        """A text's tokens, of any number, each with its part of the text."""
+        with user_errors():
+            check_text(text)
+            if len(text) <= PART_CHARACTERS:
+                tokens = self.model.checked_ids(self.tokenizer.encode(text) or self._beginning())
+                yield from zip(tokens, self._pieces(tokens, text), strict=True)
+                return
+            before, after = (self.model.checked_ids(ids) for ids in self.tokenizer.frame)
+            yield from ((token, b"") for token in before)
+            start = 0
+            for part in tokenized_parts(self.tokenizer, text):
+                pieces = self._pieces_within(text, start, part.ids, part.ends)
+                yield from zip(self.model.checked_ids(part.ids), pieces, strict=True)
+                start = part.ends[-1]
+            yield from ((token, b"") for token in after)
 
     @property
     def _input_limit(self) -> int:
@@ -320,13 +335,17 @@ class RequestBuilder:
             return pieces
         encoding = self.tokenizer.encoding(text, add_special_tokens=add_special_tokens)
         typed = [i for i, part in enumerate(encoding.sequence_ids) if part is not None]
-        own = {i: self.tokenizer.piece(tokens[i], i == typed[0]) for i in typed}
-        if b"".join(own.values()) != text.encode():  # The tokenizer changed the text, so go by its offsets.
-            offsets, start = encoding.offsets, 0
-            for i in typed:
-                end = len(text) if i == typed[-1] else max(start, offsets[i][1])
-                own[i], start = text[start:end].encode(), end
+        offsets = encoding.offsets
+        ends = [*(offsets[i][1] for i in typed[:-1]), len(text)][: len(typed)]
+        own = dict(zip(typed, self._pieces_within(text, 0, [tokens[i] for i in typed], ends), strict=True))
         return [own.get(i, b"") for i in range(len(tokens))]
+
+    def _pieces_within(self, text: str, start: int, tokens: list[int], ends: list[int]) -> list[bytes]:
+        """If the tokenizer has changed the text, they go by where its tokens end."""
+        pieces = [self.tokenizer.piece(token, i == start == 0) for i, token in enumerate(tokens)]
+        if not tokens or b"".join(pieces) == text[start : ends[-1]].encode():
+            return pieces
+        return [text[a:b].encode() for a, b in itertools.pairwise(itertools.accumulate([start, *ends], max))]
 
 
 def _offer(options: GenerationOptions) -> Offer:

@@ -49,14 +49,18 @@ class Request:
 class PoolingRequest:
     """To reduce one text, or one pair, to a vector."""
 
-    segment: Segment
+    windows: list[Segment]
+    """An engine takes requests of one window; `WindowedEngine` makes those."""
     head: Callable[[np.ndarray], np.ndarray]
-    """From its token states to its vector. A score is a vector of one value."""
+    """From a window's token states to its vector. A score is a vector of one value."""
+    merge: Callable[[np.ndarray], np.ndarray]
+    """From the vectors of several windows to the text's."""
     truncated: bool
+    caller: Caller
 
     @property
     def prompt_tokens(self) -> int:
-        return len(self.segment.tokens)
+        return sum(len(window.tokens) for window in self.windows)
 
 
 AnyRequest = Request | PoolingRequest

@@ -44,11 +44,18 @@ class Sampling:
     frequency_penalty: float = 0.0
     logit_bias: LogitBias | None = None
     no_repeat_ngram_size: int = 0
+    suppress_tokens: frozenset[int] = frozenset()
+    begin_suppress_tokens: frozenset[int] = frozenset()
+    """Banned as the first token that the model chooses."""
+    bad_words: tuple[list[int], ...] = ()
+    """Runs of tokens. The last of each is banned after the others."""
     forced_bos: int | None = None
     forced_eos: int | None = None
     num_beams: int = 1
     length_penalty: float = 1.0
     early_stopping: bool | Literal["never"] = False
+    renormalizes: bool = False
+    """A beam's scores are made probabilities again after the bans and penalties."""
     grammar: "Grammar | None" = None
 
     def ends(self, token: int) -> bool:
@@ -65,8 +72,9 @@ class Sampling:
 
     @property
     def watched_ids(self) -> frozenset[int]:
-        """Those that may end the text, or be banned so that they do not."""
-        return frozenset() if self.ignore_eos and not self.min_new_tokens else self.eos_ids
+        """Those that may end the text, or be banned."""
+        ends = () if self.ignore_eos and not self.min_new_tokens else self.eos_ids
+        return self.suppress_tokens.union(ends, self.begin_suppress_tokens, (word[-1] for word in self.bad_words))
 
 
 def only_bans(sampling: Sampling, context: TextContext) -> list[int] | None:
@@ -77,9 +85,14 @@ def only_bans(sampling: Sampling, context: TextContext) -> list[int] | None:
 
 
 def _banned(sampling: Sampling, context: TextContext) -> list[int]:
-    size = sampling.no_repeat_ngram_size
-    early = sampling.eos_ids if context.generated < sampling.min_new_tokens else ()
-    return [*early, *(_repeating(context.tokens, size) if size else ())]
+    tokens, banned = context.tokens, list(sampling.suppress_tokens)
+    if context.generated < sampling.min_new_tokens:
+        banned += sampling.eos_ids
+    if context.generated == (sampling.forced_bos is not None):
+        banned += sampling.begin_suppress_tokens
+    if sampling.no_repeat_ngram_size:
+        banned += _repeating(tokens, sampling.no_repeat_ngram_size)
+    return banned + [word[-1] for word in sampling.bad_words if tokens[len(tokens) - len(word) + 1 :] == word[:-1]]
 
 
 def _forced(sampling: Sampling, generated: int) -> int | None:

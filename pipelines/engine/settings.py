@@ -2,9 +2,10 @@
 
 import copy
 import dataclasses
-import logging
 from collections.abc import Mapping
 from typing import Any
+
+import msgspec
 
 from pipelines.engine.sampling import Sampling
 from pipelines.errors import OptionError, PipelinesError
@@ -12,17 +13,13 @@ from pipelines.options import GenerationOptions
 
 _SAMPLING = ("temperature", "top_k", "top_p", "min_p")
 IN_CHECKPOINT = [name for name, option in GenerationOptions.declared() if option.in_checkpoint]
-_UNDERSTOOD = {*IN_CHECKPOINT, "do_sample", "max_length", "min_length", "bos_token_id", "eos_token_id"}
 _SAME_NAME = [field.name for field in dataclasses.fields(Sampling) if field.name in dict(GenerationOptions.declared())]
-_WITHOUT_EFFECT = ("_", "output_", "return_", "pad_token_id", "use_cache", "cache_", "transformers_version")
-_NEUTRAL_AT_ONE = {"typical_p", "num_beam_groups", "num_return_sequences", "encoder_repetition_penalty"}
-_log = logging.getLogger("pipelines")
 
 
 class GenerationDefaults:
     """A model's generation config."""
 
-    def __init__(self, config: Mapping[str, Any], name: str) -> None:
+    def __init__(self, config: Mapping[str, Any], name: str, vocab_size: int) -> None:
         self.config = config
         self.samples = bool(config.get("do_sample"))
         ends = config.get("eos_token_id", [])
@@ -31,12 +28,10 @@ class GenerationDefaults:
         known = {key: config[key] for key in followed if key in config}
         try:
             self.options = GenerationOptions(**known)
-        except OptionError as error:
+            self._stops = GenerationOptions(stop=config.get("stop_strings", ())).stops
+            self._bans = _read_bans(config, self.eos_ids, vocab_size)
+        except (OptionError, msgspec.ValidationError) as error:
             raise PipelinesError(f"the generation config of {name} is not valid: {error}") from error
-        for key, value in config.items():
-            neutral = not value or (value == 1 and key in _NEUTRAL_AT_ONE)
-            if key not in _UNDERSTOOD and not key.startswith(_WITHOUT_EFFECT) and not neutral:
-                _log.warning("The generation config of %s sets %s = %r, which is not supported.", name, key, value)
 
     def overridden(self, options: Mapping[str, Any]) -> "GenerationDefaults":
         """As if the config had those of these options that a config can have."""
@@ -86,7 +81,9 @@ class GenerationDefaults:
             "max_new_tokens": 0,
             "min_new_tokens": self.pick(options, "min_new_tokens", self.config.get("min_length", 0) - prompt_length),
             "eos_ids": self.eos_ids,
-            "stops": options.stops,
+            "stops": options.stops + (() if constrained or beams > 1 else self._stops),
+            "renormalizes": bool(self.config.get("renormalize_logits")),
+            **self._bans,
             "temperature": 0.0 if beams > 1 else temperature,
             "seed": None if options.seed is None else str(options.seed),
             "logit_bias": None,
@@ -96,6 +93,24 @@ class GenerationDefaults:
         }
         sampling = Sampling(**given | settled)
         return _for_grammar(sampling, options) if constrained else sampling
+
+
+class _Bans(msgspec.Struct):
+    suppress_tokens: list[int] = []
+    begin_suppress_tokens: list[int] = []
+    bad_words_ids: list[list[int]] = []
+
+
+def _read_bans(config: Mapping[str, Any], eos_ids: frozenset[int], vocab_size: int) -> dict[str, Any]:
+    """As fields of `Sampling`. As in transformers, an end-of-sequence token alone is no bad word."""
+    bans = msgspec.convert(config, _Bans)
+    words = [word for word in bans.bad_words_ids if word and 0 <= word[-1] < vocab_size]
+    single = {word[0] for word in words if len(word) == 1} - eos_ids
+    return {
+        "suppress_tokens": frozenset(token for token in {*bans.suppress_tokens, *single} if 0 <= token < vocab_size),
+        "begin_suppress_tokens": frozenset(token for token in bans.begin_suppress_tokens if 0 <= token < vocab_size),
+        "bad_words": tuple(word for word in words if len(word) > 1),
+    }
 
 
 def _for_grammar(sampling: Sampling, options: GenerationOptions) -> Sampling:

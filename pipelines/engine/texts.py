@@ -1,14 +1,14 @@
 """From a user's texts and options to requests that an engine can trust. Safe on any thread."""
 
 import copy
-import logging
 from collections.abc import Callable, Sequence
 from dataclasses import replace
 
 import numpy as np
 
-from kvcache.prefix import AnyAdapter
+from kvcache.prefix import AnyAdapter, Caller
 from pipelines.bundle.manifest import Embedding
+from pipelines.bundle.uses import check_use
 from pipelines.checks import check_kind, check_number
 from pipelines.engine.framing import Framed, Framer
 from pipelines.engine.request import PoolingRequest
@@ -18,7 +18,9 @@ from pipelines.models.decoder import DecoderModel
 from pipelines.models.heads import activated, apply_steps, head_logits, normalized, pool
 from pipelines.options import ClassifyOptions, EmbeddingOptions, RerankOptions
 
-_log = logging.getLogger("pipelines")
+Head = Callable[[np.ndarray], np.ndarray]
+Merge = Callable[[np.ndarray, list[int]], np.ndarray]
+"""Takes the windows' vectors and lengths."""
 
 
 class PoolingBuilder:
@@ -65,10 +67,12 @@ class PoolingBuilder:
                 vector = normalized(vector)
             return vector[:width]
 
+        request = self._requester(head, _mean_direction if normalizes else _mean)
+
         def make(text: str | Sequence[int]) -> PoolingRequest:
             if not isinstance(text, str | list | tuple | np.ndarray):
                 raise PipelinesError(f"expected text or token ids, not {type(text).__name__}")
-            return self._request(framer.frame(text) if isinstance(text, str) else framer.frame_ids(text), head)
+            return request(framer.frame(text) if isinstance(text, str) else framer.frame_ids(text))
 
         return make, width
 
@@ -85,32 +89,29 @@ class PoolingBuilder:
         def head(states: np.ndarray) -> np.ndarray:
             return activated(self._relevance_logit(states, framer.unpooled), self.recipe.score_activation)
 
-        return lambda document: self._request(framer.frame(query, document, second_limit=document_limit), head)
+        request = self._requester(head, lambda scores, _: scores.max(axis=0))
+        return lambda document: request(framer.frame(query, document, second_limit=document_limit, overlaps=True))
 
     def for_classifying(
         self, options: ClassifyOptions
     ) -> tuple[Callable[[str | Sequence[str]], PoolingRequest], Sequence[str]]:
         """The function that makes the request of a text or a pair, and the labels that its vector is for."""
         config = self.model.config
-        if not config.score_head:
-            raise PipelinesError(f"{self.name} has no sequence classification head, so it cannot classify")
+        check_use(self.name, "classify", generates=False, pools=True, classifies=config.score_head is not None)
         framer = self._framer(self._prompt(None), options.truncate)
 
         def head(states: np.ndarray) -> np.ndarray:
             return activated(head_logits(states, config, self.model.graphs.weights), config.label_activation)
 
+        request = self._requester(head, _mean)
+
         def make(item: str | Sequence[str]) -> PoolingRequest:
             is_pair = isinstance(item, list | tuple) and len(item) == 2
             if not is_pair and not isinstance(item, str):
                 raise PipelinesError(f"expected a text or a pair of texts, not {item!r:.60}")
-            return self._request(framer.frame(item) if isinstance(item, str) else framer.frame(*item), head)
+            return request(framer.frame(item) if isinstance(item, str) else framer.frame(*item))
 
         return make, config.labels or ("LABEL_0",)
-
-    def warn_of_cuts(self, count: int) -> None:
-        if count:
-            texts = "1 text was" if count == 1 else f"{count} texts were"
-            _log.warning("%s cut to the model's limit of %d tokens.", texts, self._limit)
 
     def _prompt(self, name: str | None) -> str:
         prompts = self.recipe.prompts
@@ -120,11 +121,11 @@ class PoolingBuilder:
             raise OptionError("prompt_name", f"{name!r} is not among the model's: {', '.join(prompts) or 'none'}")
         return "" if name is None else prompts[name]
 
-    def _framer(self, prompt: str, truncate: bool) -> Framer:
-        return Framer(self.model, self.recipe, prompt, self._limit, truncate=truncate)
+    def _framer(self, prompt: str, truncate: bool | None) -> Framer:
+        return Framer(self.model, self.recipe, prompt, self.limit, truncate=truncate)
 
     @property
-    def _limit(self) -> int:
+    def limit(self) -> int:
         """A model that also generates may have a longer context than its modules allow."""
         own = None if self.model.options.max_length else self.model.bundle.contents.token_limit
         return min(self.model.max_length, own or self.model.max_length)
@@ -139,5 +140,21 @@ class PoolingBuilder:
             return logits[:1] - logits[1:].sum()
         return apply_steps(pool(states, recipe.pooling, min(skip, len(states) - 1)), recipe.steps, model.graphs.weights)
 
-    def _request(self, framed: Framed, head: Callable[[np.ndarray], np.ndarray]) -> PoolingRequest:
-        return PoolingRequest(replace(framed.segment, adapter=self.adapter), head, framed.truncated)
+    def _requester(self, head: Head, merge: Merge) -> Callable[[Framed], PoolingRequest]:
+        caller = Caller()
+
+        def request(framed: Framed) -> PoolingRequest:
+            windows = [replace(window, adapter=self.adapter) for window in framed.windows]
+            lengths = framed.lengths
+            return PoolingRequest(windows, head, lambda vectors: merge(vectors, lengths), framed.truncated, caller)
+
+        return request
+
+
+def _mean(vectors: np.ndarray, lengths: list[int]) -> np.ndarray:
+    return np.average(vectors, axis=0, weights=lengths).astype(np.float32)
+
+
+def _mean_direction(vectors: np.ndarray, lengths: list[int]) -> np.ndarray:
+    """As long as the vectors are: 1, unless the model cuts them short after it normalizes."""
+    return normalized(_mean(vectors, lengths)) * _mean(np.linalg.norm(vectors, axis=1), lengths)

@@ -94,7 +94,8 @@ class Strings:
             )
         parts = []
         for is_plain, run in itertools.groupby(value, NEVER_ESCAPED.__contains__):
-            parts += [text("".join(run))] if is_plain else [self._character(((ord(each),) * 2,)) for each in run]
+            part = "".join(run)
+            parts += [text(part)] if is_plain else [self._character(((ord(each),) * 2,)) for each in part]
         return " ".join(parts)
 
     def fitting(self, branch: Schema) -> str:

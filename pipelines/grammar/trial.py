@@ -1,7 +1,8 @@
 """Compiles the schemas of a reply once in a process of its own, before this one trusts it.
 
-Writing and compiling a grammar recurse over a schema and multiply its branches out, so a small one can overflow the stack or take all
-memory, and no rule on a schema's shape finds every such case. A trial that ends within its limits does.
+Writing and compiling a grammar recurse over a schema and multiply its branches out, so a small one can overflow the
+stack or take all memory, and no rule on a schema's shape finds every such case. A trial that ends within its limits
+does.
 """
 
 import contextlib

@@ -24,18 +24,19 @@ class EmbeddingModel(Pooler):
         return self._hosted.model.tokenizer.encode(text, add_special_tokens=bool(add_special_tokens))
 
     @overload
-    def classify(self, texts: str, *, truncate: bool = True) -> Classification: ...
+    def classify(self, texts: str, *, truncate: bool | None = None) -> Classification: ...
 
     @overload
-    def classify(self, texts: Sequence[str | Sequence[str]], *, truncate: bool = True) -> Any: ...
+    def classify(self, texts: Sequence[str | Sequence[str]], *, truncate: bool | None = None) -> Any: ...
 
-    def classify(self, texts: Any, *, truncate: bool = True) -> Classification | list[Classification]:
+    def classify(self, texts: Any, *, truncate: bool | None = None) -> Classification | list[Classification]:
         """A text's label and scores; or a list of those, for a list in which each item is a text or a pair."""
         make, labels = self._pooling_builder.for_classifying(ClassifyOptions(truncate=truncate))
         items = [texts] if isinstance(texts, str) else texts
         check_texts("texts", items)
-        rows = self._run([make(item) for item in items], len(labels))
-        results = [classification(labels, row) for row in rows.tolist()]
+        requests = [make(item) for item in items]
+        rows = self._run(requests, len(labels)).tolist()
+        results = [classification(labels, row, each.truncated) for row, each in zip(rows, requests, strict=True)]
         return results[0] if isinstance(texts, str) else results
 
     def text_encoder(self, *, granularity: int = 32) -> TextEncoder:

@@ -1,5 +1,6 @@
 """What both kinds of loaded model offer: adapters, and embedding and reranking if their checkpoint says how."""
 
+import logging
 import os
 from collections.abc import Iterable, Mapping, Sequence
 from typing import TYPE_CHECKING, Self
@@ -18,6 +19,8 @@ from pipelines.runtime.results import Ranked, ranking
 
 if TYPE_CHECKING:
     from pipelines.models.adapters import LoadedAdapter
+
+_log = logging.getLogger("pipelines")
 
 
 class Pooler:
@@ -43,17 +46,22 @@ class Pooler:
         normalize: bool | None = None,
         prompt_name: str | None = None,
         dimensions: int | None = None,
-        truncate: bool = True,
+        truncate: bool | None = None,
     ) -> np.ndarray:
         """A float32 vector for a text, or one row for each of several. Unset options are the model's own."""
         options = EmbeddingOptions(
             pooling=pooling, normalize=normalize, prompt_name=prompt_name, dimensions=dimensions, truncate=truncate
         )
         make, width = self._pooling_builder.for_embedding(options)
-        if isinstance(texts, str):
-            return self._run([make(texts)], width)[0]
-        check_texts("texts", texts)
-        return self._run([make(text) for text in texts], width)
+        items = [texts] if isinstance(texts, str) else texts
+        check_texts("texts", items)
+        requests = [make(text) for text in items]
+        if cut := [index for index, request in enumerate(requests) if request.truncated]:  # An array cannot say it.
+            _log.warning(
+                "The texts at %s were cut to the model's limit of %d tokens.", cut, self._pooling_builder.limit
+            )
+        vectors = self._run(requests, width)
+        return vectors[0] if isinstance(texts, str) else vectors
 
     def rerank(
         self,
@@ -61,22 +69,22 @@ class Pooler:
         documents: Sequence[str],
         *,
         top_n: int | None = None,
-        truncate: bool = True,
+        truncate: bool | None = None,
         instruction: str | None = None,
     ) -> list[Ranked]:
         """The documents by a cross-encoder's score, best first."""
         options = RerankOptions(top_n=top_n, truncate=truncate, instruction=instruction)
         check_texts("documents", documents)
         make = self._pooling_builder.for_reranking(query, options)
-        scores = self._run([make(document) for document in documents], width=1)
-        return ranking(scores[:, 0].tolist(), top_n)
+        requests = [make(document) for document in documents]
+        scores = self._run(requests, width=1)[:, 0].tolist()
+        return ranking(scores, [request.truncated for request in requests], top_n)
 
     @property
     def _pooling_builder(self) -> PoolingBuilder:
         return self._hosted.pooling_builder.with_adapter(self._adapter)
 
     def _run(self, requests: list[PoolingRequest], width: int) -> np.ndarray:
-        self._pooling_builder.warn_of_cuts(sum(request.truncated for request in requests))
         vectors = [reply.vector for reply in all_finished(self._hosted, requests)]
         return np.array(vectors, np.float32).reshape(-1, width)
 

@@ -50,7 +50,7 @@ class PoolingModel(PipelineModel):
         super().__init__(bundle, options, allowance)
         of_the_cache = ("kv_cache_tokens", "kv_cache_dtype", "prefix_cache")
         of_replies = ("max_source_length", "max_num_steps", "speculate", "chat_template", "chat_template_kwargs")
-        self.refuse_options("which does not generate", *of_the_cache, *of_replies)
+        self.refuse_options("which does not generate", *of_the_cache, *of_replies, "ignore_setting")
         find_draft(bundle, options)  # Refuses any that is named.
         self.max_length = self.length_limit("max_length", options.max_length, bundle.contents.token_limit)
         self.max_batch_size = options.max_batch_size

@@ -8,10 +8,11 @@ import numpy as np
 
 from kvcache.manager import KVCacheManager
 from kvcache.prefix import AnyAdapter
-from pipelines.atomic import check_writable, staged_file
+from pipelines.atomic import PRIVATE, check_writable, staged_file
 from pipelines.bundle.drafts import find_draft
+from pipelines.bundle.followed import check_settings
 from pipelines.bundle.resolve import Bundle
-from pipelines.checks import PathLike
+from pipelines.checks import PathLike, as_tuple
 from pipelines.engine.engine import Engine
 from pipelines.engine.prompts import RequestBuilder
 from pipelines.errors import OptionError, PipelinesError, user_errors
@@ -33,6 +34,7 @@ class HostedGenerator(HostedModel):
     def __init__(
         self, bundle: Bundle, options: LoadOptions, allowance: Allowance, wake_host: Callable[[], None]
     ) -> None:
+        check_settings(bundle.name, bundle.contents, as_tuple(options.ignore_setting))
         model_type = Seq2SeqModel if bundle.plan.body.attends_to_source else DecoderModel
         self.model = model_type(bundle, options, allowance)
         draft = find_draft(bundle, options, self.model.spare_memory - self.model.cache_bytes)
@@ -87,7 +89,7 @@ class HostedGenerator(HostedModel):
         from kvcache import snapshot
 
         self.check_snapshot_target(path)
-        with self.between_steps(), staged_file(path) as staging:
+        with self.between_steps(), staged_file(path, mode=PRIVATE) as staging:
             return snapshot.dump(
                 self._prefix_cache(), staging, self.fingerprint(adapter), max_position, adapter=adapter
             )

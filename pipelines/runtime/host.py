@@ -11,6 +11,7 @@ from pathlib import Path
 from pipelines.bundle.drafts import find_draft
 from pipelines.bundle.export import check_target, export_bundle
 from pipelines.bundle.resolve import Bundle, resolve
+from pipelines.bundle.uses import Use
 from pipelines.cores import most_threads, usual_threads
 from pipelines.errors import user_errors
 from pipelines.machine import available_memory, check_weights_fit
@@ -26,11 +27,11 @@ _log = logging.getLogger("pipelines")
 
 
 @user_errors()
-def find(model: str | None, options: LoadOptions) -> Bundle:
+def find(model: str | None, options: LoadOptions, use: Use | None = None) -> Bundle:
     """What `Host.load` takes. A client may look at its task first, before anything is compiled."""
     if options.save_to_serialized_model_path is not None:
         check_target(Path(options.save_to_serialized_model_path).expanduser())
-    return resolve(model, options)
+    return resolve(model, options, use=use)
 
 
 class Host:

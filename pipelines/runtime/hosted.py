@@ -5,9 +5,8 @@ import functools
 import threading
 from abc import ABC, abstractmethod
 from collections import deque
-from collections.abc import Callable, Hashable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
-from typing import Any, Protocol
 
 import numpy as np
 
@@ -15,18 +14,11 @@ from architectures.strategies.base import Batcher
 from pipelines.engine.events import Error, Event, is_last
 from pipelines.engine.request import AnyRequest
 from pipelines.engine.texts import PoolingBuilder
+from pipelines.engine.windows import AnyEngine, WindowedEngine
 from pipelines.errors import InterruptedRequestError, PipelinesError
 from pipelines.models.base import PipelineModel
 from pipelines.models.forks import check_not_forked
 from pipelines.models.pooling import Segment, encode
-
-
-class AnyEngine(Protocol):
-    def add(self, request: Any, owner: Hashable) -> None: ...
-
-    def cancel(self, request: Any) -> None: ...
-
-    def step(self) -> list[Event]: ...
 
 
 @dataclass(frozen=True, eq=False)
@@ -61,7 +53,7 @@ class HostedModel(ABC):
 
     def __init__(self, wake_host: Callable[[], None]) -> None:
         self.name = self.model.bundle.name
-        self._engine = self._new_engine()
+        self._start_engine()
         self._wake_host = wake_host
         self._tickets: dict[AnyRequest, Ticket] = {}  # Of the requests that have not ended
         self._orders: deque[tuple[Ticket | None, Sequence[AnyRequest]]] = deque()  # Without a ticket, to cancel
@@ -72,9 +64,13 @@ class HostedModel(ABC):
     @abstractmethod
     def _new_engine(self) -> AnyEngine: ...
 
+    def _start_engine(self) -> None:
+        self._engine = self._new_engine()
+        self._windowed = WindowedEngine(self._engine)
+
     def _restart(self, reason: str) -> None:
         """Ends every request with an error, and starts over."""
-        self._engine = self._new_engine()
+        self._start_engine()
         self._deliver([Error(request, InterruptedRequestError(reason)) for request in self._tickets])
 
     @functools.cached_property
@@ -106,7 +102,7 @@ class HostedModel(ABC):
         """Runs a batch and delivers its events, unless the caller got what it wanted while it waited for its turn."""
         with self.between_steps():
             if self._tickets and not unless():
-                self._or_restart(lambda: self._deliver(self._engine.step()))
+                self._or_restart(lambda: self._deliver(self._windowed.step()))
 
     @contextlib.contextmanager
     def between_steps(self) -> Iterator[None]:
@@ -141,9 +137,9 @@ class HostedModel(ABC):
                 self._tickets.update(dict.fromkeys(requests, ticket))
             for request in requests:
                 if ticket:
-                    self._engine.add(request, ticket)
+                    self._windowed.add(request, ticket)
                 elif self._tickets.pop(request, None):
-                    self._engine.cancel(request)
+                    self._windowed.cancel(request)
 
     def _deliver(self, events: Sequence[Event]) -> None:
         deliveries: dict[Ticket, list[Event]] = {}

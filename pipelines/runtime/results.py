@@ -92,6 +92,7 @@ class Score:
 class Ranked:
     index: int
     relevance_score: float
+    truncated: bool = False
 
 
 @dataclass(frozen=True)
@@ -100,6 +101,7 @@ class Classification:
     """The one with the highest score."""
     scores: dict[str, float]
     """Each label's probability, in the model's order."""
+    truncated: bool = False
 
 
 def token_label(piece: bytes) -> str:
@@ -129,17 +131,21 @@ def _alternatives(entry: ScoredToken, label: str) -> dict[str, float] | None:
     return top
 
 
-def as_score(scored: Sequence[ScoredToken]) -> Score:
-    values = [entry.logprob for entry in scored if entry.logprob is not None]
+def as_score(values: Sequence[float], scored: Sequence[ScoredToken]) -> Score:
     total = math.fsum(values)
     perplexity = math.exp(min(-total / len(values), 700)) if values else None
     return Score(len(values), total, perplexity, as_logprobs(scored))
 
 
-def classification(labels: Sequence[str], values: Sequence[float]) -> Classification:
+def classification(labels: Sequence[str], values: Sequence[float], truncated: bool = False) -> Classification:
     scores = dict(zip(labels, values, strict=True))
-    return Classification(max(scores, key=scores.__getitem__), scores)
+    return Classification(max(scores, key=scores.__getitem__), scores, truncated)
 
 
-def ranking(scores: Sequence[float], top_n: int | None) -> list[Ranked]:
-    return sorted(map(Ranked, range(len(scores)), scores), key=lambda each: -each.relevance_score)[:top_n]
+def ranking(scores: Sequence[float], truncated: Sequence[bool], top_n: int | None) -> list[Ranked]:
+    return sorted(map(Ranked, range(len(scores)), scores, truncated), key=lambda each: -each.relevance_score)[:top_n]
+
+
+def cut_mark(truncated: bool) -> dict[str, bool]:
+    """For a result as JSON."""
+    return {"truncated": True} if truncated else {}

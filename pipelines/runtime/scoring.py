@@ -2,10 +2,14 @@
 
 import itertools
 import numbers
+from array import array
 from collections import deque
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator
+from dataclasses import replace
+from typing import NamedTuple
 
 from dataprocessing.detokenizer import Detokenizer
+from kvcache.prefix import Caller
 from pipelines.checks import check_kind, check_number
 from pipelines.engine.events import ScoredToken
 from pipelines.engine.prompts import RequestBuilder
@@ -21,13 +25,11 @@ Pair = tuple[str, str | None]
 """A text, and for an encoder-decoder its source."""
 
 
-def windows(length: int, size: int, stride: int) -> list[tuple[int, int, int]]:
-    """Each window's start and end, and how many of its tokens an earlier window has scored."""
-    spans = [(0, min(size, length), 0)]
-    while spans[-1][1] < length:
-        start = spans[-1][0] + stride
-        spans.append((start, min(start + size, length), spans[-1][1] - start))
-    return spans
+class _Window(NamedTuple):
+    request: Request | Exception
+    skip: int = 0
+    """How many of its tokens an earlier window has scored."""
+    is_last: bool = True
 
 
 def score_texts(
@@ -37,8 +39,9 @@ def score_texts(
     *,
     stride: int | None,
     logprobs: int,
+    keeps_tokens: bool = True,
 ) -> Iterator[Score | Exception]:
-    """In order. A text that cannot be scored gives its error in its place."""
+    """In order. A text that cannot be scored gives its error in its place. Only its tokens' scores grow with it."""
     size = min(hosted.model.max_length, hosted.model.cache.longest())
     if size < 2:
         raise OptionError("max_length", "must be at least 2 to score a text")
@@ -47,50 +50,67 @@ def score_texts(
     check_kind("logprobs", logprobs, numbers.Integral, "a whole number", optional=False)
     GenerationOptions.check("logprobs", logprobs)
     check_number("stride", stride, 1, size - 1, whole=True)
-    plans: deque[list[int]] = deque()  # For each text, the tokens to skip in each of its requests
+    submitted: deque[_Window] = deque()
+    caller = Caller()
 
-    def parts_of(pair: Pair | Exception) -> Sequence[tuple[Request | Exception, int]]:
+    def windows_of(pair: Pair | Exception) -> Iterator[_Window]:
         if isinstance(pair, Exception):
-            return [(pair, 0)]
+            yield _Window(pair)
+            return
         try:
-            return list(_requests(builder, pair, size, stride, logprobs))
+            yield from _windows(builder, pair, size, stride or size // 2, logprobs, caller)
         except PipelinesError as error:
-            return [(error, 0)]
+            yield _Window(error)
 
     def requests() -> Iterator[Request | Exception]:
-        for pair in pairs:
-            parts = parts_of(pair)
-            plans.append([skip for _, skip in parts])
-            yield from (request for request, _ in parts)
+        for window in itertools.chain.from_iterable(map(windows_of, pairs)):
+            submitted.append(window)
+            yield window.request
 
-    done = finished(hosted, requests())
-    for first in done:
-        skips = plans.popleft()
-        scored: list[ScoredToken] = []
-        error = None
-        for skip, result in zip(skips, itertools.chain([first], done), strict=False):
-            if isinstance(result, Exception):
-                error = result
-            else:
-                scored += result.scored[skip:]
-        yield error or as_score(scored if len(skips) == 1 else _with_offsets(scored))
+    scored: list[ScoredToken] = []
+    values, error = array("d"), None
+    for result in finished(hosted, requests()):
+        window = submitted.popleft()
+        if isinstance(result, Exception):
+            error = result
+        else:
+            new = result.scored[window.skip :]
+            values.extend(entry.logprob for entry in new if entry.logprob is not None)
+            scored += new if keeps_tokens else ()
+        if window.is_last:
+            yield error or as_score(
+                values, _with_offsets(scored) if window.skip and not builder.has_encoder else scored
+            )
+            scored, values, error = [], array("d"), None
 
 
-def _requests(
-    builder: RequestBuilder, pair: Pair, size: int, stride: int | None, logprobs: int
-) -> Iterator[tuple[Request, int]]:
+def _windows(
+    builder: RequestBuilder, pair: Pair, size: int, stride: int, logprobs: int, caller: Caller
+) -> Iterator[_Window]:
     text, source = pair
     if builder.has_encoder != (source is not None):
         needed = "is needed for an encoder-decoder" if builder.has_encoder else "applies only to encoder-decoders"
         raise OptionError("source", needed)
     if source is not None:
-        yield builder.with_target(text, logprobs)(source), 1
+        yield _Window(replace(builder.with_target(text, logprobs)(source), caller=caller), skip=1)
         return
-    tokens, pieces = builder.echoed(text)
-    sampling = Sampling(max_new_tokens=0)
-    for start, end, skip in windows(len(tokens), size, stride or size // 2):
-        window, echo = tokens[start:end], pieces[start:end]
-        yield Request(tokens=window, adapter=builder.adapter, sampling=sampling, logprobs=logprobs, echo=echo), skip
+    upcoming, skip = builder.echoed(text), 0
+    held = list(itertools.islice(upcoming, size + 1))  # One more tells whether the window is the last.
+    if len(held) > size:
+        caller = replace(caller, is_cached=False)
+    while True:
+        request = Request(
+            tokens=[token for token, _ in held[:size]],
+            echo=[piece for _, piece in held[:size]],
+            adapter=builder.adapter,
+            caller=caller,
+            sampling=Sampling(max_new_tokens=0),
+            logprobs=logprobs,
+        )
+        yield _Window(request, skip, is_last=len(held) <= size)
+        if len(held) <= size:
+            return
+        held, skip = [*held[stride:], *itertools.islice(upcoming, stride)], size - stride
 
 
 def _with_offsets(scored: list[ScoredToken]) -> list[ScoredToken]:

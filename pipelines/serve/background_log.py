@@ -69,7 +69,7 @@ class _BackgroundWriter(io.RawIOBase):
 def stderr_in_background() -> Iterator[None]:
     """If it is still stuck at the end, it stays in the background, so that the process can exit."""
     writer, usual = _BackgroundWriter(), sys.stderr
-    sys.stderr = io.TextIOWrapper(writer, usual.encoding, "backslashreplace", line_buffering=True)  # type: ignore[type-var]
+    sys.stderr = io.TextIOWrapper(writer, usual.encoding, "backslashreplace", line_buffering=True)
     try:
         yield
     finally:

@@ -18,10 +18,10 @@ from pipelines.options import (
     EmbeddingOptions,
     RerankOptions,
 )
-from pipelines.runtime.results import classification, ranking
+from pipelines.runtime.results import classification, cut_mark, ranking
 from pipelines.serve import responses, schemas
 from pipelines.serve.option_fields import given_options
-from pipelines.serve.pooled import answer_pooled, encoded, prompt_for
+from pipelines.serve.pooled import answer_pooled, encoded, indexed, prompt_for
 from pipelines.serve.responses import ApiError, documented
 from pipelines.serve.service import Service
 
@@ -29,15 +29,14 @@ from pipelines.serve.service import Service
 def add_embedding_routes(router: fastapi.APIRouter, service: Service) -> None:
     @router.post(EMBEDDINGS_ROUTE, **documented(responses.EmbeddingResponse))
     async def embeddings(body: schemas.EmbeddingRequest, http: fastapi.Request) -> Response:
-        """One vector for each input. The header X-Truncated-Inputs counts those that were cut."""
+        """One vector for each input."""
         served = service.admit(body, http, "embed")
 
-        def convert(vector: np.ndarray) -> Any:
-            return encoded(vector, body.encoding_format)
+        def convert(vector: np.ndarray) -> dict:
+            return {"object": "embedding", "embedding": encoded(vector, body.encoding_format)}
 
-        def describe(vectors: list[Any], _: int) -> dict:
-            data = [{"object": "embedding", "index": i, "embedding": value} for i, value in enumerate(vectors)]
-            return {"object": "list", "data": data}
+        def describe(results: list[dict], requests: list[PoolingRequest]) -> dict:
+            return {"object": "list", "data": indexed(results, requests)}
 
         count = len(schemas.as_list(body.input))
         return await answer_pooled(
@@ -55,8 +54,11 @@ def add_embedding_routes(router: fastapi.APIRouter, service: Service) -> None:
             make = builder.for_reranking(body.query, options, document_limit=body.max_tokens_per_doc)
             yield from map(make, texts)
 
-        def describe(scores: list[float], _: int) -> dict:
-            results = [dict(vars(ranked)) for ranked in ranking(scores, options.top_n)]
+        def describe(scores: list[float], made: list[PoolingRequest]) -> dict:
+            results: list[dict[str, Any]] = [
+                {"index": each.index, "relevance_score": each.relevance_score, **cut_mark(each.truncated)}
+                for each in ranking(scores, [request.truncated for request in made], options.top_n)
+            ]
             if body.return_documents:
                 results = [{**result, "document": {"text": texts[result["index"]]}} for result in results]
             return {"id": f"rerank-{uuid.uuid4().hex}", "results": results}
@@ -78,8 +80,8 @@ def add_embedding_routes(router: fastapi.APIRouter, service: Service) -> None:
             probs = vector.tolist()
             return {"label": classification(labels, probs).label, "probs": probs}
 
-        def describe(results: list[dict], _: int) -> dict:
-            return {"labels": labels, "data": [{"index": i, **result} for i, result in enumerate(results)]}
+        def describe(results: list[dict], requests: list[PoolingRequest]) -> dict:
+            return {"labels": labels, "data": indexed(results, requests)}
 
         return await answer_pooled(served, http, len(items), map(make, items), convert, describe)
 

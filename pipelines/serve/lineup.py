@@ -5,8 +5,10 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
 
 from pipelines.bundle.adapter_files import AdapterFiles, find_adapter
+from pipelines.bundle.followed import settings_of
 from pipelines.bundle.lora import MisfitError
 from pipelines.bundle.resolve import Bundle
+from pipelines.checks import as_tuple
 from pipelines.errors import OptionError, PipelinesError, user_errors
 from pipelines.models.adapters import LoadedAdapter
 from pipelines.options import LoadOptions
@@ -30,7 +32,7 @@ def _has_template(bundle: Bundle) -> bool:
 
 
 _MEANT_FOR: dict[str, Callable[[Bundle], bool]] = {
-    **dict.fromkeys(("max_length", "max_num_steps", "speculate"), _generates),
+    **dict.fromkeys(("max_length", "max_num_steps", "speculate", "ignore_setting"), _generates),
     **dict.fromkeys(("kv_cache_tokens", "kv_cache_dtype", "prefix_cache"), _generates),
     **dict.fromkeys(("draft", "chat_template"), is_decoder),
     "chat_template_kwargs": _has_template,
@@ -67,6 +69,9 @@ def load_lineup(
 
 def _options_for(bundle: Bundle, bundles: Sequence[Bundle], options: LoadOptions) -> LoadOptions:
     rules = _MEANT_FOR | ({"chat_template_kwargs": is_decoder} if options.chat_template else {})
+    if len(bundles) > 1:  # Each model gets those that it has, and any that none has, to refuse.
+        others = set().union(*(settings_of(each.contents) for each in bundles)) - settings_of(bundle.contents)
+        options = replace(options, ignore_setting=tuple(set(as_tuple(options.ignore_setting)) - others))
     for name, is_meant in rules.items():
         if not is_meant(bundle) and any(map(is_meant, bundles)):
             options = replace(options, **{name: getattr(LoadOptions, name)})

@@ -12,6 +12,7 @@ from starlette.responses import Response
 from pipelines.engine.events import Vector
 from pipelines.engine.request import PoolingRequest
 from pipelines.engine.texts import PoolingBuilder
+from pipelines.runtime.results import cut_mark
 from pipelines.serve.preparation import within_token_limit
 from pipelines.serve.responses import TRUNCATED_INPUTS, ApiError, json_response
 from pipelines.serve.served import Served
@@ -31,9 +32,9 @@ async def answer_pooled(
     count: int,
     making: Iterator[PoolingRequest],
     convert: Callable[[np.ndarray], Any],
-    describe: Callable[[list[Any], int], dict],
+    describe: Callable[[list[Any], list[PoolingRequest]], dict],
 ) -> Response:
-    """`describe` gets the converted results, and the number of tokens.
+    """`describe` gets the converted results, and their requests.
 
     Each result is converted as it comes, so that a large reply never holds the event loop for long.
     """
@@ -45,10 +46,14 @@ async def answer_pooled(
                 results[index] = convert(event.values)
     tokens = sum(request.prompt_tokens for request in requests)
     cuts = sum(request.truncated for request in requests)
-    served.pooling_builder.warn_of_cuts(cuts)
     usage = {"prompt_tokens": tokens, "total_tokens": tokens}
-    body = {**describe(results, tokens), "model": served.name, "usage": usage}
+    body = {**describe(results, requests), "model": served.name, "usage": usage}
     return json_response(body, headers={TRUNCATED_INPUTS: str(cuts)} if cuts else None)
+
+
+def indexed(results: list[dict], requests: list[PoolingRequest]) -> list[dict]:
+    numbered = enumerate(zip(results, requests, strict=True))
+    return [{"index": index, **result, **cut_mark(request.truncated)} for index, (result, request) in numbered]
 
 
 def encoded(vector: np.ndarray, form: str) -> Any:

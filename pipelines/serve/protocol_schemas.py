@@ -91,7 +91,7 @@ class ContentBlock(Strict):
     title: str = ""
     context: str = ""
     signature: str | None = WITHOUT_EFFECT
-    citations: list[Any] | dict[str, Any] | None = Field(None, description="None are made; enabling them is reported.")
+    citations: list[Any] | dict[str, Any] | None = Field(default=None, description="None are made.")
     cache_control: dict[str, Any] | None = WITHOUT_EFFECT
 
 
@@ -143,5 +143,5 @@ class CohereEmbedRequest(ForModel):
     input_type: str | None = Field(None, description=PURPOSE)
     embedding_types: list[Literal["float", "base64"]] | None = None
     output_dimension: int | None = Field(None, ge=1)
-    truncate: Literal["END", "NONE"] = "END"
+    truncate: Literal["END", "NONE"] | None = None
     priority: int | None = WITHOUT_EFFECT

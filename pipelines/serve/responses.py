@@ -217,6 +217,7 @@ class Embedding(TypedDict):
     object: Literal["embedding"]
     index: int
     embedding: list[float] | str
+    truncated: NotRequired[bool]
 
 
 class EmbeddingResponse(TypedDict):
@@ -233,6 +234,7 @@ class Document(TypedDict):
 class RerankResult(TypedDict):
     index: int
     relevance_score: float
+    truncated: NotRequired[bool]
     document: NotRequired[Document]
 
 
@@ -247,6 +249,7 @@ class Classified(TypedDict):
     index: int
     label: str
     probs: list[float]
+    truncated: NotRequired[bool]
 
 
 class ClassifyResponse(TypedDict):

@@ -28,7 +28,7 @@ def add_cohere_routes(router: fastapi.APIRouter, service: Service) -> None:
         options = EmbeddingOptions(
             prompt_name=prompt_for(builder, body.input_type, "input_type"),
             dimensions=body.output_dimension,
-            truncate=body.truncate != "NONE",
+            truncate=None if body.truncate is None else body.truncate == "END",
         )
 
         def requests() -> Iterator[PoolingRequest]:
@@ -38,15 +38,18 @@ def add_cohere_routes(router: fastapi.APIRouter, service: Service) -> None:
         def convert(vector: np.ndarray) -> dict[str, Any]:
             return {form: encoded(vector, form) for form in forms}
 
-        def describe(vectors: list[dict[str, Any]], tokens: int) -> dict:
+        def describe(vectors: list[dict[str, Any]], made: list[PoolingRequest]) -> dict:
             by_form = {form: [vector[form] for vector in vectors] for form in forms}
             is_plain = route_of(http.scope) == _FIRST_VERSION and not body.embedding_types
+            meta: dict[str, Any] = {"billed_units": {"input_tokens": sum(request.prompt_tokens for request in made)}}
+            if cut := [index for index, request in enumerate(made) if request.truncated]:
+                meta["warnings"] = [f"texts[{index}] was truncated" for index in cut]
             return {
                 "id": uuid.uuid4().hex,
                 "response_type": "embeddings_floats" if is_plain else "embeddings_by_type",
                 "embeddings": by_form["float"] if is_plain else by_form,
                 "texts": body.texts,
-                "meta": {"billed_units": {"input_tokens": tokens}},
+                "meta": meta,
             }
 
         return await answer_pooled(served, http, len(body.texts), requests(), convert, describe)

@@ -9,9 +9,9 @@ import pytest
 from hypothesis import HealthCheck, Phase, assume, given, settings
 from hypothesis import strategies as st
 
+from dataprocessing.replies.formats import call_format, thinking_format
 from dataprocessing.replies.parser import MarkupParser
 from dataprocessing.replies.sections import Markup
-from dataprocessing.replies.formats import call_format, thinking_format
 from dataprocessing.schemas.validation import SchemaCheck
 from dataprocessing.tokenizer import Tokenizer
 from dataprocessing.tools import Tool
