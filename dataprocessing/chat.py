@@ -27,6 +27,10 @@ class BrokenTemplateError(InputError):
         self.fault = fault
 
 
+class RefusedMessagesError(InputError):
+    pass
+
+
 class PromptTooLongError(InputError):
     pass
 
@@ -87,7 +91,7 @@ class ChatTemplate:
                 if (size := size + len(piece)) > self._limit:
                     break
         except Exception as error:  # A template is a program, and may raise anything.
-            raise InputError(f"the model's chat template refused these messages: {error}") from error
+            raise RefusedMessagesError(f"the model's chat template refused these messages: {error}") from error
         if size > self._limit:
             raise PromptTooLongError(f"the conversation has over {self._limit} characters")
         return "".join(pieces)

@@ -169,6 +169,21 @@ def with_dropped_ones_joined(messages: Sequence[Message], dropped: Collection[in
     return written
 
 
+def with_every_turn_answered(messages: Sequence[Message]) -> list[Message]:
+    """For a template that wants some text from the assistant between two turns of the user.
+
+    A reply may have been empty, or the user may have spoken right after a call or its result.
+    """
+    written: list[Message] = []
+    for message in messages:
+        follows_call = bool(written) and ("tool_calls" in written[-1] or written[-1]["role"] == "tool")
+        if message["role"] == "user" and follows_call:
+            written.append({"role": "assistant", "content": " "})
+        is_empty = message["role"] == "assistant" and not message["content"] and "tool_calls" not in message
+        written.append(message | {"content": " "} if is_empty else message)
+    return written
+
+
 def with_tools_as_text(messages: Sequence[Message], tools: Sequence[Mapping[str, Any]]) -> list[Message]:
     """For a template that does not show them. Not every template takes a system message, so the user asks."""
     listed = "\n".join(_json(tool["function"]) for tool in tools)

@@ -194,10 +194,9 @@ def _is_header(rows: list[list[str]], number: int) -> bool:
 
 
 def _is_table(rows: list[list[str]]) -> bool:
-    """Prose has a space after its commas, and not as many on every line."""
-    if len(rows) < 3 or len(rows[0]) < 2 or any(len(row) != len(rows[0]) for row in rows):
-        return False
-    return _is_header(rows, 0) and not any(cell.startswith(" ") for cell in rows[0])
+    """Prose seldom has as many commas on every line."""
+    is_grid = len(rows) > 2 and len(rows[0]) > 1 and all(len(row) == len(rows[0]) for row in rows)
+    return is_grid and _is_header(rows, 0)
 
 
 def _has_usual_header(rows: list[list[str]]) -> bool:

@@ -7,7 +7,7 @@ from dataclasses import dataclass, replace
 from typing import Any
 
 from dataprocessing import conversation
-from dataprocessing.chat import ChatTemplate
+from dataprocessing.chat import ChatTemplate, RefusedMessagesError
 from dataprocessing.control_tokens import ControlTokens, unmarked
 from dataprocessing.conversation import Message
 from dataprocessing.replies import response_template
@@ -79,7 +79,10 @@ class ChatFormat:
         tools = [as_text(tool.declaration()) for tool in offer.shown]
         settings: dict[str, Any] = {"tools": tools, "variables": variables}
         messages = self._as_template_takes(list(map(self._as_text, messages)), offer)
-        messages = self._with_none_dropped(messages, settings)
+        try:
+            messages = self._with_none_dropped(messages, settings)
+        except RefusedMessagesError:
+            messages = self._with_none_dropped(conversation.with_every_turn_answered(messages), settings)
         if options.continue_final_message:
             if markup.bound:
                 raise OptionError(

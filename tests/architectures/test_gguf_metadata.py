@@ -92,12 +92,22 @@ def test_rope_scaling(tiny_llama, path, tmp_path, fields, scaling):
     assert_close(echoed(loaded, IDS), reference.logprobs(folder, IDS))
 
 
-def test_a_setting_that_is_not_followed_is_announced(path, caplog):
+def test_a_setting_that_is_not_followed_is_refused_until_it_is_named(path, caplog):
     pipelines.load(path)
     assert not caplog.text
-    fields = {"general.sampling.mirostat": 2, "llama.logit_scale": 0.5, "tokenizer.ggml.add_eos_token": True}
-    pipelines.load(edited_gguf(path, fields))
-    assert [key for key in fields if key not in caplog.text] == []
+    fields = {"general.sampling.mirostat": 2, "llama.logit_scale": 0.5}
+    file = edited_gguf(path, fields | {"general.sampling.mirostat_tau": 5.0, "tokenizer.ggml.add_eos_token": True})
+    with pytest.raises(pipelines.PipelinesError, match=r"mirostat = 2, llama.logit_scale = 0.5$"):
+        pipelines.load(file)
+    pipelines.load(file, ignore_setting=list(fields))
+    assert "add_eos_token" in caplog.text
+
+
+def test_suppressed_tokens(tiny_llama, model, path):
+    banned = model.generate(IDS, max_new_tokens=8).token_ids[2:6]
+    loaded = pipelines.load(edited_gguf(path, {"tokenizer.ggml.suppress_tokens": banned}))
+    expected = reference.generate(tiny_llama, IDS, max_new_tokens=8, suppress_tokens=banned)
+    assert loaded.generate(IDS, max_new_tokens=8).token_ids == expected
 
 
 @pytest.mark.parametrize(

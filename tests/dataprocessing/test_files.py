@@ -36,7 +36,6 @@ SAVED = {
     "utf-16": lambda text: text.encode("utf-16"),
     "utf-16 without a mark": lambda text: text.encode("utf-16-le"),
     "utf-16 big-endian": lambda text: ("\ufeff" + text).encode("utf-16-be"),
-    "windows-1252": lambda text: text.encode("cp1252"),
     "crlf": lambda text: text.replace("\n", "\r\n").encode(),
     "cr": lambda text: text.replace("\n", "\r").encode(),
     "blank rows": lambda text: ("\n" + text.replace("\n", "\n\n") + "  \n").encode(),
@@ -99,14 +98,18 @@ def test_choosing_the_column(tmp_path, content, column):
         ("csv", "word\napple\ntext\nzebra\n", "line 3: this may be the header or a row"),
         ("csv", "question\nWhy?\nImages, text, or sound?\nWhy, then, not?\n", "line 3: this may be"),
         ("csv", "id,text\n", "holds no rows"),
-        ("csv", b"PK\x03\x04\x14\x00\x06\x00\x08\x00\x00\x00!\x00\xff", "not a text file"),
+        ("csv", b"PK\x03\x04\x14\x00\x06\x00\x08\x00\x00\x00!\x00\xff", "not valid utf-8"),
+        ("csv", "text\nZepsuł się\n".encode("cp1250"), "--encoding"),
+        ("csv", CLEAN["csv"].encode("cp1252"), "--encoding"),
+        ("csv", "It broke after one day.\nBoils fast.\n", "may be the header or the first text"),
+        ("txt", "review, stars\nFine, 4\nBad, 1\n", "set --input-format to csv, or to text"),
         ("txt", "", "holds no rows"),
         ("txt", "é\n".encode() + "é\n".encode("cp1252"), "--encoding"),
         ("txt", "こんにちは、世界\n".encode("shift_jis"), "--encoding"),
         ("csv", "id,text\n1,日本語のテキストです\n".encode("shift_jis"), "--encoding"),
         ("txt", b"one\0 two\nthree\n!", "holds a NUL"),
         ("txt", "ok\nПривет, мир\n".encode("cp1251"), "--encoding"),
-        ("txt", "Hello\n".encode("utf-16")[:-1], "not a text file"),
+        ("txt", "Hello\n".encode("utf-16")[:-1], "not valid utf-16"),
         ("txt", CLEAN["tsv"], "starts like a tsv file"),
         ("txt", "id,text\nq1,Zoë\n", "set --input-format to csv"),
         ("txt", "Survey\n\nID; Prompt\n1; Why?\n", "set --input-format to csv"),
@@ -173,11 +176,6 @@ def test_any_bytes_give_rows_or_an_input_error(tmp_path_factory, content, suffix
 )
 def test_plain_lines_are_not_taken_for_a_table(tmp_path, lines):
     assert [row.text for row in read(tmp_path, "txt", "\n".join(lines))] == lines
-
-
-def test_what_may_be_a_table_is_announced(tmp_path, caplog):
-    assert len(read(tmp_path, "txt", "review, stars\nFine, 4\nBad, 1\n")) == 3
-    assert "if it is a table, set --input-format to csv" in caplog.text
 
 
 def test_an_array_of_texts(tmp_path):

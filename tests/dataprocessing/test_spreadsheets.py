@@ -1,6 +1,7 @@
 """Templates, and tables that are written for spreadsheets."""
 
 import csv
+import itertools
 import json
 
 import pytest
@@ -14,20 +15,35 @@ from dataprocessing.files.template import Template
 CELLS = st.text(" \t\r\n=+-@＝\"',;{}a1.é", max_size=6)
 
 
-def is_number(cell):
-    return cell.strip(" ")[1:].replace(",", "").replace(".", "").isdecimal()
+def written(path, rows, separator, read_with=None):
+    write_table(path, rows, separator)
+    with path.open(encoding="utf-8-sig", newline="") as file:
+        return list(csv.reader(file, delimiter=read_with or separator))
 
 
 @given(rows=st.lists(st.lists(CELLS, min_size=2, max_size=2), min_size=1), separator=st.sampled_from(",;\t"))
-def test_cells_come_back_whole_and_none_is_a_formula(tmp_path_factory, rows, separator):
-    path = tmp_path_factory.getbasetemp() / "table.csv"
-    write_table(path, rows, separator)
-    with path.open(encoding="utf-8-sig", newline="") as file:
-        for written, row in zip(csv.reader(file, delimiter=separator), rows, strict=True):
-            for cell, original in zip(written, row, strict=True):
-                assert cell in (original, f"'{original}")
-                assert not cell.strip().startswith(tuple("=+-@＝")) or is_number(cell)
-                assert cell == original or not original[:1].isalnum()
+def test_cells_come_back_whole(tmp_path_factory, rows, separator):
+    found = written(tmp_path_factory.getbasetemp() / "table.csv", rows, separator)
+    for cell, original in zip(itertools.chain(*found), itertools.chain(*rows), strict=True):
+        assert cell.replace("'", "") == original.replace("'", "")
+        assert cell == original or set(original) & set("=+-@＝\t\r")
+
+
+@pytest.mark.parametrize(
+    "formula", ["=1+1", " =A1", "+1+1", "-2+3", "@SUM(1)", "-cmd|' /C calc'!A0", "＝1", "- SUM(1)"]
+)
+def test_no_formula_starts_a_cell_whatever_the_spreadsheet_splits_at(tmp_path, formula):
+    rows = [["1", before + formula, "2"] for before in ("", "a,", "a;", "a\t", "a\n", "a\r\n", 'a;"', "5,-1;")]
+    for separator, read_with in itertools.product(",;\t", repeat=2):
+        cells = itertools.chain(*written(tmp_path / "table.csv", rows, separator, read_with))
+        assert not [cell for cell in cells if cell.lstrip().startswith(formula.strip())]
+
+
+def test_what_cannot_run_is_unchanged(tmp_path):
+    phones = ["+44 20 7946 0958", "+1 (555) 010-4567", "+1-555-010-4567"]
+    row = [*phones, "-5", "-1 234,50 €", "-3°C", "+1e-5", "-", "1;-2", "Hi; @you", "List:\n- one (1)\n- two", "a=b"]
+    for separator in ",;\t":
+        assert written(tmp_path / "table.csv", [row], separator) == [row]
 
 
 @given(parts=st.lists(st.sampled_from(["{a}", "{b c}", "{{", "}}", "x", "\n"])), first=CELLS, second=CELLS)

@@ -5,7 +5,7 @@ from collections import Counter
 
 import numpy as np
 import pytest
-from hypothesis import settings
+from hypothesis import given, settings
 from hypothesis import strategies as st
 from hypothesis.stateful import RuleBasedStateMachine, initialize, invariant, precondition, rule
 
@@ -13,6 +13,7 @@ from kvcache import snapshot
 from kvcache.groups import FREED
 from kvcache.manager import KVCacheManager
 from kvcache.params import PAGE_SIZE, Capacity, KVCacheParams, PageSpec, SlotSpec
+from kvcache.prefix import Caller, common_length, scope_of
 from tests.support import ROOT
 from tests.support.states import BODIES, WINDOW, expected, make_cache, run_token
 
@@ -108,10 +109,29 @@ def test_the_least_recently_used_prefix_goes_first():
     assert [use(token) for token in (1, 2, 3, 1, 4, 1, 3, 2)] == [False, False, False, True, False, True, True, False]
 
 
-def test_a_prefix_belongs_to_its_salt():
+def test_a_prefix_belongs_to_its_source():
     cache = make_cache(["full"], 4)
-    extend(cache, ["full"], cache.claim([], salt=[5]), [1] * 40)
-    assert [cache.claim([1] * 40, salt).length for salt in ([5], [6], [])] == [40, 0, 0]
+    extend(cache, ["full"], cache.claim([], source=[5]), [1] * 40)
+    assert [cache.claim([1] * 40, source).length for source in ([5], [6], [])] == [40, 0, 0]
+
+
+@given(
+    body=st.sampled_from(BODIES), secrets=st.lists(TOKENS.filter(bool), max_size=3), guess=TOKENS, salted=st.booleans()
+)
+def test_a_hit_in_anothers_text_ends_at_a_page_or_at_its_end(body, secrets, guess, salted):
+    cache = make_cache(body, 40, window_pages=40)
+    for secret in secrets:
+        sequence = cache.claim(secret, caller=Caller())
+        cache.mark_end(sequence, len(secret))
+        extend(cache, body, sequence, secret)
+        cache.publish(sequence)
+        cache.release(sequence)
+    allowed = {0}
+    for secret in () if salted else secrets:
+        shared = common_length(secret, guess)
+        allowed |= {*range(0, shared + 1, PAGE_SIZE), *([shared] if shared == len(secret) else [])}
+    found = cache.claim(guess, caller=Caller(scope_of("salt" if salted else None))).length
+    assert found == max(allowed) if body == ("full",) else found in allowed
 
 
 def grown(cache, body, tokens, chunk):

@@ -4,7 +4,7 @@ from safetensors import safe_open
 from safetensors.numpy import load_file, save_file
 
 import pipelines
-from tests.support import SMOL, reference
+from tests.support import FIXTURES, SMOL, reference
 from tests.support.checkpoints import random_ids, tiny
 
 TRUNK = random_ids(100)
@@ -72,13 +72,13 @@ def test_other_weights_of_the_same_shape_are_refused(tiny_llama, model, snapshot
 def test_damage_and_later_versions_are_refused(model, snapshot):
     whole = snapshot.read_bytes()
     with safe_open(snapshot, "numpy") as file:
-        save_file(load_file(snapshot), snapshot.with_name("later"), file.metadata() | {"version": "5"})
+        save_file(load_file(snapshot), snapshot.with_name("later"), file.metadata() | {"version": "6"})
     flipped = whole[:-5000] + bytes([whole[-5000] ^ 1]) + whole[-4999:]
     for content, message in ((whole[:-1], "truncated"), (flipped, "checksum"), (b"", "not a cache snapshot")):
         snapshot.write_bytes(content)
         with pytest.raises(pipelines.PipelinesError, match=message):
             model.cache_load(snapshot)
-    with pytest.raises(pipelines.PipelinesError, match="version 5"):
+    with pytest.raises(pipelines.PipelinesError, match="version 6"):
         model.cache_load(snapshot.with_name("later"))
 
 
@@ -87,3 +87,13 @@ def test_another_file_is_never_overwritten(model, tmp_path):
     with pytest.raises(pipelines.PipelinesError, match="not a cache snapshot"):
         model.cache_dump(tmp_path / "notes")
     assert (tmp_path / "notes").read_text() == "mine"
+
+
+def test_a_stored_snapshot_of_format_5():
+    """Never regenerate it. It has the first 40 of these tokens for everyone, and the first 75 under a salt."""
+    loaded, ids = pipelines.load(FIXTURES / "bundle-v1"), list(range(100, 190))
+    assert loaded.cache_load(FIXTURES / "snapshot-v5.safetensors") == 115
+    warm = [loaded.generate(ids, cache_salt=salt, **OPTIONS) for salt in (None, "Zoë", "other")]
+    assert [each.usage.cached_tokens for each in warm] == [40, 75, 0]
+    for each in warm:
+        reference.assert_close(each.logprobs.token_logprobs[1:], warm[2].logprobs.token_logprobs[1:])

@@ -79,3 +79,15 @@ def test_an_edited_folder_keeps_one_copy_of_its_weights(tiny_llama, compiles, tm
         pipelines.load("ft")
         run("cache", "clear", "--model", spelling)
         assert {entry.manifest.source for entry in cache.entries()} == {str(tiny_llama)}
+
+
+def test_list_says_built_only_once_the_graphs_are_there(model, tiny_llama, tmp_path):
+    def state():
+        lines = run("list", env={"PIPELINES_CACHE_DIR": str(tmp_path)}).stdout.splitlines()
+        return next(line for line in lines if line.endswith(str(tiny_llama)))
+
+    bundle = model._model.bundle
+    shutil.copytree(bundle.weights.path, tmp_path / "weights" / bundle.weights.path.name)
+    assert " not compiled " in state()
+    shutil.copytree(bundle.graphs.path, tmp_path / "graphs" / bundle.graphs.path.name)
+    assert " built " in state()

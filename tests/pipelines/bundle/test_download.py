@@ -4,6 +4,7 @@ import hashlib
 import json
 import re
 import shutil
+import signal
 import threading
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from urllib.parse import unquote, urlsplit
@@ -15,7 +16,7 @@ from benchmarks.gguf_writer import write_gguf
 from tests.support.adapters import adapter
 from tests.support.checkpoints import copy_of, tiny
 from tests.support.gguf_splits import split_gguf
-from tests.support.processes import records, run
+from tests.support.processes import records, run, start, wait_for
 
 NAME = "owner/tiny"
 
@@ -24,6 +25,8 @@ class Handler(BaseHTTPRequestHandler):
     def do_GET(self):
         hub, path = self.server, unquote(urlsplit(self.path).path)
         hub.requests.append(path)
+        if hub.refusals and hub.refusals[0][0] in path:
+            return self.answer(*hub.refusals.pop(0)[1:])
         if NAME not in path or hub.error:
             return self.answer(*hub.error or (401, "RepoNotFound"))
         route, _, rest = path.partition(NAME)[2].strip("/").partition("/")
@@ -48,11 +51,14 @@ class Handler(BaseHTTPRequestHandler):
     def answer(self, status, code="", body=b"", commit="", cut=False):
         self.send_response(status)
         headers = {"X-Error-Code": code, "X-Repo-Commit": commit, "ETag": hashlib.sha1(body).hexdigest()}
+        headers |= {"Retry-After": "1", "X-Error-Message": "not from your region"} if status in (403, 429) else {}
         for name, value in {**headers, "Content-Length": len(body)}.items():
             self.send_header(name, value)
         self.end_headers()
         if self.command == "GET":
             self.wfile.write(body[:1000] if cut else body)
+            if cut:
+                self.server.may_close.wait(60)
 
     def log_message(self, *_):
         pass
@@ -64,7 +70,9 @@ def hub(tiny_llama, tmp_path):
         threading.Thread(target=server.serve_forever, daemon=True).start()
         server.folders, server.refs = {"a" * 40: tiny_llama}, {"main": "a" * 40}
         server.requests, server.error, server.cuts = [], None, False
-        server.later_refs, server.withheld = {}, set()
+        server.later_refs, server.withheld, server.refusals = {}, set(), []
+        server.may_close = threading.Event()
+        server.may_close.set()
         server.env = {"HF_ENDPOINT": f"http://127.0.0.1:{server.server_port}", "HF_HOME": str(tmp_path / "hub")}
         server.env["HF_HUB_CACHE"] = str(tmp_path / "hub" / "hub")
         server.fresh = lambda: hashlib.sha1(str(tmp_path).encode() + bytes(len(server.folders))).hexdigest()
@@ -124,7 +132,52 @@ def test_a_cache_that_another_program_filled_is_not_taken_as_whole(hub, tiny_lla
     commit, kept = publish(hub, tiny_llama), tmp_path / "hub" / "hub" / "models--owner--tiny"
     shutil.copytree(tiny_llama, kept / "snapshots" / commit)
     flags = "--model", NAME, "--revision", commit, "--prompt", "Hi", "--max-new-tokens", 1
-    assert "--force-download" in run("generate", *flags, env=hub.env | {"HF_HUB_OFFLINE": "1"}).stderr
+    offline = hub.env | {"HF_HUB_OFFLINE": "1"}
+    (kept / "snapshots" / commit / "generation_config.json").unlink()
+    assert "never asked for generation_config.json" in run("generate", *flags, env=offline, status=1).stderr
+    (kept / ".no_exist" / commit).mkdir(parents=True)
+    (kept / ".no_exist" / commit / "generation_config.json").touch()
+    run("generate", *flags, env=offline)
+
+
+@pytest.mark.parametrize("ending", [signal.SIGTERM, signal.SIGKILL])
+def test_a_download_that_is_ended_leaves_nothing_for_good(hub, tiny_llama, tmp_path, ending):
+    def leftovers():
+        return list(tmp_path.rglob("*.incomplete"))
+
+    publish(hub, tiny_llama)
+    hub.cuts = True
+    hub.may_close.clear()
+    process = start("pull", NAME, env=hub.env)
+    wait_for(lambda: sum(path.endswith("model.safetensors") for path in hub.requests) > 1 and leftovers())
+    process.send_signal(ending)
+    process.communicate()
+    assert bool(leftovers()) == (ending == signal.SIGKILL)
+    hub.cuts = False
+    hub.may_close.set()
+    assert (generate(hub), leftovers()) == (answer_of(tiny_llama), [])
+
+
+def test_a_429_is_waited_out_and_a_403_gives_its_cause(hub, tiny_llama):
+    publish(hub, tiny_llama)
+    for route in ("/api/", "/resolve/"):
+        hub.refusals = [(route, 403)]
+        assert "403: not from your region" in generate(hub, status=1)
+    hub.refusals = [("/api/", 429), ("config.json", 429), ("model.safetensors", 429)]
+    assert (generate(hub), hub.refusals) == (answer_of(tiny_llama), [])
+
+
+def test_a_model_that_cannot_do_the_job_is_refused_from_its_config(hub, tiny_llama, tmp_path):
+    publish(hub, tiny_llama)
+    assert "needs an encoder" in run("classify", "--model", NAME, "--text", "a", env=hub.env, status=1).stderr
+    for changes, message in (
+        ({"model_type": "bert", "architectures": ["BertModel"]}, "has no sequence classification head"),
+        ({"model_type": "bart", "architectures": ["BartForSequenceClassification"]}, "BartForSequenceClassification"),
+    ):
+        publish(hub, copy_of(tiny_llama, tmp_path / changes["model_type"], **changes))
+        flags = "--model", NAME, "--text", "a", "--force-download"
+        assert message in run("classify", *flags, env=hub.env, status=1).stderr
+    assert not any(path.endswith(".safetensors") for path in hub.requests)
 
 
 def test_a_gguf_file_in_a_repository(hub, tiny_llama, tmp_path):

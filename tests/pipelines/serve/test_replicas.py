@@ -8,6 +8,7 @@ import subprocess
 import sys
 from concurrent.futures import ThreadPoolExecutor
 
+import grpc
 import openai
 import psutil
 import pytest
@@ -63,6 +64,19 @@ def replicas(bundle, lora, cache):
 
 def pids(server):
     return {int(sample.labels["pid"]) for sample in server.samples("kv_pages")}
+
+
+@isolated
+def test_isolated_ray_listens_on_loopback_and_asks_for_a_token(replicas):
+    processes = psutil.Process(replicas.process.pid).children(recursive=True)
+    listening = [each.laddr for process in processes for each in process.net_connections() if each.status == "LISTEN"]
+    assert len(listening) > 4
+    assert {address.ip for address in listening} <= {"127.0.0.1", "::ffff:127.0.0.1", "::1"}
+    (gcs,) = (process for process in processes if process.name() == "gcs_server")
+    port = next(each.laddr.port for each in gcs.net_connections() if each.status == "LISTEN")
+    with grpc.insecure_channel(f"127.0.0.1:{port}") as channel, pytest.raises(grpc.RpcError) as refused:
+        channel.unary_unary("/ray.rpc.NodeInfoGcsService/GetAllNodeInfo")(b"", timeout=10)
+    assert refused.value.code() == grpc.StatusCode.UNAUTHENTICATED
 
 
 @isolated
