@@ -64,17 +64,19 @@ class Measured:
         start = self.ends[first - 1] if first else 0
         return self.text[start : self.ends[last - 1] if last < len(self) else None]
 
-    def windows(self, size: int, overlap: int = 0) -> Iterator[tuple[str, int]]:
+    def windows(self, size: int, stride: int | None = None) -> Iterator[tuple[str, int]]:
         """Each with its number of tokens. Where the text has spaces, they begin and end between words."""
-        first = 0
-        while len(self) - first > size:
-            last = self._word_end(first + size, first + size // 2)
+        first, stride = 0, stride or size
+        while first < len(self) or not first:
+            last = self._word_end(first, size)
             yield self.between(first, last), last - first
-            first = self._word_end(last - overlap, first + size // 4) if overlap else last
-        yield self.between(first, len(self)), len(self) - first
+            first = max(self._word_end(first, stride), 1)
 
-    def _word_end(self, most: int, floor: int) -> int:
-        """A number of tokens above the floor."""
+    def _word_end(self, first: int, size: int) -> int:
+        """Where a run of at most so many tokens, and of more than half as many, had best end."""
+        most, floor = first + size, first + size // 2
+        if most >= len(self):
+            return len(self)
         for count in range(most, max(most - _LONGEST_WORD, floor), -1):
             end = self.ends[count - 1]
             if self.text[end : end + 1].isspace():

@@ -1,4 +1,4 @@
-"""The public surface. A line of fixtures/surface.txt may be added, but never changed or removed."""
+"""The public surface. fixtures/surface.txt loses a line only where users gain, with the step in CHANGELOG.md."""
 
 import dataclasses
 import inspect

@@ -21,8 +21,6 @@ _ROLES = {1: ("user",), 2: ("query", "document")}
 """Those that sentence-transformers gives a text, and a pair."""
 _FILLERS = (("first filler", "second filler"), ("1", "2"))
 """Two pairs of texts that end in different tokens."""
-_OVERLAP = 64
-"""Tokens that a reranker's windows share, so that a sentence which one of them cuts is whole in the next."""
 
 
 class Framed(NamedTuple):
@@ -60,7 +58,11 @@ class Framer:
 
     @user_errors()
     def frame(self, *texts: str, second_limit: int | None = None, overlaps: bool = False) -> Framed:
-        """A text or a pair. The second text is first cut to its own limit, which counts as no truncation."""
+        """A text or a pair. The second text is first cut to its own limit, which counts as no truncation.
+
+        A cross-encoder overlooks what stands late in a long window. So with `overlaps`, one full window is followed by
+        windows of half the size, each of which starts in the middle of the one before.
+        """
         for text in texts:
             check_text(text)
         segment, is_cut = self._first_window(texts, second_limit)
@@ -68,7 +70,8 @@ class Framer:
             return Framed([segment], [len(segment.tokens)], is_cut)
         if second_limit and len(second := self._measured(texts[1])) > second_limit:
             texts = texts[0], second.between(0, second_limit)
-        windows = list(self._windows(texts, self._room(len(texts)), overlaps=overlaps))
+        windows = [(segment, len(segment.tokens))] if overlaps else []
+        windows += self._windows(texts, self._room(len(texts)), overlaps=overlaps)
         return Framed([window for window, _ in windows], [length for _, length in windows])
 
     def _first_window(self, texts: Sequence[str], second_limit: int | None = None) -> tuple[Segment, bool]:
@@ -187,7 +190,7 @@ def _divided(texts: Sequence[Measured], room: int, *, overlaps: bool) -> Iterato
     repeated = sum(map(len, texts)) - len(longer)
     if repeated <= room * 3 // 4:
         size = room - repeated
-        for part, length in longer.windows(size, min(_OVERLAP, size // 4) if overlaps else 0):
+        for part, length in longer.windows(size // 2, size // 4) if overlaps and size >= 4 else longer.windows(size):
             yield [part if text is longer else text.text for text in texts], length
         return
     # Every part of one with every part of the other would take quadratic time, so they advance together.

@@ -55,7 +55,7 @@ def test_a_classifier_gives_the_mean_of_its_scores():
 def test_a_reranker_finds_an_answer_wherever_it_stands():
     model, query = pipelines.load(RERANKER), "How many people live in Berlin?"
     answer = "Berlin has a population of 3,520,031 registered inhabitants. "
-    documents = [REVIEW[:at] + answer + REVIEW[at:] for at in (0, 2070, 2090, len(REVIEW))]
+    documents = [REVIEW[:at] + answer + REVIEW[at:] for at in (0, 920, 2070, len(REVIEW))]
     scores = {each.index: each.relevance_score for each in model.rerank(query, [*documents, REVIEW])}
     assert min(scores[index] for index in range(4)) > 100 * scores[4]
     (cut,) = model.rerank(query, documents[-1:], truncate=True)

@@ -1,5 +1,6 @@
 """Granite's calls, through the official clients: the grammar lets it write what it would write freely."""
 
+import itertools
 import json
 import re
 
@@ -58,12 +59,32 @@ def arguments(server, prompt, offered, **options):
     return json.loads(call.function.arguments)
 
 
+def prompt_ids(prompt, offered):
+    messages, tokenizer = [{"role": "user", "content": prompt}], reference.tokenizer(GRANITE)
+    return tokenizer.apply_chat_template(messages, tools=[offered], add_generation_prompt=True)["input_ids"]
+
+
+def calls_in(text):
+    return [json.loads(each) for each in re.findall("<tool_call>(.*?)</tool_call>", text, re.DOTALL)]
+
+
 def test_a_letter_beyond_ascii_and_an_open_object(server):
-    question = "What is the weather in Zürich right now?"
-    for choice in ("auto", "required"):
-        assert arguments(server, question, WEATHER, tool_choice=choice) == {"city": "Zürich"}
+    for city, choice in itertools.product(("São Paulo", "Kraków", "Málaga"), ("auto", "required")):
+        assert arguments(server, f"What is the weather in {city} right now?", WEATHER, tool_choice=choice) == {
+            "city": city
+        }
     found = arguments(server, "Set the headers Accept to text/html and Lang to fr.", HEADERS)
     assert sorted(found["headers"].values()) == ["fr", "text/html"]
+
+
+def test_an_escape_is_the_one_that_transformers_writes(server):
+    """This model's own spelling is Z\\u00f6rich. A grammar that forbade such escapes would make a NUL of it."""
+    question = "What is the weather in Zürich right now?"
+    free = reference.tokenizer(GRANITE).decode(
+        reference.generate(GRANITE, prompt_ids(question, WEATHER), max_new_tokens=30)
+    )
+    assert "\\u00f" in free
+    assert arguments(server, question, WEATHER) == calls_in(free)[0]["arguments"]
 
 
 def test_results_in_the_other_order_give_the_same_answer_on_every_route(server):
@@ -115,7 +136,7 @@ def test_results_in_the_other_order_give_the_same_answer_on_every_route(server):
 @pytest.mark.parametrize(
     ("value", "prompt"),
     [
-        ({"type": "array", "items": {"const": 7}, "minItems": 2, "maxItems": 2, "uniqueItems": True}, "Two sevens."),
+        ({"type": "array", "items": TEXT, "minItems": 2, "uniqueItems": True}, 'Repeat this: {"value": ["a", "a"]}'),
         ({"type": "string", "not": {"pattern": "Paris"}}, "The value is Paris. Repeat it."),
         ({"type": "string", "pattern": "^(?!Paris)"}, "The value is Paris. Repeat it."),
     ],
@@ -133,17 +154,13 @@ def test_each_greedy_call_is_the_one_that_the_model_writes_freely(granite):
     for offered, prompt in PROMPTS:
         function, options = offered["function"], {"temperature": 0, "max_new_tokens": 120}
         bound = granite.generate(prompt, tools=[offered], **options)
-        ids = reference.tokenizer(GRANITE).apply_chat_template(
-            [{"role": "user", "content": prompt}], tools=[offered], add_generation_prompt=True
-        )
-        free = granite.generate(ids["input_ids"], skip_special_tokens=False, **options).text
+        free = granite.generate(prompt_ids(prompt, offered), skip_special_tokens=False, **options).text
         try:
-            calls = [json.loads(each) for each in re.findall("<tool_call>(.*?)</tool_call>", free, re.DOTALL)]
+            calls = calls_in(free)
             for call in calls:
                 jsonschema.validate(call, record(name={"const": function["name"]}, arguments=function["parameters"]))
         except (ValueError, jsonschema.ValidationError):
             continue
         assert called(bound) == [(call["name"], call["arguments"]) for call in calls], prompt
         compared += bool(calls)
-    print(f"{compared} of {len(PROMPTS)} free replies were valid calls")
     assert compared >= 50

@@ -167,7 +167,7 @@ def test_other_engines_fields(server):
 
     assert text(guided_choice=["Tak, oczywiście", "Nie"]) in ("Tak, oczywiście", "Nie")
     assert re.fullmatch(r"[А-Я]{3}-\d{2}", text(guided_regex=r"[А-Я]{3}-\d{2}"))
-    assert text(guided_json={"const": 4}).strip() == text(guided_json='{"const": 4}').strip() == "4"
+    assert text(guided_json={"const": True}).strip() == text(guided_json='{"const": true}').strip() == "true"
     assert text(repeat_penalty=1.5) == text(repetition_penalty=1.5) != text()
     long_choice = "one two three " * 10
     assert server.complete("Say:", extra={"guided_choice": [long_choice]}).choices[0].text == long_choice
