@@ -203,7 +203,8 @@ class PageGroup(Group):
             if matched < len(held):
                 if (page := table[number]) == FREED:
                     continue
-                self.index.add(key, held, page, sequence.caller)
+                if self.index.length(page) < len(held):  # Or it is filed already, for another caller.
+                    self.index.add(key, held, page, sequence.caller)
             self.index.mark_ends(page, (end for end in range(1, len(held) + 1) if start + end in sequence.ends))
 
     def shortfall(self, table: Table, length: int, count: int) -> int:

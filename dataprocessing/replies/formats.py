@@ -7,7 +7,7 @@ from typing import Literal
 Notation = Literal["json", "xml", "gemma", "python"]
 SPACE = r"(?:[ \t]{0,2}|(?:\r?\n){1,2}[ \t]{0,64})"
 """What may stand around JSON's punctuation. Without a bound, a small model never stops making white space."""
-_LOOSE_PLACES = re.compile(r'\s+|(?<=[{\[])(?=["{]|$)|(?<![A-Z])(?=[}\]])|(?<=")(?=[:,])')
+_LOOSE_PLACES = re.compile(r'\s++(?!\w)|(?<=[{\[])(?=["{]|$)|(?<![A-Z])(?=[}\]])|(?<=")(?=[:,])')
 
 
 @dataclass(frozen=True)

@@ -41,6 +41,11 @@ class Transcript:
         self._at_start = request.starts_text or all(map(tokenizer.is_special, request.tokens))
         self.finish_reason: FinishReason | None = None
 
+    @property
+    def length(self) -> int:
+        """The prompt's tokens, and those of the reply that count."""
+        return self._next
+
     def extend(self, tokens: Sequence[int], scores: Sequence[TokenScore]) -> None:
         """Takes the whole sequence so far and the scores that are new. Tokens past the end are dropped."""
         request, sampling = self._request, self._request.sampling

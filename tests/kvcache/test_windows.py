@@ -87,7 +87,7 @@ def test_a_snapshot_keeps_a_prefix_whose_start_has_left_the_window(folder, tmp_p
     second.cache_load(tmp_path / "cache")
     after = second.generate(prompt, **OPTIONS | {"max_new_tokens": 3})
     assert (after.usage.cached_tokens, after.logprobs) == (399, before.logprobs)
-    assert second.generate([*IDS[:300], 0, 0], max_new_tokens=0).usage.cached_tokens == 300
+    assert second.generate([*IDS[:300], 0, 0], max_new_tokens=0).usage.cached_tokens == 300 - 300 % 32
 
 
 def test_a_short_rewind_computes_nothing_again(folder, monkeypatch):

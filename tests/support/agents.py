@@ -84,7 +84,7 @@ def saying(source, target, words):
     return target
 
 
-WEATHER = [tool("weather", record(city={"type": "string"})), tool("time", record())]
+WEATHER = [tool("weather", record(city={"type": "string"})), tool("time", record() | {"additionalProperties": False})]
 
 
 def named(name):

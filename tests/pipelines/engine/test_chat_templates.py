@@ -91,13 +91,13 @@ def test_a_checkpoints_own_response_template_reads_another_format(load, say, tin
 
 
 def test_what_is_not_followed_is_announced(load, caplog):
-    hard = record(a={"type": "string", "pattern": "^(?!x).*$"}, b={"type": "array", "uniqueItems": True})
+    hard = record(a={"type": "string", "pattern": "^(?!x).*$"}, b={"type": "string", "format": "colour"})
     for name in (QWEN3, GEMMA):
         caplog.clear()
         load(name).generate("Hi", tools=[tool("f", hard)], max_new_tokens=1, chat_template_kwargs={name: 1})
         unused, unenforced = our_warnings(caplog)
         assert f"no use for 'chat_template_kwargs.{name}'" in unused
-        assert unenforced.endswith("cannot be enforced: pattern, uniqueItems.")
+        assert unenforced.endswith("stand for any text: format:colour.")
 
 
 @pytest.mark.parametrize(

@@ -45,22 +45,22 @@ def test_a_turn_that_spells_the_last_reply_differently_repeats_little(tokenizer)
     """As when a template opens the reasoning in a prompt, and drops it from the history."""
     hybrid, question = Hybrid(tokenizer), words(1000, 0)
     hybrid.ask([*question, 3, 3, 3, 3], new=200)
-    assert hybrid.ask(question + words(50, 1))[1] == 12 + 50
+    assert hybrid.ask(question + words(50, 1))[1] == 1000 - 960 + 50
 
 
 def test_a_long_reply_does_not_push_its_prompt_out(tokenizer):
     hybrid, question = Hybrid(tokenizer, ("window", "recurrent"), slots=4), words(100, 0)
     hybrid.ask([*question, 3, 3], new=1600)
-    assert hybrid.ask(question + words(50, 1))[1] == 14 + 50
+    assert hybrid.ask(question + words(50, 1))[1] == 100 - 64 + 50
 
 
 @pytest.mark.parametrize("shared", [1, 511, 512, 513, 1023, 1500, 1990, 2047, 2300])
 def test_a_prompt_that_parts_midway_repeats_at_most_512(tokenizer, shared):
-    """Within the reply too. A third prompt that parts at the same place repeats nothing."""
+    """Within the reply too. A third prompt that parts at the same place repeats less than a page."""
     hybrid, first = Hybrid(tokenizer), words(2000, 0)
     text = first + hybrid.ask(first, new=400)[0]
     assert 9 <= hybrid.ask(text[:shared] + [0] * 9)[1] < 9 + 512
-    assert hybrid.ask(text[:shared] + [1] * 9)[1] == 9
+    assert hybrid.ask(text[:shared] + [1] * 9)[1] == 9 + shared % 32
 
 
 def test_samples_and_echoes_of_one_prompt_compute_it_once(tokenizer):

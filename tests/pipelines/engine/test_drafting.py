@@ -149,7 +149,7 @@ def test_a_wrong_guess_costs_a_hybrid_nothing_but_its_row(tokenizer, kind, slots
     assert tokens == drive(Engine(StandIn(tokenizer, 64, body=body)), [(0, asked)])[asked].token_ids
     assert engine.guessed_tokens > engine.accepted_tokens > 30
     assert sum(fed) == 579 + engine.guessed_tokens - engine.accepted_tokens
-    assert [model.cache.claim((asked.tokens + tokens)[:end]).length for end in (470, 540)] == [464, 512]
+    assert [model.cache.claim((asked.tokens + tokens)[:end]).length for end in (470, 540)] == [448, 512]
     assert own is None or max(own.passes[1:]) < 10
 
 

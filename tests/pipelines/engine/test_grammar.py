@@ -92,11 +92,19 @@ def test_pydantics_types_validate_and_no_key_is_invented(model, caplog, kind):
     assert not caplog.text
 
 
-def test_what_cannot_be_enforced_is_announced(model, caplog):
+def test_a_set_of_listed_values_has_none_twice(model):
     form = pydantic.create_model("Form", value=Annotated[set[Size], pydantic.Field(min_length=1, max_length=2)])
-    for text in answers(model, form.model_json_schema(), 3):
-        assert form.model_validate_json(text).value <= set(Size)
-    assert caplog.messages == ["The JSON schema is followed, but this in it cannot be enforced: uniqueItems."]
+    for text in answers(model, form.model_json_schema()):
+        assert len(form.model_validate_json(text).value) == len(json.loads(text)["value"])
+
+
+def test_an_object_with_a_thousand_optional_properties_runs(smol):
+    kinds = ["string", "integer", "boolean", "number"]
+    schema = {"type": "object", "properties": {f"field_{i}": {"type": kinds[i % 4]} for i in range(1000)}}
+    wanted = 'Repeat this JSON exactly: {"field_997": 5, "field_12": "Zoë", "field_502": true}'
+    for options in ({"temperature": 0}, {"temperature": 0.3, "seed": 1}):
+        reply = smol.generate(wanted, json_schema=schema, max_new_tokens=300, **options)
+        assert json.loads(reply.text)["field_997"] == 5
 
 
 def having(name, **more):
@@ -131,7 +139,7 @@ def test_an_object_is_closed_around_all_its_parts(model, schema, keys):
 
 def test_objects_within_a_joined_schema(model):
     closed = {"properties": {"inner": having("a")}, "anyOf": [{"type": "object", "required": ["inner"]}]}
-    assert set(answers(model, closed)) == {'{"inner": {"a": 1}}'}
+    assert all(json.loads(text) == {"inner": {"a": 1}} for text in answers(model, closed))
     twice = {"type": "array", "minItems": 1, "maxItems": 1, "items": having("a"), "allOf": [{"items": having("b")}]}
     brief = {"logit_bias": {model.tokenize("}")[0]: 50}}
     assert json.loads(model.generate([5], json_schema=twice, **brief).text) == [{"a": 1, "b": 1}]
@@ -144,13 +152,14 @@ def test_slow_masks_end_all_of_a_requests_sequences(model, monkeypatch):
         model.generate([[5]] * 64, json_schema=having("a"))
     assert next(clock) < 5 * 0.7  # Two masks were made.
     monkeypatch.undo()
-    assert model.generate([5], json_schema=having("a")).text == '{"a": 1}'
+    assert json.loads(model.generate([5], json_schema=having("a")).text) == {"a": 1}
 
 
 @pytest.mark.parametrize("opening", [{"additionalProperties": {"const": 2}}, {"minProperties": 2}])
-def test_a_schema_may_open_its_object(model, opening):
-    eager = {"logit_bias": {model.tokenize(",")[0]: 50}, "max_new_tokens": 12}
-    assert model.generate([5], json_schema=having("a", **opening), **eager).text.startswith('{"a": 1, "')
+def test_a_schema_may_open_its_object(model, say, opening):
+    text = '{"a": 1, "b": 2}'
+    assert say(model, text, json_schema=having("a", **opening)).text == text
+    assert json.loads(say(model, text, json_schema=having("a")).text) == {"a": 1}
 
 
 def chain(length, link):
@@ -162,4 +171,4 @@ def chain(length, link):
 def test_no_schema_crashes_the_process(model, link):
     with pytest.raises(pipelines.PipelinesError, match="too complex"):
         model.generate([5], json_schema=chain(3000, link))
-    assert model.generate([5], json_schema=chain(50, dict)).text == "1"
+    assert json.loads(model.generate([5], json_schema=chain(50, dict)).text) == 1

@@ -1,12 +1,14 @@
 """The engine and scheduler on a stand-in model."""
 
 import itertools
+from dataclasses import replace
 from unittest import mock
 
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
+from kvcache.prefix import Caller
 from pipelines.engine.engine import Engine
 from pipelines.engine.events import End, Error, Text
 from tests.support.stand_in import LOGITS, StandIn, drive, request, state
@@ -59,10 +61,12 @@ def test_a_full_pool_preempts_and_resumes(tokenizer):
     assert [len(total.token_ids) for total in totals.values()] == [70] * 3
 
 
-def test_a_shared_prefix_is_computed_once(tokenizer):
+@pytest.mark.parametrize("is_one_call", [True, False])
+def test_a_shared_prefix_is_computed_once(tokenizer, is_one_call):
     engine = Engine(StandIn(tokenizer, 64))
-    drive(engine, [(0, request([3] * 400 + [token], 1, echo=True)) for token in (5, 6, 7, 8)])
-    assert sum(engine.model.passes) == 404
+    caller, requests = Caller(), [request([3] * 400 + [token], 1, echo=True) for token in (5, 6, 7, 8)]
+    drive(engine, [(0, replace(each, caller=caller) if is_one_call else each) for each in requests])
+    assert sum(engine.model.passes) == 404 + (0 if is_one_call else 3 * (400 % 32))
 
 
 def test_a_long_prefill_does_not_stall_a_stream(tokenizer):

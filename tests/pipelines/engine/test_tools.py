@@ -43,7 +43,7 @@ SCHEMAS = [
     },
     record(key={"anyOf": [WORD, {"type": "integer", "minimum": 10, "maximum": 20}]}),
     record(pair={"type": "array", "prefixItems": [WORD, DIGIT], "items": False, "minItems": 2}),
-    {"type": "object", "properties": {}},
+    {"type": "object", "propertyNames": {"pattern": "^[a-z]{1,4}$"}, "additionalProperties": DIGIT, "maxProperties": 2},
 ]
 TOOLS = [tool(f"f{number}", schema) for number, schema in enumerate(SCHEMAS)]
 CALL = '<tool_call>\n{"name": "weather", "arguments": {"city": "Zürich"}}\n</tool_call>'
@@ -55,21 +55,22 @@ FORMATS = [QWEN3, QWEN_XML, GEMMA, LLAMA, GPT_OSS, LFM2, *(name for name in TEMP
     ("name", "as_tokens"),
     [*((name, True) for name in FORMATS), (GEMMA, False), (QWEN_XML, False), (GPT_OSS, False), ("smol", False)],
 )
-def test_every_finished_call_of_a_random_model_validates(load, model, name, as_tokens, count):
+def test_every_call_of_a_random_model_finishes_and_validates(load, model, name, as_tokens, count):
     model = model if name == "smol" else load(name, as_tokens)
-    options = {"temperature": 2.0, "max_new_tokens": 250, "reasoning_effort": "none"}
+    options = {"temperature": 2.0, "reasoning_effort": "none"}
     options |= {
-        "tools": TOOLS[:3] if name == "smol" else TOOLS,
+        "tools": TOOLS[:3] if name in ("smol", LLAMA) else TOOLS,  # Their prompts must leave room.
         "tool_choice": "required",
         "parallel_tool_calls": False,
     }
+    if (name, as_tokens) == (GPT_OSS, False):  # Once in the analysis channel, it would never spell its way out.
+        options["logit_bias"] = {model.tokenize("a")[0]: -50}
+    options["max_new_tokens"] = None if name == "smol" else 3000
     with ThreadPoolExecutor(20) as pool:
         first = model.generate("Go.", seed=0, **options)  # The others find its prompt in the cache.
         replies = [first, *pool.map(lambda seed: model.generate("Go.", seed=seed, **options), range(1, count))]
-    finished = [reply for reply in replies if reply.finish_reason == "tool_calls"]
-    assert len(finished) >= 0.4 * len(replies)
-    assert all(reply.finish_reason == "length" for reply in replies if reply not in finished)
-    for reply in finished:
+    for reply in replies:
+        assert reply.finish_reason == "tool_calls"
         ((function, arguments),) = called(reply)
         jsonschema.validate(arguments, SCHEMAS[int(function[1:])], format_checker=jsonschema.FormatChecker())
         assert reply.text == ""

@@ -179,7 +179,7 @@ def test_hosted_tools_are_skipped_and_reported(thinker):
         ({"previous_response_id": "resp_1"}, "stores nothing"),
         ({"input": [{"type": "item_reference", "id": "msg_1"}]}, "stores no responses"),
         ({"input": [{"role": "user", "content": [{"type": "input_image", "image_url": "data:,"}]}]}, "only text"),
-        ({"input": [{"type": "function_call", "name": "f", "call_id": "1", "arguments": '{"a'}]}, "cut off"),
+        ({"input": [{"type": "function_call", "name": "f", "call_id": "1", "arguments": "[1]"}]}, "not a JSON object"),
         ({"metadata": {"a": "\ud800"}}, "lone surrogate"),
         ({"reasoning": {"effort": "extreme"}}, "reasoning_effort must be"),
         ({"input": [{"role": "user", "content": "a"}] * 10_001}, "the limit is 10000"),

@@ -38,7 +38,7 @@ def test_null_content_is_empty_and_idle_values_are_accepted(server):
 def test_what_a_schema_cannot_enforce_is_named_in_a_header(server):
     schema = {"type": "array", "items": {"type": "string", "format": "colour"}, "uniqueItems": True}
     headers = chat(server, response_format={"type": "json_schema", "json_schema": {"schema": schema}})[2]
-    assert set(headers["X-Unenforced-Schema"].split(", ")) == {"uniqueItems", "format:colour"}
+    assert set(headers["X-Unenforced-Schema"].split(", ")) == {"format:colour"}
 
 
 @pytest.mark.parametrize(

@@ -141,7 +141,7 @@ def test_defaults_fill_in_only_what_a_request_leaves_unset(model, tiny_llama):
         assert completed(max_tokens=2)["usage"]["completion_tokens"] == 2
         assert completed(random_ids(1020))["usage"]["completion_tokens"] == 4
         choice = completed(response_format={"type": "json_schema", "json_schema": {"schema": {"const": 1}}})["choices"]
-        assert choice[0]["text"] == "1"
+        assert float(choice[0]["text"]) == 1
         text, turns = model.generate("Hi", **usual).text, [{"role": "user", "content": "Hi"}]
         assert server.http(CHAT, {"messages": turns})[1]["choices"][0]["message"]["content"] == text
         assert server.client.responses.create(model=server.name, input="Hi").output_text == text

@@ -61,11 +61,11 @@ def test_choosing_among_the_models_that_generate(parrot):
 
 
 def test_chat_shows_markup_in_a_reply_as_text(page):
-    forced = {"response_format": {"type": "json_schema", "json_schema": {"schema": {"const": MARKUP}}}}
+    forced = {"guided_choice": [MARKUP]}
     page.route("**/chat/completions", lambda route: route.continue_(post_data=route.request.post_data_json | forced))
     page.keyboard.type(MARKUP)
     page.keyboard.press("Enter")
-    expect(page.locator(".assistant")).to_have_text('"' + MARKUP.replace('"', '\\"') + '"', timeout=60000)
+    expect(page.locator(".assistant")).to_have_text(MARKUP, timeout=60000)
     expect(page.locator(".user")).to_have_text(MARKUP)
 
 

@@ -20,7 +20,8 @@ NOTE = tool("save_note", record(title=TEXT, body=TEXT) | {"required": ["body"]},
 _OPTIONAL = {"guests": {"type": "integer"}, "budget": {"type": "number"}, "pets": {"type": "boolean"}}
 HOTEL = tool("book_hotel", record(**_OPTIONAL, city=TEXT) | {"required": ["city"]}, "Book a hotel room.")
 LIST = tool("add_items", record(items={"type": "array", "items": TEXT}), "Add items to the shopping list.")
-CITIES = "Zürich|São Paulo|Kraków|Москва|東京|서울|القاهرة|תל אביב|Αθήνα|मुंबई|Hà Nội|İzmir|L'Aquila|กรุงเทพ".split("|")
+CITIES = ["Zürich", "São Paulo", "Kraków", "Москва", "東京", "서울", "القاهرة", "תל אביב", "Αθήνα"]
+CITIES += ["मुंबई", "Hà Nội", "İzmir", "L'Aquila", "กรุงเทพ"]
 NOTES = [
     'She said "tschüß"',
     "C:\\Users\\Zoë",
