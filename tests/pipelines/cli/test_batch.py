@@ -95,16 +95,16 @@ def test_an_empty_cell_keeps_its_row_of_the_array(minilm, tmp_path):
     assert np.array_equal(np.load(tmp_path / "out.npy"), expected, equal_nan=True)
 
 
-def test_a_huge_line_costs_what_fits_the_context(minilm, tmp_path):
+def test_a_huge_line_that_is_truncated_costs_what_fits_the_context(minilm, tmp_path):
     line = PROSE[:10000].replace("\n", " ")
     (tmp_path / "in.txt").write_text(line * 1000)
-    process, peak = start("embed", "--input-file", "in.txt", "--output-file", "out.npy", cwd=tmp_path), 0
+    process, peak = start("embed", "--truncate", "--input-file", "in.txt", "--output-file", "out.npy", cwd=tmp_path), 0
     watched = psutil.Process(process.pid)
     while process.poll() is None:
         peak = max(peak, watched.memory_info().rss)
         time.sleep(0.01)
     assert peak < 500 * 2**20
-    assert np.array_equal(np.load(tmp_path / "out.npy"), minilm.embed([line]))
+    assert np.array_equal(np.load(tmp_path / "out.npy"), minilm.embed([line], truncate=True))
 
 
 def test_a_record_is_one_line_for_any_reader(tiny_llama):
