@@ -12,6 +12,7 @@ from pipelines.models.logprobs import HeadOutputs
 from tests.support import GRANITE, PYTHIA, our_warnings, reference
 from tests.support.checkpoints import copy_of, random_ids, tiny, tiny_settings, with_random_weights
 from tests.support.reference import assert_close, assert_decoder_matches, echoed
+from tests.support.rounding import assert_close_in_q8_0
 
 slow = pytest.mark.slow
 IDS = random_ids(600)
@@ -176,9 +177,7 @@ def test_what_cannot_run_is_refused_by_name(checkpoint, tmp_path, family, change
 @slow
 @pytest.mark.parametrize("family", ["gemma4_text", "phi3", "granite", "gpt_neox"])
 def test_quantized(checkpoint, family):
-    exact, rounded = (echoed(load(checkpoint(family), quantization_encoding=each), IDS) for each in ("auto", "q8_0"))
-    assert np.corrcoef(exact, rounded)[0, 1] > 0.95
-    assert exact != rounded
+    assert_close_in_q8_0(load(checkpoint(family), quantization_encoding="q8_0"), checkpoint(family))
 
 
 @slow

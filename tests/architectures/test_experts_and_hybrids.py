@@ -19,6 +19,7 @@ from pipelines.options import LoadOptions
 from tests.support import FIXTURES, GRANITE_MOE, agents, our_warnings, reference
 from tests.support.checkpoints import copy_of, in_mxfp4, random_ids, tiny, tiny_settings, with_random_weights
 from tests.support.reference import assert_close, assert_decoder_matches, echoed
+from tests.support.rounding import assert_close_in_q8_0
 
 slow, extra_compile = pytest.mark.slow, pytest.mark.extra_compile
 IDS = random_ids(600)
@@ -98,11 +99,7 @@ def test_same_bits_with_a_quantized_draft(checkpoint, family, monkeypatch):
 @slow
 @pytest.mark.parametrize("family", ["granite-mamba", "qwen3_5_text", "lfm2", "qwen3_moe", "gemma4-experts"])
 def test_quantized(checkpoint, family):
-    exact, rounded = (
-        echoed(pipelines.load(checkpoint(family), quantization_encoding=each), IDS) for each in ("auto", "q8_0")
-    )
-    assert np.corrcoef(exact, rounded)[0, 1] > 0.8
-    assert exact != rounded
+    assert_close_in_q8_0(pipelines.load(checkpoint(family), quantization_encoding="q8_0"), checkpoint(family))
 
 
 def filled(ending, value):

@@ -3,7 +3,6 @@
 import gguf
 import numpy as np
 import pytest
-import torch
 from safetensors.numpy import load_file
 
 import pipelines
@@ -15,38 +14,13 @@ from benchmarks.hub import checkpoint_folder
 from pipelines.bundle.resolve import resolve
 from pipelines.options import LoadOptions
 from tests.support import SMOL, reference
-from tests.support.blocks import random_blocks, rounded_to_int8
+from tests.support.blocks import random_blocks
 from tests.support.checkpoints import copy_of, edit_json, random_ids, tiny
 from tests.support.gguf_files import MISMATCHED, MIXED_TYPES, Type, as_gguf, edited_gguf, mixed_gguf
 from tests.support.reference import assert_close, echoed
+from tests.support.rounding import assert_close_with_rounded_inputs
 
 IDS = random_ids(200)
-
-
-def assert_close_with_rounded_inputs(loaded, folder, span_of=lambda name: 32, slack=1):
-    """Against transformers, with each quantized product's input rounded to int8 as the kernels round it."""
-    theirs = reference.model.__wrapped__(folder)
-    for name, module in theirs.named_modules():
-        if isinstance(module, torch.nn.Linear):
-            module.register_forward_pre_hook(
-                lambda _, x, name=name: torch.tensor(rounded_to_int8(x[0][0].numpy(), span_of(name)))[None]
-            )
-
-    def expected(ids):
-        return reference.picked(theirs(torch.tensor([ids])).logits[0, :-1], ids[1:])
-
-    # An activation that falls between two steps may round either way, even in transformers on two processors.
-    # That moves every later score of its prompt, so only short prompts can be held to the last digits.
-    prompts = [IDS[start : start + 5] for start in range(0, len(IDS), 5)]
-    short = np.abs([echoed(loaded, ids) - expected(ids) for ids in prompts])
-    assert np.quantile(short, 0.85) < 1e-4
-
-    # A long prompt's scores still move less than they do by rounding itself.
-    found = echoed(loaded, IDS)
-    errors = np.abs(found - expected(IDS))
-    rounding = np.abs(found - reference.logprobs(folder, IDS))
-    assert errors.mean() < slack * rounding.mean() / 4
-    assert errors.max() < slack * rounding.max() / 2
 
 
 def rounded_copy(folder, target, kind, vocabulary_kind=None):
