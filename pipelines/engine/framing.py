@@ -35,13 +35,21 @@ class Framer:
     """For one call's texts. They share a prompt, and often the first text of a pair, which is tokenized once.
 
     A text past the limit becomes several windows; with `truncate` true it is cut, and with false it is refused.
+    So is one whose windows have more than `most_tokens` together.
     """
 
     def __init__(
-        self, model: PipelineModel, recipe: Embedding, prompt: str, limit: int, *, truncate: bool | None
+        self,
+        model: PipelineModel,
+        recipe: Embedding,
+        prompt: str,
+        limit: int,
+        *,
+        truncate: bool | None,
+        most_tokens: int | None = None,
     ) -> None:
         self._model, self._recipe, self._prompt = model, recipe, prompt
-        self._limit, self._truncate = limit, truncate
+        self._limit, self._truncate, self._most_tokens = limit, truncate, most_tokens
         self._refuses = truncate is not None and not truncate
         self._first_excerpt = functools.lru_cache(1)(self._excerpt)
         self._measured = functools.lru_cache(2)(functools.partial(Measured.of, model.tokenizer))
@@ -70,9 +78,15 @@ class Framer:
             return Framed([segment], [len(segment.tokens)], is_cut)
         if second_limit and len(second := self._measured(texts[1])) > second_limit:
             texts = texts[0], second.between(0, second_limit)
-        windows = [(segment, len(segment.tokens))] if overlaps else []
-        windows += self._windows(texts, self._room(len(texts)), overlaps=overlaps)
-        return Framed([window for window, _ in windows], [length for _, length in windows])
+        framed = Framed([segment], [len(segment.tokens)]) if overlaps else Framed([], [])
+        total = 0
+        for window, length in self._windows(texts, self._room(len(texts)), overlaps=overlaps):
+            total += len(window.tokens)
+            if self._most_tokens and total > self._most_tokens:
+                raise PipelinesError(f"an input takes more than {self._most_tokens} tokens; split it, or set truncate")
+            framed.windows.append(window)
+            framed.lengths.append(length)
+        return framed
 
     def _first_window(self, texts: Sequence[str], second_limit: int | None = None) -> tuple[Segment, bool]:
         """With whether that leaves anything out."""

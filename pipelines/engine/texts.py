@@ -30,10 +30,17 @@ class PoolingBuilder:
         self.recipe = model.bundle.contents.embedding or Embedding()
         model.checked_ids(self.recipe.score_tokens)
         self.adapter: AnyAdapter | None = model.adapter
+        self.most_tokens: int | None = None
+        """Of one input's windows together."""
 
     def with_adapter(self, adapter: AnyAdapter | None) -> "PoolingBuilder":
         other = copy.copy(self)
         other.adapter = adapter
+        return other
+
+    def limited_to(self, most_tokens: int) -> "PoolingBuilder":
+        other = copy.copy(self)
+        other.most_tokens = most_tokens
         return other
 
     def for_embedding(self, options: EmbeddingOptions) -> tuple[Callable[[str | Sequence[int]], PoolingRequest], int]:
@@ -122,7 +129,7 @@ class PoolingBuilder:
         return "" if name is None else prompts[name]
 
     def _framer(self, prompt: str, truncate: bool | None) -> Framer:
-        return Framer(self.model, self.recipe, prompt, self.limit, truncate=truncate)
+        return Framer(self.model, self.recipe, prompt, self.limit, truncate=truncate, most_tokens=self.most_tokens)
 
     @property
     def limit(self) -> int:

@@ -17,6 +17,7 @@ from pipelines.serve.metrics import ModelMetrics, RequestMeter
 from pipelines.serve.preparation import Preparer, PreparingThreads, within_token_limit
 from pipelines.serve.record import record_of
 from pipelines.serve.responses import IGNORED_FIELDS, UNENFORCED_SCHEMA, ApiError, add_notice
+from pipelines.serve.settings import MAX_REQUEST_TOKENS
 
 Task = Literal["generate", "embed", "rerank", "classify"]
 _MEMORY_PER_BODY_BYTE = 6
@@ -70,7 +71,7 @@ class Served:
     def pooling_builder(self) -> PoolingBuilder:
         if not self.model.bundle.pools:
             raise ApiError(400, f"{self.name} generates text, and neither embeds nor reranks; use /v1/completions")
-        return self._entry.hosted.pooling_builder.with_adapter(self._entry.adapter)
+        return self._entry.hosted.pooling_builder.with_adapter(self._entry.adapter).limited_to(MAX_REQUEST_TOKENS)
 
     async def prepare(
         self, http: fastapi.Request, count: int, making: Iterator[Request], *, has_schema: bool

@@ -124,10 +124,15 @@ def test_large_grammars_count_against_the_same_bound(server):
 
 def test_long_texts_for_an_encoder(minilm):
     with serving(MINILM) as server, staying_small_and_alive(server):
-        vector = server.http("/v1/embeddings", {"input": HUGE})[1]["data"][0]["embedding"]
-    assert vector == minilm.embed(HUGE[:5000]).tolist()
+        vector = server.http("/v1/embeddings", {"input": HUGE, "truncate": True})[1]["data"][0]["embedding"]
+        refusal = server.http("/v1/embeddings", {"input": "a " * 3_000_000})[1]
+    assert "more than 2097152 tokens" in refusal["error"]["message"]
+    assert vector == minilm.embed(HUGE[:5000], truncate=True).tolist()
+    body = {"query": HUGE, "documents": ["a"] * 2048}
     with serving(RERANKER, "--max-length", 16) as server, staying_small_and_alive(server):
-        results = server.http("/rerank", {"query": HUGE, "documents": ["a"] * 2048})[1]["results"]
+        results = server.http("/rerank", body | {"truncate": True})[1]["results"]
+    with serving(RERANKER) as server, staying_small_and_alive(server):
+        assert "more than 2097152 tokens" in server.http("/rerank", body)[1]["error"]["message"]
     assert (len(results), len({each["relevance_score"] for each in results})) == (2048, 1)
 
 
