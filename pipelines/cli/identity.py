@@ -40,7 +40,8 @@ class Identity:
             **reading,
         }
         if self.command == "generate":
-            facts |= {"template": model.template_with(model.adapter), "variables": loading.get("chat_template_kwargs")}
+            facts |= {"row_template": reading["template"], "template": model.template_with(model.adapter)}
+            facts["variables"] = loading.get("chat_template_kwargs")
         elif self.command != "score" and (recipe := contents.embedding):
             facts["pooling"] = [recipe.pooling, [step.kind for step in recipe.steps], recipe.prompts]
         given = {name: value for name, value in sorted(facts.items()) if value not in (None, (), {})}

@@ -194,7 +194,7 @@ def test_version_2_files_still_open(caplog):
     """Never regenerate this either. It has each setting that version 2 added; the values are sentence-transformers'."""
     expected = json.loads((FIXTURES / "expected-v2.json").read_text())
     assert_close(
-        pipelines.load(FIXTURES / "bundle-v2", verify=True).embed(expected["texts"]),
+        pipelines.load(FIXTURES / "bundle-v2", verify=True).embed(expected["texts"], truncate=True),
         expected["vectors"],
         1e-4,
     )
@@ -215,7 +215,7 @@ def test_version_3_files_still_open():
 def test_version_4_files_still_open():
     """Nor these: a Gemma 4 that reranks, and a ModernBERT that classifies. The values are the references'."""
     expected = json.loads((FIXTURES / "expected-v4.json").read_text())
-    ranked = pipelines.load(FIXTURES / "bundle-v4", verify=True).rerank("the thing", expected["texts"])
+    ranked = pipelines.load(FIXTURES / "bundle-v4", verify=True).rerank("the thing", expected["texts"], truncate=True)
     scores = [each.relevance_score for each in sorted(ranked, key=lambda each: each.index)]
     assert_close(scores, expected["relevance"], 1e-4)
     found = pipelines.load(FIXTURES / "bundle-v4-classifier", verify=True).classify(expected["texts"][0])

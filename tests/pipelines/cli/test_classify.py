@@ -30,7 +30,8 @@ def test_lines_in_and_labels_out(folder, classify):
 
 def test_a_pair_as_json(folder, classify):
     shown = run("classify", "--model", folder, "--text", PAIRS[0][0], "--pair", PAIRS[0][1], "--json").stdout
-    assert records(shown) == [{"index": 0, **vars(classify(PAIRS)[0])}]
+    expected = classify(PAIRS)[0]
+    assert records(shown) == [{"index": 0, "label": expected.label, "scores": expected.scores}]
 
 
 def test_pairs_from_a_file_with_a_bad_row(folder, classify, tmp_path):
@@ -59,7 +60,7 @@ def test_the_route(folder, classify):
                 {"index": i, "label": each.label, "probs": list(each.scores.values())}
                 for i, each in enumerate(classify(items))
             ]
-        assert server.http("/classify", {"input": "a" * 600})[2]["X-Truncated-Inputs"] == "1"
+        assert server.http("/classify", {"input": "a" * 600, "truncate": True})[2]["X-Truncated-Inputs"] == "1"
         for body in ({"input": []}, {"input": [["a"]]}, {"input": "a" * 600, "truncate": False}):
             assert server.http("/classify", body)[0] == 400
         assert server.http("/classify", {"input": "a", "use_activation": False})[0] == 400

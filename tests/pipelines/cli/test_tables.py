@@ -30,15 +30,15 @@ def test_reviews_get_labels(smol, tmp_path, separator, encoding):
     with (tmp_path / "in.csv").open("w", encoding=encoding, newline="") as file:
         csv.writer(file, delimiter=separator).writerows(REVIEWS)
     flags = "--template", QUESTION, "--choice", "positive", "--choice", "negative", "--output-file", "out.csv"
-    run("generate", "-m", SMOL, "--input-file", "in.csv", *flags, cwd=tmp_path, status=1)
+    run("generate", "-m", SMOL, "--input-file", "in.csv", "--encoding", encoding, *flags, cwd=tmp_path, status=1)
     prompts = [QUESTION.format(product=product, Review=review) for _, product, review, _ in REVIEWS[1:3]]
     labels = [each.text for each in smol.generate(prompts, choice=["positive", "negative"])]
     assert set(labels) <= {"positive", "negative"}
     assert table(tmp_path / "out.csv", separator) == [
-        [*REVIEWS[0], "output", "error"],
-        [*REVIEWS[1], labels[0], ""],
-        ["2", "lamp", "'" + REVIEWS[2][2], "-1,5", labels[1], ""],
-        ["3", "", "", "'@3", "", "in.csv, line 5: its 'product' is empty"],
+        [*REVIEWS[0], "output", "error", "finish_reason"],
+        [*REVIEWS[1], labels[0], "", "stop"],
+        ["2", "lamp", "'" + REVIEWS[2][2], "-1,5", labels[1], "", "stop"],
+        ["3", "", "", "'@3", "", "in.csv, line 5: its 'product' is empty", ""],
     ]
 
 
@@ -69,13 +69,13 @@ def test_conversations_with_an_adapter_and_a_second_round(model, tiny_llama, tmp
 
     run(*flags, "in.jsonl", "--choice", "=1+1", "--output-file", "out.tsv", cwd=tmp_path, status=1)
     header, first, *_ = table(tmp_path / "out.tsv", "\t")
-    assert (header, json.loads(first.pop(1))) == (["id", "messages", "note", "output", "error"], turns)
-    assert first == ["1", "", "'=1+1", ""]
+    assert (header, json.loads(first.pop(1))) == (["id", "messages", "note", "output", "error", "finish_reason"], turns)
+    assert first[:4] == ["1", "", "'=1+1", ""]
     second = "--column", "messages", "--choice", "much too long", "--output-file", "again.csv"
     run(*flags, "out.tsv", *second, cwd=tmp_path, status=1)
     header, first, *_ = table(tmp_path / "again.csv")
-    assert header[3:] == ["output", "error", "output_2", "error_2"]
-    assert (first[5], "before a choice was whole" in first[6]) == ("", True)
+    assert header[3:] == ["output", "error", "finish_reason", "output_2", "error_2", "finish_reason_2"]
+    assert (first[6], "before a choice was whole" in first[7]) == ("", True)
 
 
 def test_a_killed_run_resumes_to_the_same_table(tiny_llama, tmp_path):
@@ -105,7 +105,7 @@ def test_a_killed_run_resumes_to_the_same_table(tiny_llama, tmp_path):
         (["--template", "{review}", "--column", "review"], 2, "does not go with --column"),
         (["--output-file", "out.csv", "--logprobs", 1], 2, "needs an --output-file of JSON Lines"),
         (["--output-file", "out.csv", "--json"], 2, "--json does not go with a .csv"),
-        (["--output-file", "out.xlsx"], 2, "name it .jsonl or .csv"),
+        (["--output-file", "out.xlsx"], 2, "name it .jsonl or .json or .csv"),
         (["--output-file", "in.csv"], 2, "would replace the input"),
         (["--prompt", "Hello", "world"], 2, "got 'world' beside --prompt"),
         (["--choice", "a", "--stop", "b"], 2, "--choice does not go with stop"),
