@@ -30,8 +30,8 @@ MAX_MEMORY = 256 * 2**20
 _STACK = 2 * 2**20
 """A quarter of what threads usually have, so that the real compilation has room to spare."""
 _DEEPEST_CALLS = 2500
-_OVERHEAD = 6 * 2**20
-"""What the first compilation in a process takes, whatever the schema."""
+_OVERHEAD = 2**20
+"""What an ordinary grammar takes at most."""
 _CHILD = """
 import json, sys
 sys.path[:] = json.loads(sys.stdin.buffer.readline())
@@ -85,6 +85,7 @@ def _fault(shape: ReplyShape) -> tuple[str, int]:
 
 
 def _compile(shape: ReplyShape) -> dict[str, Any]:
+    _fault(ReplyShape(schema={"type": "object"}))  # The first compilation takes memory of its own.
     try:
         cause, size = _fault(shape)
     except ValueError as error:

@@ -18,6 +18,8 @@ import prometheus_client
 import ray
 from prometheus_client.metrics_core import Metric
 from ray import serve
+from ray._common.tls_utils import add_port_to_grpc_server
+from ray.serve._private import replica as ray_replica
 from ray.serve.exceptions import BackPressureError, RayServeException
 from ray.serve.request_router import PendingRequest, RequestRouter, RunningReplica
 from starlette.concurrency import run_in_threadpool
@@ -47,6 +49,12 @@ def _log_to_stderr(settings: ServerSettings) -> None:
     logger.setLevel(settings.log_level.upper())
 
 
+def _keep_to_loopback() -> None:
+    """Even on a node that is on loopback, Ray Serve would open each replica's port on every interface."""
+    if ray.util.get_node_ip_address() == "127.0.0.1":
+        ray_replica.add_port_to_grpc_server = lambda server, _: add_port_to_grpc_server(server, "127.0.0.1:0")
+
+
 class PrefixRouter(RequestRouter):
     def initialize_state(self, **_: Any) -> None:
         self._routed: Counter[str] = Counter()  # Requests in flight, by replica
@@ -73,6 +81,7 @@ class Replica:
         from pipelines.serve.lineup import load_lineup
         from pipelines.serve.service import Service
 
+        _keep_to_loopback()
         found = find(bundle, options)
         if found.plan.strategy.uses_kernels:
             cores = ray.get_runtime_context().get_assigned_resources().get("CPU", 1)
@@ -116,6 +125,7 @@ class Replica:
 @serve.ingress()
 class Gateway:
     def __init__(self, replicas: Any, bundle: str, settings: ServerSettings) -> None:
+        _keep_to_loopback()
         self._replicas = replicas
         self._streams = replicas.options(stream=True, method_name="handle")
         self._tokenizer = Tokenizer(Path(bundle) / TOKENIZER, {})

@@ -116,3 +116,8 @@ def serving(model, *flags, key=None, env=None):
                 process.wait(60)
             finally:
                 process.kill()
+
+
+def as_results(rankings):
+    """The library's rankings as the route gives them."""
+    return [{"index": each.index, "relevance_score": each.relevance_score} for each in rankings]

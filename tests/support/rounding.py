@@ -62,7 +62,15 @@ def _assert_rounds_alike(loaded, folder, theirs, slack=1):
     found = echoed(loaded, IDS)
     errors = np.abs(found - expected(IDS))
     rounding = np.abs(found - reference.logprobs(folder, IDS))
-    print("XX", folder.name, np.quantile(short, [.25,.5,.7,.85]), errors.mean(), errors.max(), rounding.mean(), rounding.max())
+    print(
+        "XX",
+        folder.name,
+        np.quantile(short, [0.25, 0.5, 0.7, 0.85]),
+        errors.mean(),
+        errors.max(),
+        rounding.mean(),
+        rounding.max(),
+    )
     assert np.quantile(short, 0.85) < 1e-4
 
     # A long prompt's scores still move less than they do by rounding itself.

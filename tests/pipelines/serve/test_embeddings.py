@@ -8,7 +8,7 @@ from sentence_transformers import SentenceTransformer
 import pipelines
 from benchmarks.workloads import PROSE, mixed_texts
 from tests.support import MINILM, RERANKER
-from tests.support.processes import serving
+from tests.support.processes import as_results, serving
 from tests.support.reference import assert_close
 
 
@@ -33,7 +33,7 @@ def test_ids_dimensions_and_cuts(server, minilm):
     whole = minilm.embed("Hello")
     assert embed(server, minilm.tokenize("Hello")) == [whole.tolist()]
     assert embed(server, "Hello", dimensions=8)[0] == pytest.approx(whole[:8] / np.linalg.norm(whole[:8]), abs=1e-6)
-    assert server.http("/v1/embeddings", {"input": PROSE[:4000]})[2]["X-Truncated-Inputs"] == "1"
+    assert server.http("/v1/embeddings", {"input": PROSE[:4000], "truncate": True})[2]["X-Truncated-Inputs"] == "1"
     for body in ({"input": []}, {"input": "a", "dimensions": 385}, {"input": PROSE[:4000], "truncate": False}):
         assert server.http("/v1/embeddings", body)[0] == 400
 
@@ -67,10 +67,10 @@ def test_rerank():
             "results"
         ]
     ranker = pipelines.load(RERANKER)
-    assert results == [vars(each) for each in ranker.rerank(query, documents)[:2]]
+    assert results == as_results(ranker.rerank(query, documents)[:2])
     assert results[0]["index"] == 1
     assert others == [[{**each, "document": {"text": documents[each["index"]]}} for each in results]] * 2
-    assert cut == vars(ranker.rerank(query, ["Berlin has"])[0])
+    assert [cut] == as_results(ranker.rerank(query, ["Berlin has"]))
 
 
 def test_coheres_and_jinas_fields_choose_the_models_prompts(tmp_path):

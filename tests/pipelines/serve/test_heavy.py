@@ -26,7 +26,7 @@ def following(schema):
 
 
 @contextlib.contextmanager
-def staying_small_and_alive(server):
+def staying_small_and_alive(server, mebibytes=500):
     process, done = psutil.Process(server.process.pid), threading.Event()
 
     def size():
@@ -51,7 +51,7 @@ def staying_small_and_alive(server):
             yield
         finally:
             done.set()
-    assert peak.result() - before < 500 * 2**20
+    assert peak.result() - before < mebibytes * 2**20
     assert server.http("/health")[0] == 200
     assert "Traceback" not in server.log
 
@@ -120,6 +120,14 @@ def test_large_grammars_count_against_the_same_bound(server):
         for reply in replies:
             reply.close()
     server.wait_until_idle()
+
+
+def test_many_choices_do_not_each_hold_a_large_grammar(server):
+    body = {"prompt": "a", "n": 64, "max_tokens": 8, "temperature": 1, **following({"const": "a b " * 50_000})}
+    server.http(COMPLETIONS, body | {"n": 1})
+    with staying_small_and_alive(server, mebibytes=100):
+        choices = server.http(COMPLETIONS, body)[1]["choices"]
+    assert [choice["text"].lstrip()[:2] for choice in choices] == ['"a'] * 64
 
 
 def test_long_texts_for_an_encoder(minilm):

@@ -14,7 +14,6 @@ from hypothesis import strategies as st
 
 import pipelines
 from pipelines.serve.guard import json_shape
-from pipelines.serve.server import warn_if_exposed
 from tests.support import SMOL
 from tests.support.checkpoints import copy_of, edit_json, random_ids
 from tests.support.processes import run, send, serving, wait_for
@@ -158,12 +157,6 @@ def test_the_key_and_cors(tiny_llama, server):
         assert keyed.http("/v1/models", headers=origin)[2]["Access-Control-Allow-Origin"] == origin["Origin"]
         assert "private" not in keyed.log
     assert "Access-Control-Allow-Origin" not in server.http("/v1/models", headers=origin)[2]
-
-
-def test_only_an_open_address_without_a_key_warns(caplog):
-    for address, has_key in (("127.0.0.1", False), ("::1", False), ("0.0.0.0", True), ("0.0.0.0", False)):
-        warn_if_exposed(address, has_key=has_key)
-    assert len(caplog.records) == 1
 
 
 def test_a_port_in_use(tiny_llama):

@@ -11,7 +11,7 @@ import pipelines
 from tests.support import MINILM, RERANKER, SMOL
 from tests.support.adapters import adapter
 from tests.support.checkpoints import random_ids, tiny
-from tests.support.processes import run, send, serving, wait_for
+from tests.support.processes import as_results, run, send, serving, wait_for
 
 DOCUMENTS = ["Cats purr.", "Paris is in France."]
 
@@ -93,7 +93,7 @@ def test_a_mixed_load_with_a_fifth_abandoned(server, generators, minilm):
         name: [reply.logprobs.token_logprobs for reply in each.generate(prompts, **options)]
         for name, each in generators.items()
     }
-    vectors, ranked = minilm.embed(DOCUMENTS).tolist(), [vars(each) for each in reranker.rerank("Paris?", DOCUMENTS)]
+    vectors, ranked = minilm.embed(DOCUMENTS).tolist(), as_results(reranker.rerank("Paris?", DOCUMENTS))
 
     def client(seed):
         chance = random.Random(seed)

@@ -70,7 +70,7 @@ def calls_in(text):
 
 
 def test_a_letter_beyond_ascii_and_an_open_object(server):
-    for city, choice in itertools.product(("São Paulo", "Kraków", "Málaga"), ("auto", "required")):
+    for city, choice in itertools.product(("Düsseldorf", "Kraków", "Málaga", "東京"), ("auto", "required")):
         assert arguments(server, f"What is the weather in {city} right now?", WEATHER, tool_choice=choice) == {
             "city": city
         }
