@@ -177,7 +177,7 @@ def test_what_cannot_run_is_refused_by_name(checkpoint, tmp_path, family, change
 @slow
 @pytest.mark.parametrize("family", ["gemma4_text", "phi3", "granite", "gpt_neox"])
 def test_quantized(checkpoint, family):
-    assert_close_in_q8_0(load(checkpoint(family), quantization_encoding="q8_0"), checkpoint(family))
+    assert_close_in_q8_0(pipelines.load(checkpoint(family), quantization_encoding="q8_0"), checkpoint(family))
 
 
 @slow

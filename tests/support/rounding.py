@@ -59,18 +59,10 @@ def _assert_rounds_alike(loaded, folder, theirs, slack=1):
     # That moves every later score of its prompt, so only short prompts can be held to the last digits.
     prompts = [IDS[start : start + 5] for start in range(0, len(IDS), 5)]
     short = np.abs([echoed(loaded, ids) - expected(ids) for ids in prompts])
-    found = echoed(loaded, IDS)
-    errors = np.abs(found - expected(IDS))
-    rounding = np.abs(found - reference.logprobs(folder, IDS))
-    print(
-        "XX",
-        folder.name,
-        np.quantile(short, [0.25, 0.5, 0.7, 0.85]),
-        errors.mean(),
-        errors.max(),
-        rounding.mean(),
-        rounding.max(),
-    )
+    long = IDS[: loaded.max_length - 1]
+    found = echoed(loaded, long)
+    errors = np.abs(found - expected(long))
+    rounding = np.abs(found - reference.logprobs(folder, long))
     assert np.quantile(short, 0.85) < 1e-4
 
     # A long prompt's scores still move less than they do by rounding itself.

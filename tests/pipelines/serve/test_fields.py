@@ -46,7 +46,7 @@ def test_what_a_schema_cannot_enforce_is_named_in_a_header(server):
     [
         ({"functions": [{"name": "f"}]}, "functions is not supported; use tools"),
         ({"tool_choice": "required"}, "tool_choice requires a call, but there is no tool to call"),
-        ({"json_schema": {}}, "json_schema is not supported; use response_format"),
+        ({"json_schema": {"type": "object"}}, "json_schema is not supported; use response_format"),
         ({"echo": True}, "echo is not supported; use /v1/completions"),
         ({"messages": [{"content": "a"}]}, "messages[0].role is missing"),
         ({"messages": [{"role": "user", "content": 5}]}, "messages[0].content must be text or a list"),

@@ -73,7 +73,8 @@ def test_a_bad_request_gets_openais_error(server, body, status, message):
 
 
 def test_a_large_body_is_refused_unread(server):
-    assert send(server, {}, {"Content-Length": str(9 * 2**20)}).getresponse().status == 413
+    headers = {"Content-Type": "application/json", "Content-Length": str(9 * 2**20)}
+    assert send(server, {}, headers).getresponse().status == 413
 
 
 @given(st.recursive(st.text('[]{}"\\a'), lambda inner: st.lists(inner) | st.dictionaries(st.text('{"\\'), inner)))
