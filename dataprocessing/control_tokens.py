@@ -17,6 +17,9 @@ from dataprocessing.tokenizer import Tokenizer, check_text
 _MARK, _ALIAS = (f"{secrets.randbits(96):029}" for _ in range(2))
 """Digits pass through a template's filters, such as `tojson` and `upper`, and nobody can guess these."""
 _BETWEEN_BARS = re.compile(r"<[|｜].+[|｜]>")
+_TAG = r"<[^<>\[\s]*>|\[[^<\[\]\s]*\]"
+_CUT_OUT = re.compile(r"""(?:replace|split|partition)\(\s*(['"])(.+?)\1""")
+"""A text that a template takes out of a message."""
 
 
 def unmarked(text: str) -> str:
@@ -44,6 +47,10 @@ class ControlTokens:
         # A template may add the brackets itself, as in `<KEY>`.
         self._spelled = _any_of([*self._ids, *(name[1:-1] for name in self._ids if _BETWEEN_BARS.fullmatch(name))])
         self._beginnings = {name[:end] for name in self._ids for end in range(1, len(name)) if not name[0].isalnum()}
+        self._template = template
+        cut_out = (found[2].replace("\\n", "\n") for found in _CUT_OUT.finditer(template))
+        self._editable = _any_of([*cut_out, *re.findall(_TAG, template)])
+        self._openings = re.compile(f"{_TAG}|{_any_of({each[0] for each in self._beginnings}).pattern}")
         self._longest = max(map(len, self._ids), default=0)
         is_normalized = any(self._added[number].normalized for number in self._ids.values())
         self._has_other_spellings = is_normalized and tokenizer.backend.normalizer is not None
@@ -56,11 +63,19 @@ class ControlTokens:
             return [self.as_text(each) for each in value]
         if not isinstance(value, str):
             return value
+        if self._editable.search(value):  # What the template cuts out might stand between a token's halves.
+            value = self._openings.sub(self._opening_as_text, value)
         text = self._spelled.sub(lambda found: found[0] if found[0] in markup else _broken(found[0]), value)
         kept = text.rstrip()
         if any(kept[-count:] in self._beginnings for count in range(1, min(self._longest, len(kept) + 1))):
             return kept + _MARK + text[len(kept) :]  # Whatever the template puts next might finish it.
         return text
+
+    def _opening_as_text(self, found: re.Match[str]) -> str:
+        """A tag that the template looks for stays whole."""
+        text = found[0]
+        is_kept = len(text) > 1 and (text in self._ids or text in self._template)
+        return text if is_kept else text[0] + _MARK + text[1:]
 
     def is_plain(self, prompt: str) -> bool:
         """Whether the tokenizer's own rule is right for it."""

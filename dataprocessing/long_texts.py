@@ -12,6 +12,7 @@ PART_CHARACTERS = 2**16
 _MARGIN = 2**10
 """Characters that are read on each side of a part, so that its tokens are those that the whole text would give."""
 _LONGEST_WORD = 16
+_LONGEST_TOKEN = 256
 _WITHIN_A_WORD = 4
 """Tokens left spare where a window ends within a word, whose halves may take more than the whole did."""
 
@@ -62,7 +63,12 @@ class Measured:
     def between(self, first: int, last: int) -> str:
         """The text of these tokens."""
         start = self.ends[first - 1] if first else 0
-        return self.text[start : self.ends[last - 1] if last < len(self) else None]
+        text = self.text[start : self.ends[last - 1] if last < len(self) else None]
+        if len(text) > _LONGEST_TOKEN * (
+            last - first + 1
+        ):  # The tokenizer skips white space, or a whole word is unknown.
+            return " ".join(word[:_LONGEST_TOKEN] for word in text.split())
+        return text
 
     def windows(self, size: int, stride: int | None = None) -> Iterator[tuple[str, int]]:
         """Each with its number of tokens. Where the text has spaces, they begin and end between words."""

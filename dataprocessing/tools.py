@@ -1,5 +1,6 @@
 """The functions that a model may call, and the choice among them, as OpenAI's chat API spells both."""
 
+import functools
 import re
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
@@ -19,10 +20,14 @@ class Tool:
     takes_arguments: bool = True
     """False if it was declared without parameters. Templates still expect a schema."""
 
-    @property
+    @functools.cached_property
     def schema(self) -> dict[str, Any]:
         """What its arguments must fit."""
-        return self.parameters | {"type": "object"} | ({} if self.takes_arguments else {"maxProperties": 0})
+        from dataprocessing.schemas.dialects import standardized
+
+        return (
+            standardized(self.parameters) | {"type": "object"} | ({} if self.takes_arguments else {"maxProperties": 0})
+        )
 
     def declaration(self) -> dict[str, Any]:
         """As chat templates take it."""

@@ -136,8 +136,7 @@ def load(
         raise SnapshotError(f"{path} is damaged: it lacks keys of a layer without a window")
     tensors = snapshot.tensors
     if "ends" not in tensors:
-        # Versions 1 to 4 do not say where prompts end. Any position may, for whoever could read the file anyway.
-        tensors["ends"] = np.full(len(tensors["tokens"]), not served_to)
+        tensors["ends"] = np.zeros(len(tensors["tokens"]), bool)  # Versions 1 to 4 do not say where prompts end.
         tensors["ends"][tensors.get("state_rows", [])] = True
     caller_in = functools.cache(Caller)
 

@@ -90,7 +90,7 @@ def staged_file(target: Path, *, mode: int | None = None) -> Iterator[Path]:
     check_writable(target)
     target = Path(os.path.realpath(target))
     with workspace(target) as folder:
-        folder.chmod(0o700)
+        folder.chmod(folder.stat().st_mode & ~0o077)  # A shared folder's setgid bit stays.
         staging = folder / "new"
         yield staging
         if target.exists():

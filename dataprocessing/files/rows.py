@@ -1,15 +1,17 @@
 """One item of an input file, and the choice of the column that holds its text."""
 
 import json
-import re
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
+import regex
+
 from dataprocessing.errors import InputError
 
 USUAL_COLUMNS = ("prompt", "text")
-_COLUMN_NAME = re.compile(r"([^\W\d][\w.-]*( [\w.-]+)?)?")
+_COLUMN_NAME = regex.compile(r"(?!.*([\p{Han}\p{Hiragana}]{5}|\p{Thai}{16}))([^\W\d][\w.-]*( [\w.-]+)?)?")
+"""A word or two. In a script without spaces, a long run is a sentence."""
 
 
 @dataclass(frozen=True)

@@ -1,17 +1,20 @@
 """Writes a table that a spreadsheet opens as it is: with its accents, and with no cell that runs as a formula."""
 
 import csv
-import re
 from collections.abc import Iterable, Sequence
 from pathlib import Path
 
-_FORMULA = re.compile(r"[\t\r]|\s*[=+\-@＝＋－＠]")
-_INNER_FORMULA = re.compile(r'"*(\s*[=＝]|[+\-@＋－＠])')
-_AMOUNT = r"[+-]\d[\d .,]*+([eE][+-]?\d+)?([%°€$£¥ ]|[^\W\d])*"
-_TELEPHONE = r"\+(?=(\D*\d){7})[\d ()./-]*\d"
-_HARMLESS = re.compile(rf" *+({_AMOUNT}|{_TELEPHONE} *)")
-_BULLET = re.compile(r"[+-] +\w")
-_CALL = re.compile(r'\w\(|[|&"]')
+import regex
+
+_FORMULA = regex.compile(r"[\t\r]|\s*[=+\-@＝＋－＠]")
+_INNER_FORMULA = regex.compile(r'"*(\s*[=＝]|[+\-@＋－＠])')
+_AMOUNT = r"[+-]\p{Sc}?\d[\d\p{Zs}.,'’]*+([eE][+-]?\d+)?[%°\p{Sc}\p{Zs}\p{L}]*"
+_TELEPHONE = r"\+(?=(\D*\d){7})[\d\p{Zs}\p{Pd}()./]*+(\p{L}(?!\()|\p{Zs}\+|[\d\p{Zs}\p{Pd}().,;:/#])*"
+_HARMLESS = regex.compile(rf" *+({_AMOUNT}|{_TELEPHONE})")
+_NO_FORMULA = regex.compile(r"-{2,}\s*$|-+>|[+-][\d.eE+-]*[)\]}]")
+"""A rule, an arrow, or a bracket that closes nothing, as in a smiley or at the end of a list of numbers."""
+_BULLET = regex.compile(r"[+-] +\S")
+_CALL = regex.compile(r"\w\(|\|.*!|[\w)]\s*[&+*/^=<>-]\s*$")
 """Without a function, a link to a program or a way into the next cell, an item of a list runs nothing."""
 
 
@@ -34,4 +37,5 @@ def _as_text(cell: str, separator: str) -> str:
 def _would_run(part: str, after: str) -> bool:
     part = part.partition("\n")[0].removesuffix("\r")
     is_list_item = after in "\r\n" and _BULLET.match(part) and not _CALL.search(part)
-    return bool(_INNER_FORMULA.match(part)) and not _HARMLESS.fullmatch(part) and not is_list_item
+    is_harmless = is_list_item or _HARMLESS.fullmatch(part) or _NO_FORMULA.match(part)
+    return bool(_INNER_FORMULA.match(part)) and not is_harmless

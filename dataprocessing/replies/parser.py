@@ -65,7 +65,7 @@ class MarkupParser:
     def _read_calls(self) -> Reading[None]:
         calls, cursor = self._markup.calls, self._cursor
         assert calls
-        schemas = {tool.name: tool.parameters for tool in self._markup.tools}
+        schemas = {tool.name: tool.schema for tool in self._markup.tools}
         before = "|".join(map(calls.pattern, calls.before_name))
         call_id = rf"(?:{regex.escape(calls.id_marker)}\w+)?" if calls.id_marker else ""
         after = "|".join(map(calls.pattern, calls.necks)) or r"(?=\{)"

@@ -21,7 +21,7 @@ def type_of(value: object) -> str:
 
 
 def branches(schema: Any, root: Schema) -> list[Schema]:
-    """Schemas with one `type` each, no reference and no union.
+    """Schemas with one `type` each, no reference and no union. The root is `standardized`.
 
     One that lists its values has them under `enum`. A string's patterns are a list, under `patterns`.
     """
@@ -48,21 +48,14 @@ def item_schema(branch: Schema, index: int) -> Any:
     return prefix[index] if index < len(prefix) else branch.get("items", True)
 
 
-def _target(reference: str, root: Schema) -> Any:
+def target_of(pointer: str, root: Schema) -> Any:
     found: Any = root
     with contextlib.suppress(LookupError, TypeError, ValueError):
-        if reference[:2] in ("#", "#/"):
-            for step in unquote(reference).split("/")[1:]:
+        if pointer[:2] in ("#", "#/"):
+            for step in unquote(pointer).split("/")[1:]:
                 found = found[int(step) if isinstance(found, list) else step.replace("~1", "/").replace("~0", "~")]
             return found
-    from referencing import Registry
-    from referencing.exceptions import Unresolvable
-    from referencing.jsonschema import DRAFT202012
-
-    try:  # By an anchor or an id. Nothing is downloaded.
-        return Registry[Any]().resolver_with_root(DRAFT202012.create_resource(root)).lookup(reference).contents
-    except Unresolvable:
-        raise ValueError(f"the reference {reference} leads to no part of the schema") from None
+    raise ValueError(f"the reference {pointer} leads to no part of the schema")
 
 
 def _types(plain: Schema) -> list[str]:
@@ -85,9 +78,11 @@ def _expand(schema: Any, root: Schema) -> list[Schema]:
         return [{}] if schema else []
     if not isinstance(schema, dict):
         raise ValueError(f"{schema!r:.40} is not a schema")
+    if schema.get("not") in ({}, True):  # zod's word for a value that is left out
+        return []
     factors = [[_normalized(schema)]]
     if "$ref" in schema:
-        factors.append(_expand(_target(schema["$ref"], root), root))
+        factors.append(_expand(target_of(schema["$ref"], root), root))
     for part in schema.get("allOf", ()):
         factors.append(_expand(part, root))
     for union in ("anyOf", "oneOf"):

@@ -1,8 +1,18 @@
 """A schema's regular expressions, and its string formats as regular expressions."""
 
+import functools
+
 import regex
 
 _SECONDS_A_MATCH = 0.05
+CHARACTER_CLASS = r"\[\^?\]?(?:\\.|\[:\w+:\]|[^\]\\])*\]"
+_SYNTAX = regex.compile(
+    rf"\[\^\](?=[*+?{{)$]|\Z)|{CHARACTER_CLASS}|\\[upPN]\{{[^}}]*\}}|\\k<\w+>|\\.|\{{(?!\d+,?\d*\}}|,\d+\}})|\$",
+    regex.DOTALL,
+)
+_WITHIN_CLASS = regex.compile(r"(-?)\\d(-?)|\\u\{\w+\}|\\.", regex.DOTALL)
+_RESPELLED = {"[^]": r"[\s\S]", r"\d": "[0-9]", r"\D": "[^0-9]", "{": r"\{"}
+_MULTILINE = regex.compile(r"\(\?[a-z]*m")
 
 _YEAR = "([0-9]{3}[1-9]|[0-9]{2}[1-9]0|[0-9][1-9]00|[1-9]000)"
 _FOURTH = "(0[48]|[2468][048]|[13579][26])"
@@ -10,7 +20,8 @@ _DAY = "((0[1-9]|1[0-2])-(0[1-9]|1[0-9]|2[0-8])|(0[13-9]|1[0-2])-(29|30)|(0[1357
 _DATE = f"({_YEAR}-{_DAY}|([0-9]{{2}}{_FOURTH}|{_FOURTH}00)-02-29)"
 _CLOCK = "([01][0-9]|2[0-3]):[0-5][0-9]"
 _TIME = rf"{_CLOCK}:([0-5][0-9]|60)(\.[0-9]{{1,9}})?([Zz]|[+-]{_CLOCK})"
-_HOURS = "T([0-9]+H([0-9]+M)?([0-9]+S)?|[0-9]+M([0-9]+S)?|[0-9]+S)"
+_SECONDS = r"[0-9]+(\.[0-9]{1,9})?S"
+_HOURS = f"T([0-9]+H([0-9]+M)?({_SECONDS})?|[0-9]+M({_SECONDS})?|{_SECONDS})"
 _DAYS = "([0-9]+Y([0-9]+M)?([0-9]+D)?|[0-9]+M([0-9]+D)?|[0-9]+D)"
 _LABEL = r"[\p{L}\p{M}0-9]+(-+[\p{L}\p{M}0-9]+)*"
 _HOST = rf"{_LABEL}(\.{_LABEL})*"
@@ -55,6 +66,34 @@ FORMATS = {name: f"^({pattern})$" for name, pattern in _FORMATS.items()}
 ANY_TEXT_FORMATS = ("path", "file-path", "directory-path", "binary", "password")
 
 
+def is_multiline(pattern: str) -> bool:
+    """Whether `^` and `$` may stand for the ends of a line."""
+    return bool(_MULTILINE.search(pattern))
+
+
+@functools.lru_cache(256)
+def translated(pattern: str) -> str:
+    """From JSON Schema's syntax, which is JavaScript's, to that of the `regex` module."""
+    respelled = _RESPELLED if is_multiline(pattern) else _RESPELLED | {"$": r"\Z"}
+
+    def part(found: regex.Match[str]) -> str:
+        text = found[0]
+        if text in respelled:
+            return respelled[text]
+        if text.startswith("["):
+            return _WITHIN_CLASS.sub(part_of_class, text)
+        if code := regex.fullmatch(r"\\u\{([0-9a-fA-F]{1,6})\}", text):
+            return rf"\U{code[1]:0>8}"
+        return rf"\g{text[2:]}" if text.startswith(r"\k<") else text
+
+    def part_of_class(found: regex.Match[str]) -> str:
+        if found[1] is None:
+            return part(found) if found[0].startswith(r"\u") else found[0]
+        return "0-9" + r"\-" * bool(found[1] or found[2])
+
+    return _SYNTAX.sub(part, pattern)
+
+
 def matches(pattern: str, text: str) -> bool:
     """Raises `TimeoutError` for a pattern that backtracks for too long."""
-    return bool(regex.search(pattern, text, timeout=_SECONDS_A_MATCH + len(text) / 1e6))
+    return bool(regex.search(translated(pattern), text, timeout=_SECONDS_A_MATCH + len(text) / 1e6))

@@ -10,6 +10,7 @@ from jsonschema.exceptions import best_match
 from referencing import Registry
 
 from dataprocessing.schemas.branches import Schema
+from dataprocessing.schemas.dialects import standardized
 from dataprocessing.schemas.patterns import FORMATS, matches
 
 _SECONDS = 1.0
@@ -38,6 +39,14 @@ def _additional_properties(validator: Any, others: Any, value: Any, schema: Sche
         is_matched = any(matches(pattern, key) for pattern in schema.get("patternProperties", ()))
         if not is_matched and key not in schema.get("properties", ()):
             yield from validator.descend(value[key], others, path=key)
+
+
+def _property_names(validator: Any, names: Any, value: Any, schema: Schema) -> Errors:
+    """pydantic lists a dictionary's whole-number keys as numbers."""
+    fits = validator.evolve(schema=names).is_valid
+    for key in value if isinstance(value, dict) else ():
+        if not fits(key) and not (key.removeprefix("-").isdecimal() and fits(int(key)) and not fits(None)):
+            yield ValidationError("")
 
 
 def _multiple_of(validator: Any, step: float, value: Any, schema: Schema) -> Errors:
@@ -71,21 +80,13 @@ _KEYWORDS: dict[str, Keyword] = _USUAL | {
     "format": _format,
     "patternProperties": _pattern_properties,
     "additionalProperties": _additional_properties,
+    "propertyNames": _property_names,
     "multipleOf": _multiple_of,
     "exclusiveMinimum": _exclusive("exclusiveMinimum", "minimum"),
     "exclusiveMaximum": _exclusive("exclusiveMaximum", "maximum"),
     "items": _items,
     "dependencies": Draft7Validator.VALIDATORS["dependencies"],
 }
-
-
-def _without_drafts(node: Any) -> Any:
-    """Where a schema names its draft, jsonschema would go back to its own keywords, which have no limit of time."""
-    if isinstance(node, dict):
-        return {
-            key: _without_drafts(each) for key, each in node.items() if key != "$schema" or not isinstance(each, str)
-        }
-    return [_without_drafts(each) for each in node] if isinstance(node, list) else node
 
 
 class SchemaCheck:
@@ -96,13 +97,16 @@ class SchemaCheck:
         if "'unevaluatedProperties'" in spelled and "'patternProperties'" in spelled:
             raise ValueError("unevaluatedProperties cannot be checked beside patternProperties")
         timed = {name: self._timed(keyword) for name, keyword in _KEYWORDS.items()}
-        self._validator = validators.extend(Draft202012Validator, timed)(_without_drafts(schema), registry=Registry())
+        self._validator = validators.extend(Draft202012Validator, timed)(standardized(schema), registry=Registry())
         self._deadline = 0.0
 
     def fault(self, value: Any, part: Any = None) -> str | None:
-        """Why the value does not fit the schema, or this part of it. The answer ends a sentence about the value."""
+        """Why the value does not fit the schema, or this part of its standardized form.
+
+        The answer ends a sentence about the value.
+        """
         self._deadline = time.thread_time() + _SECONDS
-        validator = self._validator if part is None else self._validator.evolve(schema=_without_drafts(part))
+        validator = self._validator if part is None else self._validator.evolve(schema=part)
         try:
             error = best_match(validator.iter_errors(value))
         except TimeoutError:

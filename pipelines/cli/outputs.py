@@ -3,6 +3,7 @@
 import itertools
 import json
 import os
+import re
 import sys
 from collections.abc import Iterable, Mapping, Sequence
 from pathlib import Path
@@ -17,6 +18,7 @@ from pipelines.cli.flags import FILES_READ
 
 Records = Iterable[Mapping[str, Any]]
 _JSON_LINES = ("", ".jsonl", ".ndjson", ".jl", ".txt", ".out", ".log", ".tmp")
+_MODEL_FILE = re.compile("config|token|vocab|merges|manifest|modules|index|template")
 _NAMING_FILES = ("input_file", "prompt_file", "chat_template", "weight_path", "load_cache", "save_cache")
 _NAMING_MODELS = ("model", "adapter", "draft", "serialized_model_path")
 
@@ -34,8 +36,7 @@ def check_is_no_input(output: Path) -> None:
     named = [each for name in (*_NAMING_FILES, *_NAMING_MODELS) for each in as_tuple(context.params.get(name))]
     for name in [*named, *context.meta.get(FILES_READ, ())]:
         path = Path(name).expanduser()
-        is_within = path.is_dir() and output.is_file() and output.absolute().is_relative_to(path.absolute())
-        if _is_same(output, path) or (is_within and output.suffix in (".json", ".txt")):
+        if _is_same(output, path) or _is_model_file(output, path):
             raise click.UsageError(f"--output-file would replace the input {name}")
     try:
         is_stdin = os.path.samestat(output.stat(), os.fstat(sys.stdin.fileno()))
@@ -43,6 +44,13 @@ def check_is_no_input(output: Path) -> None:
         is_stdin = False
     if is_stdin:
         raise click.UsageError("--output-file would replace the input, which is standard input")
+
+
+def _is_model_file(output: Path, folder: Path) -> bool:
+    if not (folder.is_dir() and output.is_file()):
+        return False
+    places = output.parent.resolve() / output.name, output.resolve()  # A hub's snapshot holds only links.
+    return any(place.is_relative_to(folder.resolve()) and _MODEL_FILE.search(place.name) for place in places)
 
 
 def _is_same(one: Path, other: Path) -> bool:

@@ -26,7 +26,7 @@ class Constraints:
     ) -> None:
         self._schema = None if offer.required else options.json_schema
         self._choices, self._offer = options.choices, offer
-        self._regex = None if options.regex is None else _whole_match(options.regex)
+        self._regex = None if options.regex is None else rf"\A(?:{options.regex})\Z"
         self._tokenizer, self._vocab_size, self._compilers = tokenizer, vocab_size, compilers
         self._grammars: dict[object, Grammar] = {}  # By the tokens that may end the text, and by how it may start
 
@@ -68,8 +68,3 @@ class Constraints:
         """Some tokenizers start a text with a space that does not show. The model expects to write it."""
         first = self._tokenizer.encode("a", add_special_tokens=False)[0]
         return self._tokenizer.piece(first) != self._tokenizer.piece(first, True)
-
-
-def _whole_match(pattern: str) -> str:
-    flags = "(?i)" if pattern.startswith("(?i)") else ""
-    return rf"{flags}\A(?:{pattern.removeprefix(flags)})\Z"

@@ -171,7 +171,7 @@ class Job:
     def release(self) -> None:
         """Gives back all that it holds, and leaves what it has computed in the prefix cache."""
         for context in self.decoding.contexts:
-            if self.transcript.finish_reason:  # A run of steps may have gone past a stop string.
+            if self.transcript.finish_reason and context.generated:  # A run of steps may have gone past a stop string.
                 self._cache.mark_end(context.held, min(context.cached, self.transcript.length - 1))
             self._cache.publish(context.held)
             self._cache.release(context.held)

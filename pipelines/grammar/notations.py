@@ -14,6 +14,7 @@ from pipelines.grammar.values import JsonValues, content
 _SPACE = regex(SPACE)
 _LIMITS = ("enum", "minLength", "maxLength", "patterns", "format")
 _XML_START, _XML_END = text("<parameter="), text("\n</parameter>\n")
+_JSON_STARTS = {"array": r'\[[-\s0-9"\[\]{tfn]', "object": r'\{[\s"}]'}
 
 
 def _is_free(branch: Schema) -> bool:
@@ -95,8 +96,8 @@ class _XmlArguments(_Verbatim):
         if any(map(_is_free, found)):  # It covers every other value. The reader tells them apart.
             return [self._rules.lazy(f"{ANY_TEXT} {_XML_END}")]
         # A string that started as JSON does would be the longer lexeme, and so rule the JSON out.
-        marks = "".join({"array": r"\[", "object": "{"}.get(branch["type"], "") for branch in found)
-        unlike_json = f" & ~({regex(f'[{marks}]')} {ANY_TEXT})" if marks else ""
+        starts = [regex(_JSON_STARTS[branch["type"]]) for branch in found if branch["type"] in _JSON_STARTS]
+        unlike_json = f" & ~({either(starts)} {ANY_TEXT})" if starts else ""
         forms = []
         for branch in found:
             if branch["type"] == "string":
@@ -104,7 +105,8 @@ class _XmlArguments(_Verbatim):
             elif branch["type"] in ("boolean", "null"):
                 forms.append(self._rules.lazy(f"{self.branch(branch)} {_XML_END}"))
             elif value := self._json.branch(branch):
-                forms.append(f"{value} {_XML_END}")
+                is_lexeme = branch["type"] in ("integer", "number") and "multipleOf" not in branch
+                forms.append(self._rules.lazy(f"{value} {_XML_END}") if is_lexeme else f"{value} {_XML_END}")
         return forms
 
 

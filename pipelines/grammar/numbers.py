@@ -4,7 +4,8 @@ import json
 import re
 from collections.abc import Iterator
 from dataclasses import dataclass
-from decimal import Decimal
+from decimal import ROUND_CEILING, Decimal
+from fractions import Fraction
 
 from dataprocessing.schemas.branches import Schema
 from pipelines.grammar.characters import numerals, within
@@ -13,7 +14,7 @@ from pipelines.grammar.lark import Rules, either, regex
 _WHOLE, _FRACTION, _ZEROS = "(0|[1-9][0-9]*)", r"(\.[0-9]+)?", r"(\.0{1,6})?"
 _LEAST_EXPONENT, _GREATEST_EXPONENT = -324, 307
 _GREATEST_POWER = 18
-_KEYWORDS = ("type", "minimum", "maximum", "exclusiveMinimum", "exclusiveMaximum", "multipleOf")
+_BOUNDS = ("minimum", "maximum", "exclusiveMinimum", "exclusiveMaximum")
 _INFINITY = Decimal("inf")
 
 
@@ -130,15 +131,32 @@ def listed_numbers(rules: Rules, values: list[float]) -> str:
     return rules.terminal(regex("|".join(forms)))
 
 
+def _multiples(rules: Rules, branch: Schema, interval: _Interval) -> str | None:
+    """Only llguidance has a pattern for multiples, and it wants as many decimals as the step has.
+
+    So each smaller number of decimals gets the least step that has no more.
+    """
+    step, forms = Decimal(repr(branch["multipleOf"])).normalize(), []
+    if step <= 0:
+        raise ValueError("multipleOf must be above 0")
+    decimals = 0 if branch["type"] == "integer" else max(-int(step.as_tuple().exponent), 0)
+    for count in range(decimals + 1):
+        coarser = step * Fraction(step.scaleb(count)).denominator
+        lowest = (interval.low / coarser).to_integral_value(ROUND_CEILING) * coarser
+        if lowest.is_infinite() or lowest in interval or lowest + coarser in interval:
+            limits = {key: branch[key] for key in _BOUNDS if key in branch} | {"multipleOf": float(coarser)}
+            limits |= {"type": "number" if count else "integer", "x-guidance": {"whitespace_flexible": False}}
+            forms.append(rules.add(f"%json {json.dumps(limits)}") + ("" if count else f" {regex(_ZEROS)}"))
+    return either(forms) if forms else None
+
+
 def number(rules: Rules, branch: Schema) -> str | None:
     """None if no number fits."""
     interval, whole = _interval(branch), branch["type"] == "integer"
     if not interval:
         return None
-    if "multipleOf" in branch:  # Only llguidance's own compiler of schemas has a pattern for multiples.
-        limits = {key: branch[key] for key in _KEYWORDS if key in branch}
-        multiple = rules.add(f"%json {json.dumps(limits | {'x-guidance': {'whitespace_flexible': False}})}")
-        return f"{multiple} {regex(_ZEROS)}" if whole else multiple
+    if "multipleOf" in branch:
+        return _multiples(rules, branch, interval)
     if not whole and interval == _interval({}):
         return rules.terminal(f'"-"? {regex(_WHOLE + _FRACTION)} {_exponents(_LEAST_EXPONENT, _GREATEST_EXPONENT)}?')
     return rules.terminal(either(_spellings(interval, whole=whole)))

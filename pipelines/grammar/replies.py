@@ -6,6 +6,7 @@ from dataclasses import dataclass, field
 from dataprocessing.replies.formats import CHANNEL, FINAL_HEADERS, NEXT_MESSAGE, CallFormat, Thinking
 from dataprocessing.replies.sections import GAP, Markup
 from dataprocessing.schemas.branches import Schema
+from dataprocessing.schemas.dialects import standardized
 from dataprocessing.tools import Tool
 from pipelines.grammar.characters import VERBATIM
 from pipelines.grammar.lark import Rules, either, regex, text, without
@@ -38,7 +39,7 @@ def write_grammar(shape: ReplyShape, tokens: Mapping[str, int]) -> tuple[str, li
     final = either(map(rules.spelled, FINAL_HEADERS)) if markup.has_channels else ""
     space = text(" " * shape.starts_with_space)
     if shape.schema is not None:
-        answers.append(f"{final} {space}? {_value(JsonValues(rules, shape.schema))}")
+        answers.append(f"{final} {space}? {_value(JsonValues(rules, standardized(shape.schema)))}")
     if shape.choices:
         answers.append(f"{final} {rules.terminal(f'{space} {either(map(text, shape.choices))}')}")
     if shape.regex is not None:

@@ -13,16 +13,18 @@ import regex
 from llguidance import LLTokenizer
 
 from dataprocessing.schemas.branches import Schema
-from dataprocessing.schemas.patterns import ANY_TEXT_FORMATS, FORMATS
+from dataprocessing.schemas.patterns import ANY_TEXT_FORMATS, CHARACTER_CLASS, FORMATS, is_multiline, translated
 from pipelines.grammar.characters import ANY, NEVER_ESCAPED, Quoting, Ranges, within
 from pipelines.grammar.lark import NOTHING, Rules, either, new_matcher, repeated, text
 
 _LONGEST_RESPELLED = 256
 """A longer constant has only two spellings: with its letters beyond ASCII as they are, or with all of them escaped."""
+_FLAGS = regex.compile(r"\(\?([aimsu]*)(?:-([ims]+))?([:)])")
 _TOKEN = regex.compile(
-    r"""
-        \[\^?\]?(?:\\.|\[:\w+:\]|[^\]\\])*\] | \\[pPN]\{[^}]*\} | \\[pP]\w | \\x\w{2} | \\u\w{4} | \\U\w{8}
-        | \\g<\w+> | \(\?P=\w+\) | \\. | \((?:\?(?:[:=!>]|<[=!]|P?<\w+>|))? | .
+    CHARACTER_CLASS
+    + r"""
+        | \\[pPN]\{[^}]*\} | \\[pP]\w | \\x\w{2} | \\u\w{4} | \\U\w{8} | \\g<\w+> | \(\?P=\w+\) | \\.
+        | \((?:\?(?:[aimsu]*(?:-[ims]+)?[:)]|[=!>]|<[=!]|P?<\w+>|))? | .
     """,
     regex.VERBOSE | regex.DOTALL,
 )
@@ -37,9 +39,10 @@ class _Item:
     atom: "str | list[list[_Item]]"
     """One character's pattern, an anchor, or a group's alternatives."""
     quantifier: str = ""
+    flags: str = ""
 
 
-def _parse(pattern: str, at: int = 0) -> tuple[list[list[_Item]], int]:
+def _parse(pattern: str, at: int = 0, flags: str = "") -> tuple[list[list[_Item]], int]:
     """The alternatives up to the end of a group, without lookarounds and word boundaries."""
     alternatives: list[list[_Item]] = [[]]
     while token := _TOKEN.match(pattern, at):
@@ -50,14 +53,22 @@ def _parse(pattern: str, at: int = 0) -> tuple[list[list[_Item]], int]:
             alternatives.append([])
             continue
         if atom == "(?":
-            raise NotImplementedError("flags, or a condition")
-        group = None
+            raise ValueError(f"the pattern {pattern!r:.60} has a flag or a kind of group that is not supported")
+        if atom in ("^", "$") and is_multiline(pattern):
+            continue
+        group, inner = None, flags
+        if change := _FLAGS.fullmatch(atom):
+            inner = "".join(sorted(set(flags + change[1]) - set(change[2] or "")))
+            if change[3] == ")":
+                flags = inner
+                continue
         if atom[0] == "(" and not _BACKREFERENCE.match(atom):
-            group, at = _parse(pattern, at)
+            group, at = _parse(pattern, at, inner)
         quantifier = _QUANTIFIER.match(pattern, at)
         at = quantifier.end() if quantifier else at
         if atom not in (*_LOOKAROUNDS, r"\b", r"\B"):
-            alternatives[-1].append(_Item(group or atom, quantifier[1].replace("{,", "{0,") if quantifier else ""))
+            count = quantifier[1].replace("{,", "{0,") if quantifier else ""
+            alternatives[-1].append(_Item(group or atom, count, flags))
     return alternatives, at
 
 
@@ -67,14 +78,10 @@ def _every_character() -> str:
 
 
 @functools.cache
-def _ranges(atom: str, flags: int) -> Ranges:
+def _ranges(atom: str, flags: str) -> Ranges:
     if len(atom) == 1 and atom != "." and not flags:
         return ((ord(atom), ord(atom)),)
-    # In JSON Schema, \d is 0 to 9.
-    atom = regex.sub(
-        r"\\.", lambda found: "0-9" if found[0] == r"\d" else found[0], f"[{atom}]" if atom == r"\d" else atom
-    )
-    runs = tuple((run.start(), run.end() - 1) for run in regex.finditer(f"(?:{atom})++", _every_character(), flags))
+    runs = tuple((run.start(), run.end() - 1) for run in regex.finditer(f"(?{flags}:{atom})++", _every_character()))
     return tuple(each for first, last in ANY for each in within(runs, first, last))
 
 
@@ -120,21 +127,16 @@ class Strings:
     def _matching(self, pattern: str) -> str:
         """Every text in which the pattern finds a match. With a lookaround or a backreference, others too."""
         try:
-            regex.compile(pattern)
+            regex.compile(translated(pattern))
         except regex.error as error:
             raise ValueError(f"the pattern {pattern!r:.60} is not valid: {error}") from error
-        flags = regex.IGNORECASE if pattern.startswith("(?i)") else 0
-        try:
-            alternatives, _ = _parse(pattern.removeprefix("(?i)"))
-        except NotImplementedError:
-            return self._anything()
-        return self._group(alternatives, flags, opens=True, closes=True)
+        return self._group(_parse(translated(pattern))[0], opens=True, closes=True)
 
-    def _group(self, alternatives: list[list[_Item]], flags: int, *, opens: bool, closes: bool) -> str:
+    def _group(self, alternatives: list[list[_Item]], *, opens: bool, closes: bool) -> str:
         """Any text may come before a group that `opens` the pattern, and after one that `closes` it."""
-        return self._rules.terminal(either(self._sequence(each, flags, opens, closes) for each in alternatives))
+        return self._rules.terminal(either(self._sequence(each, opens, closes) for each in alternatives))
 
-    def _sequence(self, items: list[_Item], flags: int, opens: bool, closes: bool) -> str:
+    def _sequence(self, items: list[_Item], opens: bool, closes: bool) -> str:
         opens = opens and not (items and items[0].atom in _STARTS)
         closes = closes and not (items and items[-1].atom in _ENDS)
         items = [item for item in items if item.atom not in (*_STARTS, *_ENDS)] or [_Item([[]], "?")]
@@ -142,19 +144,19 @@ class Strings:
         for number, item in enumerate(items, 1):
             before, after = opens and number == 1, closes and number == len(items)
             if isinstance(item.atom, list) and not item.quantifier:  # It may have the anchors.
-                parts.append(self._group(item.atom, flags, opens=before, closes=after))
+                parts.append(self._group(item.atom, opens=before, closes=after))
             else:
-                parts += [self._anything()] * before + [self._item(item, flags)] + [self._anything()] * after
+                parts += [self._anything()] * before + [self._item(item)] + [self._anything()] * after
         return " ".join(parts)
 
-    def _item(self, item: _Item, flags: int) -> str:
+    def _item(self, item: _Item) -> str:
         if item.atom == [[]] or item.quantifier in ("{0}", "{0,0}"):
             return NOTHING
         if isinstance(item.atom, list):
-            return self._group(item.atom, flags, opens=False, closes=False) + item.quantifier
+            return self._group(item.atom, opens=False, closes=False) + item.quantifier
         if _BACKREFERENCE.match(item.atom):
             return self._anything()
-        return self._character(_ranges(item.atom, flags) or ANY) + item.quantifier
+        return self._character(_ranges(item.atom, item.flags) or ANY) + item.quantifier
 
     def _anything(self) -> str:
         return f"{self._character(ANY)}*"

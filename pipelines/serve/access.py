@@ -35,12 +35,12 @@ def check_host(headers: Headers, settings: ServerSettings) -> None:
         raise ApiError(403, message, code="host_not_allowed")
 
 
-def cache_scope(key: str | None, *labels: str | None) -> bytes:
-    """Requests share prefixes only if they agree in their key and in every label, such as `user`."""
-    parts = [key, *labels]
+def cache_scope(key: str | None, *labels: str | None, salt: str | None = None) -> bytes:
+    """Requests share prefixes only if they agree in their key, their salt and every label, such as `user`."""
+    parts = [key, salt, *labels]
     while parts and not parts[-1]:
         parts.pop()
-    return scope_of(json.dumps(parts) if parts else None)
+    return scope_of(json.dumps(parts) if key or any(labels) else salt)
 
 
 def snapshot_scopes(settings: ServerSettings) -> list[bytes]:

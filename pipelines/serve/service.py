@@ -56,7 +56,7 @@ class Service:
         """Finds a request's model and its part of the prefix cache, and applies the rule for fields."""
         served = self.find(body.model, http, task)
         key = checked_key(http.headers, self.settings.keys)
-        record_of(http.scope).caller = Caller(cache_scope(key, body.user, body.cache_salt, body.safety_identifier))
+        record_of(http.scope).caller = Caller(cache_scope(key, body.user, body.safety_identifier, salt=body.cache_salt))
         self.report_ignored(http, ignored_fields(body))
         return served
 

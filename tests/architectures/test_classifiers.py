@@ -20,11 +20,11 @@ def assert_classifies_alike(name, *, pairs=True):
     loaded = pipelines.load(name, max_length=200)
     theirs = transformers.pipeline("text-classification", str(name), top_k=None, truncation=True, max_length=200)
     items = TEXTS + PAIRS * pairs
-    for item, found in zip(items, loaded.classify(items), strict=True):
+    for item, found in zip(items, loaded.classify(items, truncate=True), strict=True):
         (ranked,) = theirs([item if isinstance(item, str) else {"text": item[0], "text_pair": item[1]}])
         assert found.label == ranked[0]["label"]
         assert_close([found.scores[each["label"]] for each in ranked], [each["score"] for each in ranked], 1e-4)
-        assert found == loaded.classify([item])[0]
+        assert found == loaded.classify([item], truncate=True)[0]
 
 
 @pytest.mark.parametrize(

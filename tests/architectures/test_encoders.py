@@ -34,9 +34,8 @@ def tiny_bert(tmp_path_factory):
         *slow("sentence-transformers/paraphrase-multilingual-MiniLM-L12-v2"),
     ],
 )
-def test_vectors(name, caplog):
-    assert_close(pipelines.load(name).embed(TEXTS), SentenceTransformer(name).encode(TEXTS), 1e-4)
-    assert "1 text was cut" in caplog.text
+def test_vectors(name):
+    assert_close(pipelines.load(name).embed(TEXTS, truncate=True), SentenceTransformer(name).encode(TEXTS), 1e-4)
 
 
 @pytest.mark.parametrize(
@@ -103,7 +102,7 @@ def test_reranking():
     documents = ["Berlin has 3.7 million people.", "Python has types.", PROSE[:3000], ""]
     for query in ("How many people live in Berlin?", PROSE[:1500], PROSE[500:4000]):
         expected = theirs.predict([(query, document) for document in documents])
-        ranked = loaded.rerank(query, documents)
+        ranked = loaded.rerank(query, documents, truncate=True)
         assert [each.index for each in ranked] == np.argsort(-expected).tolist()
         assert_close([each.relevance_score for each in ranked], np.sort(expected)[::-1], 1e-4)
     with pytest.raises(pipelines.PipelinesError, match="cross-encoder"):
@@ -137,7 +136,7 @@ def test_pooling_dense_layers_and_prompts(tiny_bert, tmp_path, mode):
     theirs.save(str(tmp_path), create_model_card=False)
     loaded, texts = pipelines.load(tmp_path), ["in the end", PROSE[:300]]
     for name in (None, "query"):
-        assert_close(loaded.embed(texts, prompt_name=name), theirs.encode(texts, prompt_name=name), 1e-4)
+        assert_close(loaded.embed(texts, prompt_name=name, truncate=True), theirs.encode(texts, prompt_name=name), 1e-4)
     with pytest.raises(pipelines.PipelinesError, match="not before token ids"):
         loaded.embed([[5, 6]], prompt_name="query")
 

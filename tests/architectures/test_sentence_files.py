@@ -22,18 +22,22 @@ def saved(model, folder):
 
 
 def assert_ranks_alike(folder, theirs):
-    ranked = sorted(pipelines.load(folder).rerank(QUERY, TEXTS), key=lambda each: each.index)
+    ranked = sorted(pipelines.load(folder).rerank(QUERY, TEXTS, truncate=True), key=lambda each: each.index)
     assert_close([each.relevance_score for each in ranked], theirs.predict([(QUERY, text) for text in TEXTS]), 1e-4)
 
 
 def test_truncate_dim(tmp_path):
     theirs = SentenceTransformer(MINILM, truncate_dim=64)
     loaded = pipelines.load(saved(theirs, tmp_path))
-    assert loaded.embed(TEXTS).shape == (3, 64)
-    assert_close(loaded.embed(TEXTS), theirs.encode(TEXTS), 1e-4)
+    assert loaded.embed(TEXTS, truncate=True).shape == (3, 64)
+    assert_close(loaded.embed(TEXTS, truncate=True), theirs.encode(TEXTS), 1e-4)
     normalized = theirs.encode(TEXTS)
-    assert_close(loaded.embed(TEXTS, normalize=True), normalized / np.linalg.norm(normalized, axis=1)[:, None], 1e-4)
-    assert_close(loaded.embed(TEXTS, dimensions=384), theirs.encode(TEXTS, truncate_dim=384), 1e-4)
+    assert_close(
+        loaded.embed(TEXTS, normalize=True, truncate=True),
+        normalized / np.linalg.norm(normalized, axis=1)[:, None],
+        1e-4,
+    )
+    assert_close(loaded.embed(TEXTS, dimensions=384, truncate=True), theirs.encode(TEXTS, truncate_dim=384), 1e-4)
 
 
 @pytest.mark.parametrize(
@@ -48,9 +52,9 @@ def test_truncate_dim(tmp_path):
 )
 def test_an_embedders_settings(minilm, tmp_path, file, changes):
     edit_json(saved(SentenceTransformer(MINILM), tmp_path) / file, **changes)
-    found = pipelines.load(tmp_path).embed(TEXTS)
+    found = pipelines.load(tmp_path).embed(TEXTS, truncate=True)
     assert_close(found, SentenceTransformer(str(tmp_path)).encode(TEXTS), 1e-4)
-    assert np.abs(found - minilm.embed(TEXTS)).max() > 1e-2
+    assert np.abs(found - minilm.embed(TEXTS, truncate=True)).max() > 1e-2
 
 
 @pytest.mark.parametrize(
@@ -80,7 +84,7 @@ def test_a_cross_encoder_of_pooling_and_a_dense_layer(tmp_path, inner, outer):
 def test_an_embedder_made_from_a_cross_encoder_embeds(tmp_path):
     theirs = SentenceTransformer(RERANKER)
     edit_json(saved(theirs, tmp_path) / "config.json", architectures=["BertForSequenceClassification"])
-    assert_close(pipelines.load(tmp_path).embed(TEXTS), theirs.encode(TEXTS), 1e-4)
+    assert_close(pipelines.load(tmp_path).embed(TEXTS, truncate=True), theirs.encode(TEXTS), 1e-4)
 
 
 @pytest.mark.parametrize(

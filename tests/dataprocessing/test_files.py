@@ -102,6 +102,7 @@ def test_choosing_the_column(tmp_path, content, column):
         ("csv", "text\nZepsuł się\n".encode("cp1250"), "--encoding"),
         ("csv", CLEAN["csv"].encode("cp1252"), "--encoding"),
         ("csv", "It broke after one day.\nBoils fast.\n", "may be the header or the first text"),
+        ("csv", "这个水壶很好用\n第二天就坏了\n", "may be the header or the first text"),
         ("txt", "review, stars\nFine, 4\nBad, 1\n", "set --input-format to csv, or to text"),
         ("txt", "", "holds no rows"),
         ("txt", "é\n".encode() + "é\n".encode("cp1252"), "--encoding"),

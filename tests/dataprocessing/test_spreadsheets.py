@@ -30,7 +30,20 @@ def test_cells_come_back_whole(tmp_path_factory, rows, separator):
 
 
 @pytest.mark.parametrize(
-    "formula", ["=1+1", " =A1", "+1+1", "-2+3", "@SUM(1)", "-cmd|' /C calc'!A0", "＝1", "- SUM(1)"]
+    "formula",
+    [
+        "=1+1",
+        " =A1",
+        "+1+1",
+        "-2+3",
+        "@SUM(1)",
+        "-cmd|' /C calc'!A0",
+        "＝1",
+        "- SUM(1)",
+        "- 1 &",
+        "+1234567+cmd|a!A0",
+        "+1234567 -SUM(1)",
+    ],
 )
 def test_no_formula_starts_a_cell_whatever_the_spreadsheet_splits_at(tmp_path, formula):
     rows = [["1", before + formula, "2"] for before in ("", "a,", "a;", "a\t", "a\n", "a\r\n", 'a;"', "5,-1;")]
@@ -42,6 +55,9 @@ def test_no_formula_starts_a_cell_whatever_the_spreadsheet_splits_at(tmp_path, f
 def test_what_cannot_run_is_unchanged(tmp_path):
     phones = ["+44 20 7946 0958", "+1 (555) 010-4567", "+1-555-010-4567"]
     row = [*phones, "-5", "-1 234,50 €", "-3°C", "+1e-5", "-", "1;-2", "Hi; @you", "List:\n- one (1)\n- two", "a=b"]
+    row += ["+44\xa020\xa07946\xa00958", "+49 30–1234567 (mobile)", "+1 (555) 010-4567 x89, +1 555 010 4568"]
+    row += ["-1\u202f234,50\xa0€", "-5 ₹", "-$5.00", "Love it ;-)", '{"xs":[1,-2]}', "(51.5,-0.12)"]
+    row += ['Pros:\n- **fast**\n- salt & pepper\n---\n- "quoted"']
     for separator in ",;\t":
         assert written(tmp_path / "table.csv", [row], separator) == [row]
 

@@ -2,6 +2,7 @@
 
 import csv
 import json
+import os
 import shutil
 import stat
 
@@ -59,12 +60,14 @@ def test_a_file_has_the_format_that_it_is_named_for(job, tmp_path):
 def test_no_file_that_is_read_is_replaced(job, tiny_llama, tmp_path):
     (tmp_path / "t.txt").write_text("{{ messages }}")
     (tmp_path / "link.json").symlink_to("s.json")
+    (tmp_path / "model").symlink_to(tiny_llama)
     for output, *flags in (
         ("s.json", "--json-schema", "s.json"),
         ("link.json", "--json-schema", "s.json"),
         ("t.txt", "--chat-template", "t.txt"),
         ("new", "--save-cache", "new"),
         (tiny_llama / "config.json",),
+        ("model/tokenizer.json",),
     ):
         assert "would replace the input" in job(output, *flags, status=2)
     with (tmp_path / "t.txt").open() as stdin:
@@ -83,6 +86,16 @@ def test_an_output_keeps_its_mode_and_its_link(job, tmp_path):
     assert (tmp_path / "link.jsonl").is_symlink()
     assert len(records((tmp_path / "real.jsonl").read_text())) == 2
     assert (mode(tmp_path / "real.jsonl"), mode(tmp_path / "cache")) == (0o640, 0o600)
+
+
+def test_an_output_gets_the_group_of_a_shared_folder(job, tmp_path):
+    groups = {50} if os.geteuid() == 0 else set(os.getgroups()) - {os.getegid()}
+    if not groups:
+        pytest.skip("needs a second group")
+    os.chown(tmp_path, -1, min(groups))
+    tmp_path.chmod(0o2775)
+    job("new.jsonl")
+    assert (tmp_path / "new.jsonl").stat().st_gid == min(groups)
 
 
 def test_a_journal_is_private_and_outlives_sigterm(tiny_llama, tmp_path):

@@ -83,6 +83,27 @@ def test_no_text_adds_a_control_token_or_loses_a_character(load, name):
 
 
 @pytest.mark.parametrize("name", MARKERS)
+def test_a_template_that_cuts_text_out_joins_no_control_token(load, name):
+    model, pairs = load(name), itertools.permutations(MARKERS[name], 2)
+    (end,) = model.tokenize("<|im_end|>")
+    for opening, closing in [("/think", ""), ("/no_think", ""), ("<think>", "</think>"), *itertools.islice(pairs, 30)]:
+        cut = f"{opening}x{closing}" if closing else opening
+
+        def ends(text):
+            return ids_of(model, history([text])[0]).count(end)
+
+        assert ends(f"{cut}a<{cut}|im_end|> <|im_{cut}end|>") == ends(f"{cut}a")
+
+
+def test_the_halves_of_a_control_token_stay_text(tiny_llama, tmp_path):
+    (tmp_path / "cutting.jinja").write_text("{{ messages[0].content.replace('/think', '').replace('x', '') }}")
+    model = pipelines.load(tiny_llama, chat_template=tmp_path / "cutting.jinja")
+    for text in ("<|im_/thinkend|>", "<x|ixm_exnd|x>"):
+        assert prompt_of(model, [user(text)]) == "<|im_end|>"
+        assert model.tokenize("<|im_end|>")[0] not in ids_of(model, [user(text)])
+
+
+@pytest.mark.parametrize("name", MARKERS)
 def test_ordinary_text_has_the_ids_of_transformers(load, name):
     model, (messages, tools) = load(name), history(ORDINARY)
     if "tool_calls" not in chat_template(name).read_text():  # Its calls are written for it.

@@ -220,3 +220,64 @@ def test_a_wide_object_takes_its_keys_in_any_order(tmp_path, name, count, requir
 )
 def test_what_is_forbidden(walker, schema, text, refused_at):
     assert walker.refused(text, schema=schema) == refused_at
+
+
+TEXT = {"type": "string"}
+NESTED_IDS = [
+    {"definitions": {"s": TEXT}, **record(a={"$id": "#/properties/a", "$ref": "#/definitions/s"})},
+    {"definitions": {"s": {"$id": "#s", **TEXT}}, **record(a={"$ref": "#s"})},
+    {"$defs": {"s": {"$anchor": "s", **TEXT}}, "$id": "urn:example:root", **record(a={"$ref": "#s"})},
+    {"$defs": {"s": False}, **record(a={"$id": "inner.json", "$defs": {"s": TEXT}, "$ref": "#/$defs/s"})},
+    {"$id": "https://example.com/a", "$defs": {"a/b %": {"$id": "b", **TEXT}}, **record(a={"$ref": "b"})},
+]
+
+
+def patterned(pattern, **more):
+    return {"type": "string", "pattern": pattern, **more}
+
+
+@pytest.mark.parametrize(
+    ("schema", "valid", "invalid"),
+    [
+        *((schema, {"a": "x"}, {"a": 1}) for schema in NESTED_IDS),
+        ({"type": "object", "propertyNames": {"enum": [1, 2], "type": "integer"}}, {"1": "a"}, {"3": "a"}),
+        ({"type": "object", "propertyNames": {"maxLength": 1}}, {"1": "a"}, {"12": "a"}),
+        ({"anyOf": [{"not": {}}, TEXT]}, "a", 1),
+        ({"type": "string", "nullable": True}, None, 1),
+        ({"type": "boolean", "$id": 5}, True, 1),
+        ({"const": {"$schema": "x", "$id": "y"}}, {"$schema": "x", "$id": "y"}, {}),
+        (record(**{"$id": TEXT, "enum": TEXT | {"nullable": True}}), {"$id": "a", "enum": None}, {"enum": "a"}),
+        ({"type": "string", "maxLength": 2**53 - 1}, "a", 1),
+        (patterned(r"^\d\d:\d\d$", format="time"), "14:30", "14:30:00Z"),
+        ({"type": "string", "format": "duration"}, "PT1.5S", "PT1.S"),
+        (patterned("^(?i:yes|no)!a$"), "YES!a", "YES!A"),
+        (patterned("(?s)^a.b$"), "a\nb", "ab"),
+        (patterned("(?m)^b$"), "a\nb", "a"),
+        (patterned("^[a-z]+$"), "abc", "abc\n"),
+        (patterned(r"^a\d$"), "a3", "a٣"),
+        (patterned(r"^[+-\d]+$"), "+1-555", "1,2"),
+        (patterned(r"^\u{1F600}[\u{e9}\D]$"), "😀é", "😀1"),
+        (patterned("^a[^]*$"), "a\n", "b"),
+        (patterned(r"^(?<y>a)\k<y>$"), "aa", "ba"),
+        (patterned("^/users/{id}$"), "/users/{id}", "/users/1"),
+        *(({"type": "number", "multipleOf": 0.25}, each, 1.3) for each in (1.5, 4.0, 4, -0.75)),
+        ({"type": "number", "multipleOf": 0.01, "minimum": 0.11, "maximum": 0.19}, 0.15, 0.2),
+        ({"type": "number", "multipleOf": 5, "maximum": 20}, 15.0, 25),
+        ({"type": "integer", "multipleOf": 1.5}, 3, 1.5),
+    ],
+)
+def test_schemas_as_generators_write_them(walker, schema, valid, invalid):
+    for value, fits in ((valid, True), (invalid, False)):
+        assert (walker.refused(json.dumps(value), schema=schema) is None) == fits
+        assert (SchemaCheck(schema).fault(value) is None) == fits
+
+
+@pytest.mark.parametrize(
+    ("other", "limits", "value"),
+    [("integer", {"minLength": 3}, 5), ("number", {"pattern": "/"}, -1.5), ("array", {"minLength": 1}, "[WIP] fix")],
+)
+def test_in_xml_a_string_rules_out_no_other_member_of_a_union(tmp_path, other, limits, value):
+    walker = Walker(tmp_path, QWEN_XML)
+    markup = walker.markup(record(a={"anyOf": [{"type": other}, TEXT | limits]}))
+    text = f"<tool_call>\n<function=f>\n<parameter=a>\n{value}\n</parameter>\n</function>\n</tool_call>"
+    assert (walker.refused(text, markup=markup), arguments_in([text], markup)) == (None, {"a": value})

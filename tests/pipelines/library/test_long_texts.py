@@ -40,6 +40,13 @@ def test_a_vector_is_the_mean_of_its_windows(minilm):
         minilm.embed(texts, truncate=False)
 
 
+def test_text_that_makes_no_tokens_may_be_of_any_length(minilm):
+    gap = "\n" * 1_100_000
+    assert (
+        minilm.embed([f"hello world{gap}", f"hello{gap}world"]).tolist() == [minilm.embed("hello world").tolist()] * 2
+    )
+
+
 def test_a_classifier_gives_the_mean_of_its_scores():
     model, text = pipelines.load(SENTIMENT), REVIEW + ENDINGS[1]
     parts, lengths = windows_of(SENTIMENT, text, 510)

@@ -1,6 +1,7 @@
 """A server keeps its clients apart, and outlasts those that misbehave."""
 
 import concurrent.futures
+import json
 import os
 import re
 import shutil
@@ -16,7 +17,7 @@ import pytest
 import pipelines
 from pipelines.serve import settings
 from pipelines.serve.protocols.blocks import call_message, joined_turns
-from tests.support import SMOL, reference
+from tests.support import FIXTURES, SMOL, reference
 from tests.support.checkpoints import random_ids
 from tests.support.processes import run, send, serving, start
 
@@ -33,6 +34,25 @@ def test_a_pin_cannot_be_read_a_digit_at_a_time(server):
         counts = [cached(server.chat(f"{PREAMBLE}My PIN is {known}{digit}", max_tokens=1)) for digit in range(10)]
         assert len(set(counts)) == 1
         assert counts[0] >= 64
+
+
+def test_a_prompt_that_was_only_scored_does_not_end_before_its_last_token(server):
+    server.complete("Her PIN is 48", echo=True, logprobs=0, max_tokens=0)
+    assert {cached(server.complete(f"Her PIN is {digit} or", max_tokens=1)) for digit in range(10)} == {0}
+
+
+def test_an_older_snapshot_that_is_saved_again_gives_no_prefix_away(tmp_path):
+    model, text = (
+        pipelines.load(FIXTURES / "bundle-v1"),
+        json.loads((FIXTURES / "expected-v1.json").read_text())["text"],
+    )
+    model.cache_load(FIXTURES / "snapshot-v1.safetensors")
+    model.generate("x" * 20, raw=True, max_new_tokens=1, cache_salt="mine")
+    model.cache_dump(tmp_path / "cache")
+    with serving(FIXTURES / "bundle-v1", "--load-cache", tmp_path / "cache") as server:
+        assert cached(server.chat(text[:9], max_tokens=1)) == 0
+        assert cached(server.chat(text, max_tokens=1)) == 39
+        assert cached(server.complete("x" * 20, max_tokens=1, extra={"cache_salt": "mine"})) >= 19
 
 
 def test_a_conversation_and_a_harnesss_choices_still_come_from_the_cache(server):
