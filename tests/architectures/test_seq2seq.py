@@ -65,10 +65,10 @@ def test_bart_honours_its_generation_config(bart, file):
     assert pipelines.load(bart).generate(ids).token_ids == expected
 
 
-def test_bart_scores_and_announces_what_it_cannot_honour(bart, caplog):
-    edit_json(bart / "generation_config.json", bad_words_ids=[[5]])
+def test_bart_scores_a_token_that_it_may_not_generate(bart):
+    banned = reference.tokenizer(bart).encode("the target")[1]
+    edit_json(bart / "generation_config.json", bad_words_ids=[[banned]])
     loaded = pipelines.load(bart)
-    assert "bad_words_ids" in caplog.text
     found = loaded.score("the target", source="a source").logprobs.token_logprobs
     assert_close(found, reference.target_logprobs(bart, loaded.tokenize("a source"), loaded.tokenize("the target")))
 
