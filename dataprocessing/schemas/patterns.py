@@ -1,6 +1,7 @@
 """A schema's regular expressions, and its string formats as regular expressions."""
 
 import functools
+import time
 
 import regex
 
@@ -96,4 +97,11 @@ def translated(pattern: str) -> str:
 
 def matches(pattern: str, text: str) -> bool:
     """Raises `TimeoutError` for a pattern that backtracks for too long."""
-    return bool(regex.search(translated(pattern), text, timeout=_SECONDS_A_MATCH + len(text) / 1e6))
+    compiled, seconds = regex.compile(translated(pattern)), _SECONDS_A_MATCH + len(text) / 1e6
+    deadline = time.thread_time() + seconds
+    while True:
+        try:
+            return bool(compiled.search(text, timeout=seconds, concurrent=False))
+        except TimeoutError:
+            if time.thread_time() > deadline:  # The library's own clock counts the work of other threads too.
+                raise

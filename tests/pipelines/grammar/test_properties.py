@@ -281,3 +281,7 @@ def test_in_xml_a_string_rules_out_no_other_member_of_a_union(tmp_path, other, l
     markup = walker.markup(record(a={"anyOf": [{"type": other}, TEXT | limits]}))
     text = f"<tool_call>\n<function=f>\n<parameter=a>\n{value}\n</parameter>\n</function>\n</tool_call>"
     assert (walker.refused(text, markup=markup), arguments_in([text], markup)) == (None, {"a": value})
+
+
+def test_a_pattern_that_backtracks_without_end_is_given_up():
+    assert "takes too long" in SchemaCheck({"pattern": "^(a|aa)+$"}).fault("a" * 200 + "b")
