@@ -64,9 +64,8 @@ class Measured:
         """The text of these tokens."""
         start = self.ends[first - 1] if first else 0
         text = self.text[start : self.ends[last - 1] if last < len(self) else None]
-        if len(text) > _LONGEST_TOKEN * (
-            last - first + 1
-        ):  # The tokenizer skips white space, or a whole word is unknown.
+        # Only white space that the tokenizer skips, or a word that it does not know, makes so few tokens.
+        if len(text) > _LONGEST_TOKEN * (last - first + 1):
             return " ".join(word[:_LONGEST_TOKEN] for word in text.split())
         return text
 

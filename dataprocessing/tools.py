@@ -25,9 +25,8 @@ class Tool:
         """What its arguments must fit."""
         from dataprocessing.schemas.dialects import standardized
 
-        return (
-            standardized(self.parameters) | {"type": "object"} | ({} if self.takes_arguments else {"maxProperties": 0})
-        )
+        schema = standardized(self.parameters) | {"type": "object"}
+        return schema if self.takes_arguments else schema | {"maxProperties": 0}
 
     def declaration(self) -> dict[str, Any]:
         """As chat templates take it."""

@@ -14,7 +14,7 @@ _HARMLESS = regex.compile(rf" *+({_AMOUNT}|{_TELEPHONE})")
 _NO_FORMULA = regex.compile(r"-{2,}\s*$|-+>|[+-][\d.eE+-]*[)\]}]")
 """A rule, an arrow, or a bracket that closes nothing, as in a smiley or at the end of a list of numbers."""
 _BULLET = regex.compile(r"[+-] +\S")
-_CALL = regex.compile(r"\w\(|\|.*!|[\w)]\s*[&+*/^=<>-]\s*$")
+_CALL = regex.compile(r"\w\(|\|[^|!]*+!|[\w)]\s*[&+*/^=<>-]\s*$")
 """Without a function, a link to a program or a way into the next cell, an item of a list runs nothing."""
 
 

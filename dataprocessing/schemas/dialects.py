@@ -58,7 +58,8 @@ def _within(pointer: str, key: object) -> str:
 
 
 def _as_meant(schema: Schema) -> Schema:
-    """Where a schema names its draft, jsonschema would go back to its own keywords, which have no limit of time."""
+    """One schema's own keywords, as their writer means them."""
+    # Where a schema names its draft, jsonschema would go back to its own keywords, which have no limit of time.
     made = {key: value for key, value in schema.items() if key not in ("$schema", "$id")}
     if made.get("nullable") is True and isinstance(kind := made.get("type"), str):  # OpenAPI 3.0
         made["type"] = [kind, "null"]

@@ -127,10 +127,10 @@ class Strings:
     def _matching(self, pattern: str) -> str:
         """Every text in which the pattern finds a match. With a lookaround or a backreference, others too."""
         try:
-            regex.compile(translated(pattern))
+            regex.compile(source := translated(pattern))
         except regex.error as error:
             raise ValueError(f"the pattern {pattern!r:.60} is not valid: {error}") from error
-        return self._group(_parse(translated(pattern))[0], opens=True, closes=True)
+        return self._group(_parse(source)[0], opens=True, closes=True)
 
     def _group(self, alternatives: list[list[_Item]], *, opens: bool, closes: bool) -> str:
         """Any text may come before a group that `opens` the pattern, and after one that `closes` it."""

@@ -41,6 +41,7 @@ def test_cells_come_back_whole(tmp_path_factory, rows, separator):
         "＝1",
         "- SUM(1)",
         "- 1 &",
+        "- cmd|a|b!A0",
         "+1234567+cmd|a!A0",
         "+1234567 -SUM(1)",
     ],

@@ -70,7 +70,7 @@ def test_conversations_with_an_adapter_and_a_second_round(model, tiny_llama, tmp
     run(*flags, "in.jsonl", "--choice", "=1+1", "--output-file", "out.tsv", cwd=tmp_path, status=1)
     header, first, *_ = table(tmp_path / "out.tsv", "\t")
     assert (header, json.loads(first.pop(1))) == (["id", "messages", "note", "output", "error", "finish_reason"], turns)
-    assert first[:4] == ["1", "", "'=1+1", ""]
+    assert first == ["1", "", "'=1+1", "", "stop"]
     second = "--column", "messages", "--choice", "much too long", "--output-file", "again.csv"
     run(*flags, "out.tsv", *second, cwd=tmp_path, status=1)
     header, first, *_ = table(tmp_path / "again.csv")
