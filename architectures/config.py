@@ -91,9 +91,14 @@ class ModelConfig:
         return 0
 
     @property
-    def needs_kernels(self) -> str | None:
-        """What it has that stock ops do not run."""
-        return None
+    def position_axes(self) -> int:
+        """How many numbers a position has. A picture's rows may count their height and width apart."""
+        return 1
+
+    @property
+    def features(self) -> tuple[str, ...]:
+        """Those that not every backend runs."""
+        return ()
 
     @property
     def score_head(self) -> ScoreHead | None:

@@ -5,24 +5,24 @@ from pathlib import Path
 from max.dtype import DType
 from max.graph import BufferType, DeviceRef, Graph, KernelLibrary, Module, TensorType, ops
 
+from architectures.backends.backend import CPU
+from architectures.backends.cpu import CpuNet
+from architectures.backends.inputs import Input
+from architectures.backends.portable import PortableNet
+from architectures.backends.threads import JOIN_THREADS, THREAD_POOL
 from architectures.plan import GraphPlan
-from architectures.strategies.base import Input
-from architectures.strategies.paged.threads import JOIN_THREADS, THREAD_POOL
 
 KERNELS = Path(__file__).parent / "kernels"
-PORTABLE_KERNELS = Path(__file__).parent / "portable_kernels"
 
 
 def build_module(plan: GraphPlan) -> Graph:
     """Returns one of the graphs: compiling it compiles its whole module, with the kernels that it has loaded."""
-    net_type = plan.strategy.net_type()
+    net_type = CpuNet if plan.backend is CPU else PortableNet
     device = DeviceRef.GPU() if plan.device == "gpu" else DeviceRef.CPU()
     module, kernels = Module(), KernelLibrary()
-    if plan.strategy.uses_kernels:
-        kernels.load_paths([KERNELS])
+    kernels.load_paths([KERNELS])
+    if plan.backend is CPU:
         add_join_graph(module, kernels)
-    else:
-        kernels.load_paths([PORTABLE_KERNELS])
     for name in plan.graphs:
         inputs = plan.inputs(name)
         types = [input_type(each, device) for each in inputs.values()]

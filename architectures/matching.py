@@ -8,8 +8,8 @@ from typing import Any
 from architectures.config import ModelConfig
 from architectures.errors import CheckpointError
 from architectures.family import Architecture
-from architectures.weights.checkpoint import Stored
 from architectures.weights.stacks import stack_experts
+from architectures.weights.stored import Stored
 
 # Older releases of transformers saved constants among the weights. BERT's pooler serves only its heads,
 # and Qwen's `mtp` layers only guess ahead.

@@ -4,9 +4,7 @@ from typing import Any
 
 from architectures.config import HubConfig
 from architectures.errors import CheckpointError
-from architectures.families import (
-    bart,
-    bert,
+from architectures.families.decoders import (
     gemma,
     gemma4,
     gpt2,
@@ -15,13 +13,12 @@ from architectures.families import (
     granite,
     lfm2,
     llama,
-    modernbert,
-    nomic_bert,
     phi3,
     qwen3_5,
     qwen3_moe,
-    t5,
 )
+from architectures.families.encoder_decoders import bart, t5
+from architectures.families.encoders import bert, modernbert, nomic_bert
 from architectures.family import Architecture
 
 ARCHITECTURES: dict[str, Architecture[Any]] = {

@@ -2,7 +2,7 @@
 
 import os
 
-from pipelines.bundle.instructions import VARIABLE
+from pipelines.system.processor import VARIABLE
 
 _LIMITS = {
     VARIABLE: "avx2",

@@ -1,53 +1,53 @@
 """Counts each op's jobs for real models' shapes, with the kernels' own cuts, and plays through who does which.
 
-Nothing is timed: a job weighs what `kernels/sharing.mojo` estimates. `balance.py` runs this and reads its lines.
+Nothing is timed: a job weighs what `kernels/threads/sharing.mojo` estimates. `balance.py` runs this and reads its lines.
 """
 
 from std.math import ceildiv
 from std.random import random_float64, seed
 from std.sys import argv
 
-from kernels.attention import JOB_QUERIES
-from kernels.attention_cuts import Cut, Queries, attention_work
+from kernels.attention.softmax import JOB_QUERIES
+from kernels.attention.cuts import Cut, Queries, attention_work
 from kernels.common import raw
-from kernels.formats import BLOCK, SEGMENT_BLOCKS
-from kernels.matmul import Matmul
-from kernels.matmul_cuts import ExpertSlices, Line, Parts, Shape, Shares
-from kernels.panels import PANEL
+from kernels.weights.formats import BLOCK, SEGMENT_BLOCKS
+from kernels.matmul.driver import Matmul
+from kernels.matmul.cuts import ExpertSlices, PanelQueue, Parts, Shape, Shares
+from kernels.weights.panels import PANEL
 from kernels.routing import Choice, ChoicePtr, Router
-from kernels.scan import scan_deal, scan_work
-from kernels.sharing import Deal, Sharing, part
+from kernels.recurrent.scan import assign_scan, scan_work
+from kernels.threads.sharing import Assignment, Sharing, part
 
 
-def _next_lane(thread: Int, taken: List[Int], deal: Deal) -> Int:
+def _next_lane(thread: Int, taken: List[Int], assignment: Assignment) -> Int:
     """Where the pool has a thread look for a job; -1 if it finds none."""
     var distance = 0
-    while distance < deal.threads:
-        var lane = (thread + distance) % deal.threads
-        if taken[lane] < deal.held_by(lane):
+    while distance < assignment.threads:
+        var lane = (thread + distance) % assignment.threads
+        if taken[lane] < assignment.held_by(lane):
             return lane
         distance = distance + 1 if thread == 0 or distance == 0 else 2 * distance
     return -1
 
 
-def _play(works: List[Int], deal: Deal, weight: Int = 0):
+def _play(works: List[Int], assignment: Assignment, weight: Int = 0):
     """Prints the op's work, its jobs, the threads that it takes, their work, and that of the one which has most."""
-    var clocks = List[Int](length=deal.threads, fill=0)
-    var taken = List[Int](length=deal.threads, fill=0)
+    var clocks = List[Int](length=assignment.threads, fill=0)
+    var taken = List[Int](length=assignment.threads, fill=0)
     var total = 0
     var longest = 0
-    for _ in range(deal.jobs):
+    for _ in range(assignment.jobs):
         var first = -1
-        for thread in range(deal.threads):
-            if (first < 0 or clocks[thread] < clocks[first]) and _next_lane(thread, taken, deal) >= 0:
+        for thread in range(assignment.threads):
+            if (first < 0 or clocks[thread] < clocks[first]) and _next_lane(thread, taken, assignment) >= 0:
                 first = thread
-        var lane = _next_lane(first, taken, deal)
-        var work = works[lane + taken[lane] * deal.threads]
+        var lane = _next_lane(first, taken, assignment)
+        var work = works[lane + taken[lane] * assignment.threads]
         taken[lane] += 1
         clocks[first] += work
         total += work
         longest = max(longest, clocks[first])
-    print(weight if weight else total, deal.jobs, deal.threads, total, longest)
+    print(weight if weight else total, assignment.jobs, assignment.threads, total, longest)
 
 
 def _shape[weight_type: StaticString](outputs: Int, inputs: Int) -> Shape:
@@ -62,13 +62,13 @@ def _shape_of(outputs: Int, inputs: Int) -> Shape:
 
 
 def _line(shape: Shape, rows: List[Int], sharing: Sharing):
-    var line = Line(shape, rows, sharing)
-    var works = List[Int](length=line.deal.jobs, fill=0)
-    for job in range(line.deal.jobs):
+    var queue = PanelQueue(shape, rows, sharing)
+    var works = List[Int](length=queue.assignment.jobs, fill=0)
+    for job in range(queue.assignment.jobs):
         for block in range(len(rows)):
-            var first, end = line.tiles(job, block)
+            var first, end = queue.tiles(job, block)
             works[job] += shape.work(rows[block]) * (end - first) // (shape.panels * shape.tiles(rows[block]))
-    _play(works, line.deal)
+    _play(works, queue.assignment)
 
 
 def _matmul(shape: Shape, rows: Int, sharing: Sharing):
@@ -82,7 +82,7 @@ def _matmul(shape: Shape, rows: Int, sharing: Sharing):
             for segment in range(first, end):
                 blocks += min(SEGMENT_BLOCKS, shape.blocks - segment % shape.segments() * SEGMENT_BLOCKS)
             works.append(shape.work(rows) * blocks // (shape.panels * shape.blocks))
-        _play(works, Deal(shares.count, shares.count))
+        _play(works, Assignment(shares.count, shares.count))
         return
     var parts = Parts(shape, rows, sharing)
     if parts.are_even:
@@ -90,7 +90,7 @@ def _matmul(shape: Shape, rows: Int, sharing: Sharing):
             var block, slice = divmod(number, parts.slices)
             var low, high = part(shape.panels, slice, parts.slices)
             works.append(shape.work(shape.rows_of_block(rows, block, parts.blocks)[1]) * (high - low) // shape.panels)
-        _play(works, Deal(parts.count(), parts.threads))
+        _play(works, Assignment(parts.count(), parts.threads))
     else:
         _line(shape, shape.shared_blocks(rows), sharing)
 
@@ -108,10 +108,10 @@ def _attention(heads: Int, kv_heads: Int, dim: Int, sequences: Int, new: Int, ke
     var cut = Cut.quickest(groups, kv_heads, dim, sharing)
     var works = List[Int]()
     var pieces = cut.pieces(groups)
-    for job in range(cut.deal.jobs):
+    for job in range(cut.assignment.jobs):
         var piece = pieces[cut.piece_and_head(job, kv_heads)[0]]
         works.append(attention_work(piece.count, piece.end_key - piece.first_key, dim))
-    _play(works, cut.deal, weight)
+    _play(works, cut.assignment, weight)
 
 
 def _group_rows(up: Shape, experts: Int, chosen: Int, tokens: Int) -> List[Int]:
@@ -144,29 +144,29 @@ def _experts(is_up: Bool, hidden: Int, inner: Int, experts: Int, chosen: Int, to
     if not cut.are_even:
         _line(up if is_up else down, rows, sharing)
         return
-    var deal = cut.up if is_up else cut.down
-    var works = List[Int](length=deal.jobs, fill=0)
-    for job in range(deal.jobs):
+    var assignment = cut.up if is_up else cut.down
+    var works = List[Int](length=assignment.jobs, fill=0)
+    for job in range(assignment.jobs):
         if is_up:
-            var first, end = part(len(rows) * cut.slices, job, deal.jobs)
+            var first, end = part(len(rows) * cut.slices, job, assignment.jobs)
             for each in range(first, end):
                 var low, high = part(spans, each % cut.slices, cut.slices)
                 works[job] += up.work(rows[each // cut.slices]) * (high - low) // spans
         else:
-            var low, high = part(down.panels, job, deal.jobs)
+            var low, high = part(down.panels, job, assignment.jobs)
             for count in rows:
                 works[job] += down.work(count) * (high - low) // down.panels
-    _play(works, deal)
+    _play(works, assignment)
 
 
 def _scan(panels: Int, key_dim: Int, sequences: Int, new: Int, sharing: Sharing):
-    var deal = scan_deal(panels, key_dim * PANEL, sequences * new, sequences, sharing)
-    var parts = deal.jobs // sequences
+    var assignment = assign_scan(panels, key_dim * PANEL, sequences * new, sequences, sharing)
+    var parts = assignment.jobs // sequences
     var works = List[Int]()
-    for job in range(deal.jobs):
+    for job in range(assignment.jobs):
         var first, end = part(panels, job % parts, parts)
         works.append((end - first) * scan_work(key_dim * PANEL, new, 1))
-    _play(works, deal)
+    _play(works, assignment)
 
 
 def main() raises:

@@ -6,8 +6,8 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
 
+from architectures.backends.threads import GRAIN
 from architectures.graphs import KERNELS
-from architectures.strategies.paged.threads import GRAIN
 
 THREADS = (8, 16, 64)
 MATTERS = 0.05

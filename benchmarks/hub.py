@@ -2,8 +2,8 @@
 
 from pathlib import Path
 
-from pipelines.bundle.download import Repository
-from pipelines.bundle.source import Source
+from pipelines.checkpoints.hub import Repository
+from pipelines.checkpoints.source import Source
 
 
 def checkpoint_folder(name: str) -> Path:

@@ -5,7 +5,7 @@ import time
 from collections.abc import Callable, Sequence
 from pydoc_data.topics import topics
 
-from pipelines.cores import usual_threads
+from pipelines.system.cores import usual_threads
 
 Measure = Callable[[], float]
 """Does the work once, and gives its figure."""

@@ -45,7 +45,7 @@ class ControlTokens:
         }
         self._whole = _any_of(self._ids)
         # A template may add the brackets itself, as in `<KEY>`.
-        self._spelled = _any_of([*self._ids, *(name[1:-1] for name in self._ids if _BETWEEN_BARS.fullmatch(name))])
+        self._pattern = _any_of([*self._ids, *(name[1:-1] for name in self._ids if _BETWEEN_BARS.fullmatch(name))])
         self._beginnings = {name[:end] for name in self._ids for end in range(1, len(name)) if not name[0].isalnum()}
         self._template = template
         cut_out = (found[2].replace("\\n", "\n") for found in _CUT_OUT.finditer(template))
@@ -65,7 +65,7 @@ class ControlTokens:
             return value
         if self._editable.search(value):  # What the template cuts out might stand between a token's halves.
             value = self._openings.sub(self._opening_as_text, value)
-        text = self._spelled.sub(lambda found: found[0] if found[0] in markup else _broken(found[0]), value)
+        text = self._pattern.sub(lambda found: found[0] if found[0] in markup else _broken(found[0]), value)
         kept = text.rstrip()
         if any(kept[-count:] in self._beginnings for count in range(1, min(self._longest, len(kept) + 1))):
             return kept + _MARK + text[len(kept) :]  # Whatever the template puts next might finish it.

@@ -11,6 +11,7 @@ from dataclasses import dataclass, field
 
 import numpy as np
 
+from kvcache.media import Media
 from kvcache.memory import lazy_zeros
 from kvcache.params import PAGE_SIZE, PREFILL_CHUNK, PageSpec, SlotSpec, pages_for
 from kvcache.pool import PagePool
@@ -28,13 +29,14 @@ class CachedSequence:
     """A handle that only its manager changes."""
 
     tokens: list[int]
-    """Those whose state it holds."""
+    """Those whose state it holds, as `cache_ids` gives them."""
     keys: list[bytes]
     """The prefix key of each page up to the first that is not yet filed whole."""
     tables: list[Table]
     """Its pages or its slot in each group."""
     adapter: AnyAdapter | None
     caller: Caller
+    media: Sequence[Media] = ()
     ends: set[int] = field(default_factory=set)
     """The lengths at which a prompt or a reply ends. Other callers can go on from these."""
     parts_at: int = 0
@@ -141,8 +143,8 @@ class PageGroup(Group):
         super().__init__(spec, size)
         self.spec = spec
         self._beside = beside
-        self.on_copy: Callable[[int, int], None] | None = None
-        """Told of a page and of its copy, for keys and values that lie elsewhere."""
+        self.copy_on_device: Callable[[int, int], None] | None = None
+        """Set if the pages lie on a GPU, and the storage stays untouched. Takes a page and its copy."""
         self.views = _views(self.storage, spec)
         """Of the storage, by a snapshot's names, and each as [page, layer, head, position, dimension or block]."""
 
@@ -231,8 +233,9 @@ class PageGroup(Group):
         return pages_for(length)
 
     def _copy(self, source: int, target: int, filled: int) -> None:
-        self.storage[target] = self.storage[source]
+        if self.copy_on_device:
+            self.copy_on_device(source, target)
+        else:
+            self.storage[target] = self.storage[source]
         for array in self._beside:
             array[target * PAGE_SIZE :][:filled] = array[source * PAGE_SIZE :][:filled]
-        if self.on_copy:
-            self.on_copy(source, target)

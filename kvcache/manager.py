@@ -6,6 +6,7 @@ from collections.abc import Iterable, Sequence
 import numpy as np
 
 from kvcache.groups import FREED, UNLIMITED, CachedSequence, Group, PageGroup, Table
+from kvcache.media import Media, cache_ids
 from kvcache.memory import lazy_zeros
 from kvcache.params import CHECKPOINT_INTERVAL, PAGE_SIZE, TOP_SCORES, Capacity, KVCacheParams, PageSpec, pages_for
 from kvcache.prefix import INTERNAL, AnyAdapter, Caller, chain, page_tokens, root_key
@@ -59,10 +60,14 @@ class KVCacheManager:
         adapter: AnyAdapter | None = None,
         caller: Caller = INTERNAL,
         *,
+        media: Sequence[Media] = (),
         limit: int = UNLIMITED,
     ) -> CachedSequence:
         """A sequence that starts with as many of these tokens as every group can go on from, up to the limit."""
-        return self._claim(tokens, limit, root_key(source, adapter, caller.scope), adapter, caller)
+        root = root_key(source, adapter, caller.scope)
+        sequence = self._claim(cache_ids(tokens, media), limit, root, adapter, caller)
+        sequence.media = media
+        return sequence
 
     def claim_to_restore(self, tokens: Sequence[int], adapter: AnyAdapter | None, caller: Caller) -> CachedSequence:
         """As `claim`, for a caller that brings the state of the tokens that follow, and so needs no window before."""
@@ -125,7 +130,7 @@ class KVCacheManager:
     def commit(self, sequence: CachedSequence, tokens: Sequence[int], hidden: np.ndarray) -> None:
         """Extends a sequence by the tokens of a forward pass, with their final hidden states."""
         start = sequence.length
-        sequence.tokens += tokens
+        sequence.tokens += cache_ids(tokens, sequence.media, start)
         rows = self.rows(sequence, start, sequence.length)
         self.hidden[rows] = hidden
         self.scores["token"][rows] = UNSCORED
@@ -167,7 +172,7 @@ class KVCacheManager:
         holdings = zip(self.groups, sequence.tables, strict=True)
         tables = [group.fork(table, sequence.length) for group, table in holdings]
         tokens, keys, ends = list(sequence.tokens), list(sequence.keys), set(sequence.ends)
-        return CachedSequence(tokens, keys, tables, sequence.adapter, sequence.caller, ends)
+        return CachedSequence(tokens, keys, tables, sequence.adapter, sequence.caller, sequence.media, ends)
 
     def rewind(self, sequence: CachedSequence, target: int) -> int:
         """Cuts a sequence to at most `target` tokens. Returns the length reached; the caller computes the rest again.

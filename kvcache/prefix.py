@@ -10,7 +10,6 @@ where a prompt or a reply ended.
 
 import bisect
 import hashlib
-from array import array
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Protocol
@@ -52,7 +51,7 @@ def scope_of(cache_salt: str | None) -> bytes:
 
 def chain(key: bytes, tokens: Sequence[int]) -> bytes:
     """The key of what follows these tokens."""
-    return hashlib.blake2b(key + array("i", tokens).tobytes(), digest_size=16).digest()
+    return hashlib.blake2b(key + ",".join(map(str, tokens)).encode(), digest_size=16).digest()
 
 
 def root_key(source: Sequence[int] = (), adapter: AnyAdapter | None = None, scope: bytes = NO_SCOPE) -> bytes:

@@ -1,6 +1,7 @@
 """Saves the prefix cache as a tree of positions, free of page and pool sizes, and adds such a tree to a cache."""
 
 import functools
+import itertools
 import math
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
@@ -9,8 +10,8 @@ from pathlib import Path
 import numpy as np
 
 from kvcache.errors import SnapshotError
-from kvcache.groups import PageGroup
-from kvcache.manager import SCORE, CachedSequence, KVCacheManager
+from kvcache.groups import CachedSequence, PageGroup
+from kvcache.manager import SCORE, KVCacheManager
 from kvcache.params import PAGE_SIZE, pages_for
 from kvcache.prefix import NO_SCOPE, AnyAdapter, Caller, Tokens, chain, page_tokens, root_key
 from kvcache.slots import SlotGroup
@@ -49,13 +50,13 @@ def shape_of(cache: KVCacheManager) -> Shape:
 
 
 def _pages(cache: KVCacheManager, adapter: AnyAdapter | None, limit: float) -> Iterator[_Page]:
-    """Depth first."""
+    """Depth first. A branch ends where media begin, since a snapshot holds only token ids."""
     row, groups, index = 0, cache.page_groups, cache.primary.index
     roots = {scope: root_key(adapter=adapter, scope=scope) for scope in sorted(index.scopes())}
     stack = [(scope, root, 0, -1, child) for scope, root in roots.items() for child in index.children(root)]
     while stack:
         scope, key, depth, parent, (tokens, number) = stack.pop()
-        tokens = tokens[: int(min(limit - depth, PAGE_SIZE))]
+        tokens = tuple(itertools.takewhile(lambda token: token >= 0, tokens[: int(min(limit - depth, PAGE_SIZE))]))
         if tokens:
             found = {group: group.index.find(key, tokens) for group in groups}
             numbers = {group: page for group, (page, matched) in found.items() if matched == len(tokens)}
@@ -135,9 +136,6 @@ def load(
     if not snapshot.has(slice(None), cache.primary.spec.layers):
         raise SnapshotError(f"{path} is damaged: it lacks keys of a layer without a window")
     tensors = snapshot.tensors
-    if "ends" not in tensors:
-        tensors["ends"] = np.zeros(len(tensors["tokens"]), bool)  # Versions 1 to 4 do not say where prompts end.
-        tensors["ends"][tensors.get("state_rows", [])] = True
     caller_in = functools.cache(Caller)
 
     def callers(row: int) -> list[Caller]:

@@ -11,6 +11,7 @@ from numpy.typing import DTypeLike
 from safetensors import SafetensorError, safe_open
 from safetensors.numpy import save_file
 
+from kvcache import migrations
 from kvcache.errors import SnapshotError
 from kvcache.params import TOP_SCORES
 from kvcache.prefix import SCOPE_BYTES
@@ -18,8 +19,6 @@ from kvcache.types import BLOCK, CACHE_TYPES
 
 FORMAT = "max-pipelines-cache"
 VERSION = "5"
-_READABLE_VERSIONS = ("1", "2", "3", "4", VERSION)
-"""Each only adds tensors."""
 SCORE_FIELDS = {
     "token": "next_tokens",
     "logprob": "next_logprobs",
@@ -101,7 +100,7 @@ class Snapshot:
             metadata = file.metadata()
             sizes = {name: tuple(file.get_slice(name).get_shape()) for name in file.offset_keys()}
         version = metadata.get("version")
-        if version not in _READABLE_VERSIONS:
+        if version != VERSION and version not in migrations.VERSIONS:
             raise SnapshotError(f"{path} has format version {version}; this release reads up to {VERSION}")
         if metadata.get("fingerprint") not in fingerprints:
             raise SnapshotError(f"{path} was saved under other weights, another encoding or another config")
@@ -111,8 +110,8 @@ class Snapshot:
         entries = math.prod(sizes.get("keys", ())[:1]) if "kept" in sizes else None
         count, checkpoints = (math.prod(sizes.get(name, ())) for name in ("tokens", "state_rows"))
         types = _tensor_types(shape, count, entries, checkpoints)
-        if version != VERSION:
-            del types["ends"], types["scopes"]
+        for name in migrations.VERSIONS.get(version, ()):
+            del types[name]
         memory = np.memmap(path, np.uint8, "r").data
         start = len(memory) - sum(np.dtype(kind).itemsize * math.prod(size) for kind, size in types.values())
         if sizes != {name: size for name, (_, size) in types.items()} or start < 0:
@@ -128,8 +127,7 @@ class Snapshot:
         has_rows = all(0 <= row < count for row in tensors.get("state_rows", ()))
         if _checksum(tensors) != metadata.get("xxh3") or not (is_tree and adds_up and has_rows):
             raise SnapshotError(f"{path} is damaged: it does not match its checksum")
-        tensors.setdefault("scopes", np.zeros((count, SCOPE_BYTES), np.uint8))
-        return cls(tensors)
+        return cls(tensors if version == VERSION else migrations.upgraded(tensors))
 
     def write(self, path: Path, fingerprint: str, cache_type: str) -> None:
         metadata = {"format": FORMAT, "version": VERSION, "fingerprint": fingerprint, "cache_type": cache_type}

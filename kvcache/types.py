@@ -1,4 +1,4 @@
-"""The types in which keys and values are kept; `kernels/cache_types.mojo` has the layout.
+"""The types in which keys and values are kept; `kernels/attention/cache_types.mojo` has the layout.
 
 Light enough for `--help` to import.
 """

@@ -36,7 +36,7 @@ if TYPE_CHECKING:
         ToolCall,
         Usage,
     )
-    from pipelines.serve.replicas import ray_application
+    from pipelines.serve.ray.replicas import ray_application
 
 __all__ = [
     "Classification",
@@ -77,7 +77,7 @@ _HOMES = {
     ),
     "library.sequence": ("ForwardResult", "Sequence"),
     "library.text_encoder": ("TextEncoder",),
-    "serve.replicas": ("ray_application",),
+    "serve.ray.replicas": ("ray_application",),
 }
 
 

@@ -1,146 +1,100 @@
-"""How an option is declared. Its check, its flag and its request field all come from that one declaration."""
+"""How an option is declared. Its check, its flag and its request field all come from that one declaration.
+
+pydantic would check them too, but importing it would slow every command's start.
+"""
 
 import dataclasses
+import functools
 import math
 import numbers
 import re
-from abc import ABC, abstractmethod
-from collections.abc import Collection, Iterator, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any, Self
+from typing import Any, Literal, Self
 
-from pipelines.checks import check_choice, check_kind, check_number, check_switch, checked_path, is_list
+from pipelines.checks import as_tuple, check_choice, check_kind, check_number, check_switch, checked_path
 from pipelines.errors import OptionError
 
 _SURROGATE = re.compile("[\ud800-\udfff]")
 
 
-class Kind(ABC):
+@dataclass(frozen=True)
+class Kind:
     """The values that an option takes."""
 
-    @abstractmethod
-    def check(self, name: str, value: Any) -> None:
-        """The value is not None."""
-
-
-class Switch(Kind):
-    def check(self, name: str, value: Any) -> None:
-        check_switch(name, value)
-
-
-@dataclass(frozen=True)
-class Number(Kind):
+    name: str
+    """`cli/flags.py` has a form of flag for each."""
+    check: Callable[[str, Any], object]
+    """Takes the option's name, and a value that is not None."""
+    annotation: Any = None
+    """Of its field in a request, if a request can give it."""
     low: float = -math.inf
     high: float = math.inf
-
-    def check(self, name: str, value: Any) -> None:
-        check_number(name, value, self.low, self.high)
+    choices: Sequence[Any] = ()
 
 
-class Whole(Number):
-    def check(self, name: str, value: Any) -> None:
-        check_number(name, value, self.low, self.high, whole=True)
+def whole(low: float = -math.inf, high: float = math.inf) -> Kind:
+    return Kind("whole", functools.partial(check_number, low=low, high=high, whole=True), int, low, high)
 
 
-@dataclass(frozen=True)
-class Choice(Kind):
-    values: Sequence[Any]
-
-    def check(self, name: str, value: Any) -> None:
-        check_choice(name, value, self.values)
+def number(low: float = -math.inf, high: float = math.inf) -> Kind:
+    return Kind("number", functools.partial(check_number, low=low, high=high), float, low, high)
 
 
-@dataclass(frozen=True)
-class Text(Kind):
-    metavar: str | None = None
-
-    def check(self, name: str, value: Any) -> None:
-        check_kind(name, value, str, "text")
+def one_of(*choices: Any) -> Kind:
+    words: Any = Literal[tuple(each for each in choices if isinstance(each, str))]
+    annotation = bool | words if True in choices else words
+    return Kind("choice", functools.partial(check_choice, choices=choices), annotation, choices=choices)
 
 
-class Name(Text):
-    """A word, a hub id or a path."""
-
-    def check(self, name: str, value: Any) -> None:
-        checked_path(name, value)
+def structure(types: Any, described: str) -> Kind:
+    """JSON that its reader checks."""
+    return Kind("json", functools.partial(check_kind, kind=types, described=described), Any)
 
 
-class Texts(Kind):
-    """One text or several."""
-
-    def check(self, name: str, value: Any) -> None:
-        texts = [value] if isinstance(value, str) else value
-        if not isinstance(texts, Sequence) or not all(isinstance(text, str) and text for text in texts):
-            raise OptionError(name, "must be text that is not empty")
-        if any(_SURROGATE.search(text) for text in texts):
-            raise OptionError(name, "is not valid Unicode: it holds a lone surrogate")
+def _check_texts(name: str, value: Any) -> None:
+    texts = [value] if isinstance(value, str) else value
+    if not isinstance(texts, Sequence) or not all(isinstance(text, str) and text for text in texts):
+        raise OptionError(name, "must be text that is not empty")
+    if any(_SURROGATE.search(text) for text in texts):
+        raise OptionError(name, "is not valid Unicode: it holds a lone surrogate")
 
 
-class Folder(Kind):
-    def check(self, name: str, value: Any) -> None:
-        checked_path(name, value)
+def _check_paths(name: str, value: Any) -> None:
+    for path in as_tuple(value):
+        checked_path(name, path)
 
 
-class File(Folder):
-    pass
+def _check_variables(name: str, value: Any) -> None:
+    if not isinstance(value, Mapping) or not all(isinstance(key, str) for key in value):
+        raise OptionError(name, "must be a dict whose keys are text")
 
 
-class Files(Kind):
-    """One file or several, which may lie in a hub repository."""
-
-    def check(self, name: str, value: Any) -> None:
-        for path in value if is_list(value) else [value]:
-            checked_path(name, path)
+def _check_named_paths(name: str, value: Any) -> None:
+    _check_variables(name, value)
+    _check_paths(name, list(value.values()))
 
 
-class JsonObject(Kind):
-    """A flag names a file that holds it."""
-
-    def check(self, name: str, value: Any) -> None:
-        check_kind(name, value, Mapping, "a JSON object")
-
-
-class Variables(Kind):
-    """A flag gives one of them, as KEY=VALUE."""
-
-    def check(self, name: str, value: Any) -> None:
-        if not isinstance(value, Mapping) or not all(isinstance(key, str) for key in value):
-            raise OptionError(name, "must be a dict whose keys are text")
+def _check_biases(name: str, value: Any) -> None:
+    if isinstance(value, list | tuple) and not value:
+        return
+    check_kind(name, value, Mapping, "a dict from token ids to numbers")
+    for bias in value.values():
+        check_kind(name, bias, numbers.Real, "made of numbers", optional=False)
+        check_number(name, bias, -100, 100)
 
 
-class NamedPaths(Variables):
-    """A flag gives one of them, as NAME=PATH."""
-
-    def check(self, name: str, value: Any) -> None:
-        super().check(name, value)
-        for path in value.values():
-            checked_path(name, path)
-
-
-@dataclass(frozen=True)
-class Json(Kind):
-    """A structure that its reader checks."""
-
-    types: Any
-    description: str
-
-    def check(self, name: str, value: Any) -> None:
-        check_kind(name, value, self.types, self.description)
-
-
-@dataclass(frozen=True)
-class ByToken(Kind):
-    """A number for each of some token ids."""
-
-    each: Number
-
-    def check(self, name: str, value: Any) -> None:
-        if isinstance(value, list | tuple) and not value:
-            return
-        check_kind(name, value, Mapping, "a dict from token ids to numbers")
-        for number in value.values():
-            check_kind(name, number, numbers.Real, "made of numbers", optional=False)
-            self.each.check(name, number)
+SWITCH = Kind("switch", check_switch, bool)
+TEXT = Kind("text", functools.partial(check_kind, kind=str, described="text"), str)
+TEXTS = Kind("texts", _check_texts, str | list[str])
+NAME_OR_PATH = Kind("text", checked_path)
+FOLDER_PATH = Kind("folder", checked_path)
+FILE_PATH = Kind("file", checked_path)
+FILE_PATHS = Kind("files", _check_paths)
+NAMED_PATHS = Kind("named paths", _check_named_paths)
+VARIABLES = Kind("variables", _check_variables, dict[str, Any])
+JSON_OBJECT = Kind("json file", functools.partial(check_kind, kind=Mapping, described="a JSON object"), dict[str, Any])
+BIASES = Kind("json", _check_biases, dict[str, Any])
 
 
 @dataclass(frozen=True)
@@ -149,9 +103,10 @@ class Option:
     help: str
     default: Any = None
     only: Collection[str] | None = None
-    """The commands and routes that offer it; None for all that take options of its class. Python offers every one."""
+    """The commands and routes that accept it; None for all that take options of its class. Python takes any."""
     flags: str | None = None
     """Its flags, if they are not just its name."""
+    metavar: str | None = None
     field: str | None = None
     """Its name in a request, if that differs."""
     in_checkpoint: bool = False
@@ -160,7 +115,7 @@ class Option:
     """It decides what a bundle holds; other options of loading are chosen each time that a bundle is run."""
     secret: bool = False
 
-    def offered_by(self, place: str | None) -> bool:
+    def accepted_by(self, place: str | None) -> bool:
         return self.only is None or place in self.only
 
 

@@ -43,6 +43,13 @@ class InterruptedRequestError(PipelinesError):
     """A request was sound, but the model had to start over before it ended."""
 
 
+class UnloadedError(PipelinesError):
+    """Takes the name of a model that is used after it was unloaded."""
+
+    def __str__(self) -> str:
+        return f"{self.args[0]} has been unloaded"
+
+
 @contextlib.contextmanager
 def user_errors() -> Iterator[None]:
     """Gives the errors of the packages below, and of the file system, the public type."""

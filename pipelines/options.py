@@ -9,22 +9,22 @@ from architectures.weights.types import WEIGHT_TYPES
 from kvcache.types import CACHE_TYPES
 from pipelines.checks import PathLike, as_tuple
 from pipelines.declarations import (
-    ByToken,
-    Choice,
-    File,
-    Files,
-    Folder,
-    Json,
-    JsonObject,
-    Name,
-    Number,
+    BIASES,
+    FILE_PATH,
+    FILE_PATHS,
+    FOLDER_PATH,
+    JSON_OBJECT,
+    NAME_OR_PATH,
+    SWITCH,
+    TEXT,
+    TEXTS,
+    VARIABLES,
     Options,
-    Switch,
-    Text,
-    Texts,
-    Variables,
-    Whole,
+    number,
+    one_of,
     option,
+    structure,
+    whole,
 )
 from pipelines.errors import OptionError
 
@@ -54,55 +54,60 @@ _TRUNCATE = "Cut a text that is past the model's limit, or refuse it. [default: 
 class LoadOptions(Options):
     """None leaves the choice to the model or the machine."""
 
-    revision: str | None = option(Text(), "Branch, tag or commit on the hub.", in_bundle=True)
+    revision: str | None = option(TEXT, "Branch, tag or commit on the hub.", in_bundle=True)
     weight_path: PathLike | Sequence[PathLike] = option(
-        Files(), "Weight file to use in place of the model's own.", default=(), in_bundle=True
+        FILE_PATHS, "Weight file to use in place of the model's own.", default=(), in_bundle=True
     )
     quantization_encoding: str | None = option(
-        Choice(ENCODINGS), "How weights are kept; auto keeps them as stored.", in_bundle=True
+        one_of(*ENCODINGS), "How weights are kept; auto keeps them as stored.", in_bundle=True
     )
     serialized_model_path: PathLike | None = option(
-        Folder(), "Use this bundle's compiled graphs; without --model, its weights too.", in_bundle=True
+        FOLDER_PATH, "Use this bundle's compiled graphs; without --model, its weights too.", in_bundle=True
     )
-    save_to_serialized_model_path: PathLike | None = option(Folder(), "Also export the bundle here.")
+    save_to_serialized_model_path: PathLike | None = option(FOLDER_PATH, "Also export the bundle here.")
     force_download: bool = option(
-        Switch(), "Ask the hub again, and rebuild the cached weights.", default=False, in_bundle=True
+        SWITCH, "Ask the hub again, and rebuild the cached weights.", default=False, in_bundle=True
     )
-    verify: bool = option(Switch(), "Check the weights against their checksum.", default=False, in_bundle=True)
-    adapter: PathLike | None = option(Name("PATH"), "A LoRA adapter as peft saves it: a folder or a hub id.")
-    chat_template: PathLike | None = option(File(), "A Jinja file to use in place of the model's chat template.")
+    verify: bool = option(SWITCH, "Check the weights against their checksum.", default=False, in_bundle=True)
+    adapter: PathLike | None = option(
+        NAME_OR_PATH, "A LoRA adapter as peft saves it: a folder or a hub id.", metavar="PATH"
+    )
+    chat_template: PathLike | None = option(FILE_PATH, "A Jinja file to use in place of the model's chat template.")
     chat_template_kwargs: Mapping[str, Any] | None = option(
-        Variables(), "A variable for the chat template, such as enable_thinking=false.", flags="--template-arg"
+        VARIABLES, "A variable for the chat template, such as enable_thinking=false.", flags="--template-arg"
     )
     ignore_setting: str | Sequence[str] = option(
-        Texts(), "Run without this setting of the model's generation config or GGUF file.", default=()
+        TEXTS, "Run without this setting of the model's generation config or GGUF file.", default=()
     )
-    max_length: int | None = option(Whole(1), "Context limit, at most the model's.")
-    max_source_length: int | None = option(Whole(1), "An encoder-decoder's input limit.")
+    max_length: int | None = option(whole(1), "Context limit, at most the model's.")
+    max_source_length: int | None = option(whole(1), "An encoder-decoder's input limit.")
     max_batch_size: int = option(
-        Whole(1, 65536), "Sequences run together.", default=64, flags="--max-batch-size --max-cache-batch-size"
+        whole(1, 65536), "Sequences run together.", default=64, flags="--max-batch-size --max-cache-batch-size"
     )
-    kv_cache_tokens: int | None = option(Whole(1), "Size of the page pool. [default: bounded by free memory]")
+    kv_cache_tokens: int | None = option(whole(1), "Size of the page pool. [default: bounded by free memory]")
     kv_cache_dtype: str = option(
-        Choice(tuple(CACHE_TYPES)), "How keys and values are kept; smaller is faster in long texts.", default="float32"
+        one_of(*CACHE_TYPES), "How keys and values are kept; smaller is faster in long texts.", default="float32"
     )
-    prefix_cache: bool = option(Switch(), "Reuse the pages of earlier prompts.", default=True)
+    prefix_cache: bool = option(SWITCH, "Reuse the pages of earlier prompts.", default=True)
     cache_strategy: Literal["continuous", "naive"] | None = option(
-        Choice(("continuous", "naive")), "Paged with our kernels (the default), or padded, as on a GPU.", in_bundle=True
-    )
-    pad_to_multiple_of: int | None = option(Whole(1, 4096), "Padding for the naive strategy.")
-    max_num_steps: int | None = option(Whole(1), "Decode steps between scheduling decisions. [default: 8]")
-    speculate: bool = option(
-        Switch(), "Guess ahead from the text so far. Same tokens; faster where the reply copies.", default=False
-    )
-    draft: PathLike = option(
-        Name("auto|none|q4_0|q8_0|MODEL"),
-        "What guesses ahead, for the same tokens sooner: a quantized copy, or a smaller model with this vocabulary.",
-        default="auto",
+        one_of("continuous", "naive"),
+        "The CPU's kernels (the default), or the portable ones that a GPU runs.",
         in_bundle=True,
     )
-    devices: str = option(Text("DEVICE"), "cpu, gpu or gpu:N.", default="cpu", in_bundle=True)
-    threads: int | None = option(Whole(1), "[default: the physical cores that the process may use]")
+    pad_to_multiple_of: int | None = option(whole(1, 4096), "Padding for the naive strategy.")
+    max_num_steps: int | None = option(whole(1), "Decode steps between scheduling decisions. [default: 8]")
+    speculate: bool = option(
+        SWITCH, "Guess ahead from the text so far. Same tokens; faster where the reply copies.", default=False
+    )
+    draft: PathLike = option(
+        NAME_OR_PATH,
+        "What guesses ahead, for the same tokens sooner: a quantized copy, or a smaller model with this vocabulary.",
+        default="auto",
+        metavar="auto|none|q4_0|q8_0|MODEL",
+        in_bundle=True,
+    )
+    devices: str = option(TEXT, "cpu, gpu or gpu:N.", metavar="DEVICE", default="cpu", in_bundle=True)
+    threads: int | None = option(whole(1), "[default: the physical cores that the process may use]")
 
     def __post_init__(self) -> None:
         super().__post_init__()
@@ -127,115 +132,115 @@ class GenerationOptions(Options):
     """None leaves the choice to the model's generation config."""
 
     max_new_tokens: int | None = option(
-        Whole(0),
+        whole(0),
         "[default: the model's; else to the end of the text or of the context]",
         field="max_tokens",
         in_checkpoint=True,
     )
     min_new_tokens: int | None = option(
-        Whole(0),
+        whole(0),
         "Ban the end-of-sequence token until then.",
         only=_NOT_IN_CHAT_COMMAND,
         field="min_tokens",
         in_checkpoint=True,
     )
     ignore_eos: bool = option(
-        Switch(), "Carry on past an end-of-sequence token.", default=False, only=_NOT_IN_CHAT_COMMAND
+        SWITCH, "Carry on past an end-of-sequence token.", default=False, only=_NOT_IN_CHAT_COMMAND
     )
-    stop: str | Sequence[str] = option(Texts(), "End before this text.", default=())
+    stop: str | Sequence[str] = option(TEXTS, "End before this text.", default=())
     temperature: float | None = option(
-        Number(0, 1000), "0 is greedy. [default: the model's; else 0, or 1 over HTTP]", in_checkpoint=True
+        number(0, 1000), "0 is greedy. [default: the model's; else 0, or 1 over HTTP]", in_checkpoint=True
     )
-    top_k: int | None = option(Whole(-1), "Sample among this many best tokens; 0 or -1 for all.", in_checkpoint=True)
+    top_k: int | None = option(whole(-1), "Sample among this many best tokens; 0 or -1 for all.", in_checkpoint=True)
     top_p: float | None = option(
-        Number(0, 1), "Sample among the best tokens that reach this probability together.", in_checkpoint=True
+        number(0, 1), "Sample among the best tokens that reach this probability together.", in_checkpoint=True
     )
     min_p: float | None = option(
-        Number(0, 1), "Sample among tokens at least this likely, relative to the best.", in_checkpoint=True
+        number(0, 1), "Sample among tokens at least this likely, relative to the best.", in_checkpoint=True
     )
-    seed: int | None = option(Whole(), "Makes sampling repeat.")
+    seed: int | None = option(whole(), "Makes sampling repeat.")
     repetition_penalty: float | None = option(
-        Number(0.001, 1000), "Above 1, discourages tokens that the text already has.", in_checkpoint=True
+        number(0.001, 1000), "Above 1, discourages tokens that the text already has.", in_checkpoint=True
     )
     presence_penalty: float = option(
-        Number(-2, 2), "Taken from the logit of each token that the reply has.", default=0.0, only=_ROUTES
+        number(-2, 2), "Taken from the logit of each token that the reply has.", default=0.0, only=_ROUTES
     )
     frequency_penalty: float = option(
-        Number(-2, 2), "Taken from a token's logit each time that the reply has it.", default=0.0, only=_ROUTES
+        number(-2, 2), "Taken from a token's logit each time that the reply has it.", default=0.0, only=_ROUTES
     )
     logit_bias: Mapping[int, float] | None = option(
-        ByToken(Number(-100, 100)), "From token ids to what is added to their logits, -100 to 100.", only=_ROUTES
+        BIASES, "From token ids to what is added to their logits, -100 to 100.", only=_ROUTES
     )
     no_repeat_ngram_size: int | None = option(
-        Whole(0), "Never repeat a run of this many tokens.", only=_NOT_IN_CHAT_COMMAND, in_checkpoint=True
+        whole(0), "Never repeat a run of this many tokens.", only=_NOT_IN_CHAT_COMMAND, in_checkpoint=True
     )
-    num_beams: int | None = option(Whole(1), "Above 1, beam search.", only=_NOT_IN_CHAT_COMMAND, in_checkpoint=True)
+    num_beams: int | None = option(whole(1), "Above 1, beam search.", only=_NOT_IN_CHAT_COMMAND, in_checkpoint=True)
     length_penalty: float | None = option(
-        Number(-10, 10),
+        number(-10, 10),
         "A beam's score is divided by its length to this power.",
         only=_NOT_IN_CHAT_COMMAND,
         in_checkpoint=True,
     )
     early_stopping: bool | Literal["never"] | None = option(
-        Choice((True, False, "never")),
+        one_of(True, False, "never"),
         "When beam search ends, as in transformers.",
         only=_NOT_IN_CHAT_COMMAND,
         in_checkpoint=True,
     )
     decoder_start_token_id: int | None = option(
-        Whole(0), "An encoder-decoder's first token.", only=["generate"], in_checkpoint=True
+        whole(0), "An encoder-decoder's first token.", only=["generate"], in_checkpoint=True
     )
     forced_bos_token_id: int | None = option(
-        Whole(-1), "The first generated token; -1 for none.", only=["generate"], in_checkpoint=True
+        whole(-1), "The first generated token; -1 for none.", only=["generate"], in_checkpoint=True
     )
     forced_eos_token_id: int | None = option(
-        Whole(-1), "The last token, if the length limit is reached; -1 for none.", only=["generate"], in_checkpoint=True
+        whole(-1), "The last token, if the length limit is reached; -1 for none.", only=["generate"], in_checkpoint=True
     )
     echo: bool = option(
-        Switch(), "Start the text, and its log-probabilities, with the prompt.", default=False, only=_PLAIN_PROMPTS
+        SWITCH, "Start the text, and its log-probabilities, with the prompt.", default=False, only=_PLAIN_PROMPTS
     )
     logprobs: int | None = option(
-        Whole(0, MAX_LOGPROBS), "Report log-probabilities, as JSON, with this many alternatives.", only=_PLAIN_PROMPTS
+        whole(0, MAX_LOGPROBS), "Report log-probabilities, as JSON, with this many alternatives.", only=_PLAIN_PROMPTS
     )
     json_schema: Mapping[str, Any] | None = option(
-        JsonObject(), "Generate JSON that follows this schema.", only=["generate"], field="response_format"
+        JSON_OBJECT, "Generate JSON that follows this schema.", only=["generate"], field="response_format"
     )
     choice: str | Sequence[str] = option(
-        Texts(), "Answer with exactly one of these.", default=(), only=_NOT_IN_CHAT_COMMAND, field="guided_choice"
+        TEXTS, "Answer with exactly one of these.", default=(), only=_NOT_IN_CHAT_COMMAND, field="guided_choice"
     )
     regex: str | None = option(
-        Text(), "Answer with a match of this regular expression.", only=_NOT_IN_CHAT_COMMAND, field="guided_regex"
+        TEXT, "Answer with a match of this regular expression.", only=_NOT_IN_CHAT_COMMAND, field="guided_regex"
     )
-    cache_salt: str | None = option(Text(), CACHE_SALT_HELP, only=_ROUTES)
-    raw: bool = option(Switch(), "Skip the chat template.", default=False, only=["generate"])
-    system: str | None = option(Text(), "A system message for the chat template.", only=["generate", "chat"])
+    cache_salt: str | None = option(TEXT, CACHE_SALT_HELP, only=_ROUTES)
+    raw: bool = option(SWITCH, "Skip the chat template.", default=False, only=["generate"])
+    system: str | None = option(TEXT, "A system message for the chat template.", only=["generate", "chat"])
     tools: Sequence[Mapping[str, Any]] | None = option(
-        Json(list | tuple, "a list"), "The functions that the model may call.", only=[CHAT_ROUTE]
+        structure(list | tuple, "a list"), "The functions that the model may call.", only=[CHAT_ROUTE]
     )
     tool_choice: str | Mapping[str, Any] | None = option(
-        Json(str | Mapping, "text or a dict"),
+        structure(str | Mapping, "text or a dict"),
         "none, auto, required, one function, or allowed_tools.",
         only=[CHAT_ROUTE],
     )
-    parallel_tool_calls: bool = option(Switch(), "Allow several calls in a reply.", default=True, only=[CHAT_ROUTE])
+    parallel_tool_calls: bool = option(SWITCH, "Allow several calls in a reply.", default=True, only=[CHAT_ROUTE])
     reasoning_effort: str | None = option(
-        Choice(EFFORTS), "none turns a model's thinking off, and any other on.", only=["generate", "chat", CHAT_ROUTE]
+        one_of(*EFFORTS), "none turns a model's thinking off, and any other on.", only=["generate", "chat", CHAT_ROUTE]
     )
     chat_template_kwargs: Mapping[str, Any] | None = option(
-        Variables(), "Variables for the chat template.", only=[CHAT_ROUTE]
+        VARIABLES, "Variables for the chat template.", only=[CHAT_ROUTE]
     )
     continue_final_message: bool = option(
-        Switch(), "Go on with the last message, rather than answer it.", default=False, only=[CHAT_ROUTE]
+        SWITCH, "Go on with the last message, rather than answer it.", default=False, only=[CHAT_ROUTE]
     )
     add_generation_prompt: bool | None = option(
-        Switch(), "Open the assistant's turn. [default: unless a message is continued]", only=[CHAT_ROUTE]
+        SWITCH, "Open the assistant's turn. [default: unless a message is continued]", only=[CHAT_ROUTE]
     )
     skip_special_tokens: bool = option(
-        Switch(), "Leave special tokens out of the text.", default=True, only=_NOT_IN_CHAT_COMMAND
+        SWITCH, "Leave special tokens out of the text.", default=True, only=_NOT_IN_CHAT_COMMAND
     )
-    suffix: str | None = option(Text(), "Fill in the middle, between the prompt and this text.", only=_PLAIN_PROMPTS)
+    suffix: str | None = option(TEXT, "Fill in the middle, between the prompt and this text.", only=_PLAIN_PROMPTS)
     truncate: bool = option(
-        Switch(), "Cut an encoder-decoder's over-long input, rather than refuse it.", default=False, only=_PLAIN_PROMPTS
+        SWITCH, "Cut an encoder-decoder's over-long input, rather than refuse it.", default=False, only=_PLAIN_PROMPTS
     )
 
     def __post_init__(self) -> None:
@@ -278,23 +283,23 @@ class EmbeddingOptions(Options):
     """None leaves the choice to the model."""
 
     pooling: str | None = option(
-        Choice(("cls", "mean", "max", "last")), "[default: the model's; else cls]", only=["embed"]
+        one_of("cls", "mean", "max", "last"), "[default: the model's; else cls]", only=["embed"]
     )
     normalize: bool | None = option(
-        Switch(), "Scale each vector to length 1. [default: as the model does]", only=["embed"]
+        SWITCH, "Scale each vector to length 1. [default: as the model does]", only=["embed"]
     )
-    prompt_name: str | None = option(Text(), "Put one of the model's named prompts, such as query, before each text.")
-    dimensions: int | None = option(Whole(1), "Keep only the first values of each vector.")
-    truncate: bool | None = option(Switch(), _TRUNCATE)
+    prompt_name: str | None = option(TEXT, "Put one of the model's named prompts, such as query, before each text.")
+    dimensions: int | None = option(whole(1), "Keep only the first values of each vector.")
+    truncate: bool | None = option(SWITCH, _TRUNCATE)
 
 
 @dataclass(frozen=True, kw_only=True)
 class RerankOptions(Options):
-    top_n: int | None = option(Whole(1), "Give only this many of the best documents.")
-    truncate: bool | None = option(Switch(), _TRUNCATE)
-    instruction: str | None = option(Text(), "What makes a document relevant; replaces the model's default prompt.")
+    top_n: int | None = option(whole(1), "Give only this many of the best documents.")
+    truncate: bool | None = option(SWITCH, _TRUNCATE)
+    instruction: str | None = option(TEXT, "What makes a document relevant; replaces the model's default prompt.")
 
 
 @dataclass(frozen=True, kw_only=True)
 class ClassifyOptions(Options):
-    truncate: bool | None = option(Switch(), _TRUNCATE)
+    truncate: bool | None = option(SWITCH, _TRUNCATE)

@@ -3,12 +3,12 @@
 import extensibility
 from extensibility import InputTensor, OutputTensor
 
-from .blocks import Packed
 from .common import BytePtr, FloatPtr, IntPtr, W, copy, on_stack, raw
-from .formats import BLOCK, format_of
-from .panels import HALF, PANEL, STRIPS, Strip
-from .sharing import NUMBER_WORK
-from .threads import Ranges, ThreadPool
+from .threads.pool import Ranges, ThreadPool
+from .threads.sharing import NUMBER_WORK
+from .weights.blocks import Packed
+from .weights.formats import BLOCK, format_of
+from .weights.panels import HALF, PANEL, STRIPS, Strip
 
 comptime _LOOKUP_WORK = 8 * NUMBER_WORK
 """A row's numbers lie apart in its panel."""
@@ -17,6 +17,7 @@ comptime _LOOKUP_WORK = 8 * NUMBER_WORK
 @fieldwise_init
 struct _Lookup[weight_type: StaticString](Ranges):
     var result: FloatPtr  # [rows, size]
+    var media: Optional[FloatPtr]  # [media rows, size]
     var base: Optional[FloatPtr]  # [rows, size]
     var ids: IntPtr
     var table: BytePtr
@@ -27,9 +28,13 @@ struct _Lookup[weight_type: StaticString](Ranges):
 
     def run(self, first: Int, end: Int):
         for row in range(first, end):
-            var id = Int(self.ids[unsafe_offset=row]) + self.shift
-            var strip = Strip.at(self.table, self.panel_bytes, id // PANEL * STRIPS + id % HALF // W)
+            var id = Int(self.ids[unsafe_offset=row])
             var target = self.result.unsafe_offset(row * self.size)
+            if id < 0 and self.media:
+                copy(target, self.media.value().unsafe_offset((-1 - id) * self.size), self.size)
+                continue
+            id = max(id, 0) + self.shift
+            var strip = Strip.at(self.table, self.panel_bytes, id // PANEL * STRIPS + id % HALF // W)
             if id % PANEL < HALF:
                 self._read[0](target, strip, id % W)
             else:
@@ -57,20 +62,22 @@ struct _Lookup[weight_type: StaticString](Ranges):
 
 @extensibility.register("pipelines_embedding")
 struct EmbeddingOp:
-    """`table[ids + shift] * scale`, plus `base` if `adds`."""
+    """`table[ids + shift] * scale`, plus `base` if `adds`. If it `has_media`, the id -1 - i gives `media[i]`."""
 
     @staticmethod
     def execute[
-        weight_type: StaticString, shift: Int, scale: Float32, adds: Bool
+        weight_type: StaticString, shift: Int, scale: Float32, has_media: Bool, adds: Bool
     ](
         result: OutputTensor[dtype=DType.float32, rank=2, ...],
         ids: InputTensor[dtype=DType.int32, rank=1, ...],
         table: InputTensor[dtype=DType.uint8, rank=2, ...],
+        media: InputTensor[dtype=DType.float32, rank=2, ...],
         base: InputTensor[dtype=DType.float32, rank=2, ...],
         threads: InputTensor[dtype=DType.int64, rank=1, ...],
     ):
         var jobs = _Lookup[weight_type](
             raw[DType.float32](result.unsafe_ptr()),
+            Optional(raw[DType.float32](media.unsafe_ptr())) if has_media else None,
             Optional(raw[DType.float32](base.unsafe_ptr())) if adds else None,
             raw[DType.int32](ids.unsafe_ptr()),
             raw[DType.uint8](table.unsafe_ptr()),

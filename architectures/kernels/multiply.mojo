@@ -4,8 +4,8 @@ import extensibility
 from extensibility import InputTensor, OutputTensor
 
 from .common import FloatPtr, Floats, W, load_up_to, raw, store_up_to
-from .sharing import NUMBER_WORK
-from .threads import Ranges, ThreadPool
+from .threads.pool import Ranges, ThreadPool
+from .threads.sharing import NUMBER_WORK
 
 
 @fieldwise_init

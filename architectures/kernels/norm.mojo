@@ -5,8 +5,8 @@ from extensibility import InputTensor, OutputTensor
 from std.math import fma, sqrt
 
 from .common import FloatPtr, Floats, W, load_up_to, raw, store_up_to
-from .sharing import NUMBER_WORK
-from .threads import Ranges, ThreadPool
+from .threads.pool import Ranges, ThreadPool
+from .threads.sharing import NUMBER_WORK
 
 comptime NO_NORM = 0
 comptime RMS_NORM = 1

@@ -5,8 +5,8 @@ from extensibility import InputTensor, OutputTensor
 from std.math import log
 
 from .common import FloatPtr, Floats, IntPtr, LOWEST, W, exp_nonpositive, load_up_to, raw
-from .sharing import NUMBER_WORK
-from .threads import Jobs, ThreadPool
+from .threads.pool import Jobs, ThreadPool
+from .threads.sharing import NUMBER_WORK
 
 
 @no_inline
@@ -81,4 +81,4 @@ struct ScoresOp:
             logits.dim_size(1),
         )
         var pool = ThreadPool(threads)
-        pool.run(jobs, pool.sharing.deal(logits.dim_size(0), logits.dim_size(0) * jobs.size * NUMBER_WORK))
+        pool.run(jobs, pool.sharing.assign(logits.dim_size(0), logits.dim_size(0) * jobs.size * NUMBER_WORK))

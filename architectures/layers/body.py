@@ -1,4 +1,4 @@
-"""All that a strategy may know of a model."""
+"""All that a backend may know of a model."""
 
 from collections.abc import Mapping
 from dataclasses import dataclass

@@ -20,13 +20,13 @@ class CacheLayout:
     places: dict[str, Place]
 
 
-def lay_out_cache(layers: Layers, hidden_size: int, *, frees_windows: bool = True) -> CacheLayout:
+def lay_out_cache(layers: Layers, hidden_size: int) -> CacheLayout:
     """Layers whose state is of one kind share a group.
 
     A source is a sequence of its own, so cross-attention uses the same places as self-attention. A layer that sees
     its whole sequence needs its keys only while it runs, so all such layers use their group's first place.
     """
-    kinds = {name: _kind_of_state(layer, frees_windows) for name, layer in layers.items()}
+    kinds = {name: _kind_of_state(layer) for name, layer in layers.items()}
     unwindowed = [kind for kind in kinds.values() if isinstance(kind, PageSpec) and not kind.window]
     primary = unwindowed[0] if unwindowed else NO_LAYERS
     groups = list(dict.fromkeys([primary, *kinds.values()]))
@@ -54,9 +54,9 @@ def lay_out_cache(layers: Layers, hidden_size: int, *, frees_windows: bool = Tru
     return CacheLayout(KVCacheParams(hidden_size, replace(primary, layers=layers_of(0)), others), places)
 
 
-def _kind_of_state(layer: Attention | Recurrent, frees_windows: bool) -> PageSpec | SlotSpec:
+def _kind_of_state(layer: Attention | Recurrent) -> PageSpec | SlotSpec:
     """A group's spec, as yet without layers."""
     if isinstance(layer, Recurrent):
         return SlotSpec((), layer.state_shape)
-    window = layer.window if frees_windows and layer.sees == "past" else 0
+    window = layer.window if layer.sees == "past" else 0
     return PageSpec((), layer.kv_heads, layer.head_dim, window)

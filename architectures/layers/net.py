@@ -1,7 +1,9 @@
-"""The operations that a forward pass may use. A family does not know which strategy implements them."""
+"""The operations that a forward pass may use. A family does not know which backend implements them."""
 
 from abc import ABC, abstractmethod
 from collections.abc import Mapping
+from dataclasses import replace
+from functools import cached_property
 from typing import Any, TypeAlias
 
 from max.dtype import DType
@@ -44,9 +46,13 @@ class Net(ABC):
         own = f"{side}.embeddings"
         return own if own in self.tensors else "embeddings"
 
-    @abstractmethod
+    def embed_inputs(self, name: str = "embeddings", *, scale: float = 1.0) -> Value:
+        """Each token's embedding, times the scale. The token -1 - i stands for row i of the batch's media instead."""
+        return self._embed(name, self.tokens, self.inputs["media"].tensor, None, 0, scale)
+
     def embed(self, name: str, ids: Value, *, onto: Value | None = None, shift: int = 0, scale: float = 1.0) -> Value:
-        """`table[ids + shift] * scale + onto`."""
+        """`table[ids + shift] * scale + onto`. A token that stands for media reads the table's first row."""
+        return self._embed(name, ids, None, onto, shift, scale)
 
     @abstractmethod
     def norm(self, x: Value, name: str, *, residual: Value | None = None, factor: str | None = None) -> Value:
@@ -88,7 +94,7 @@ class Net(ABC):
 
     def recurrent(self, rows: Value, name: str) -> Value:
         """Rows hold what the layer's rule takes."""
-        raise NotImplementedError("this strategy has no recurrent layers")
+        raise NotImplementedError("this backend has no recurrent layers")
 
     def experts(
         self,
@@ -109,11 +115,12 @@ class Net(ABC):
         An expert is the gated matrix `name.up`, and then `name.down`. The weights are a softmax of the logits: if it
         `normalizes`, only of those that were chosen. Any tensor `name.factors` multiplies them.
         """
-        raise NotImplementedError("this strategy has no experts")
+        raise NotImplementedError("this backend has no experts")
 
     def store_source(self, keys_and_values: Value, name: str) -> None:
         """Keeps what this cross-attention layer will read. Comes after the encoder's own attention."""
-        self._store_source(keys_and_values, *self._attention_layer(name))
+        layer, place = self._attention_layer(name)
+        self._store_source(keys_and_values, replace(layer, sees="all"), place)
 
     def head(self, hidden: Value) -> list[Value]:
         """The logits."""
@@ -126,9 +133,14 @@ class Net(ABC):
         """A forward pass's hidden states and, if the graph is told of rows that need it, the head's results."""
         return [hidden]
 
-    @abstractmethod
     def outputs(self, results: list[Value]) -> list[Value]:
         """Ends the graph."""
+        return results
+
+    @abstractmethod
+    def _embed(
+        self, name: str, ids: Value, media: Value | None, onto: Value | None, shift: int, scale: float
+    ) -> Value: ...
 
     @abstractmethod
     def _matmul(
@@ -176,6 +188,22 @@ class Net(ABC):
             constant = ops.constant_external(name, TensorType(dtype, shape, DeviceRef.CPU()))
             self._constants[name] = constant.to(self.device)
         return self._constants[name]
+
+    def _batch(self, layer: Attention, place: Place) -> list[Value]:
+        """The row offsets, lengths and page tables of the sequences whose keys this layer reads."""
+        if layer.sees == "source":
+            names = ["source_offsets", "source_lengths", f"source_table.{place.group}"]
+        else:
+            names = ["row_offsets", "lengths", f"table.{place.group}"]
+        return [self.inputs[name] for name in names]
+
+    def _optional(self, name: str | None) -> Value:
+        return self._floats(name) if name else self._unused
+
+    @cached_property
+    def _unused(self) -> Value:
+        """Stands for an operand that an op's parameters tell it to leave alone."""
+        return ops.constant([[0.0]], DType.float32, self.device)
 
     def _floats(self, name: str) -> Value:
         return self._constant(name, DType.float32, self.tensors[name].shape)

@@ -12,7 +12,7 @@ from architectures.weights.specs import PANEL
 
 @dataclass(frozen=True, kw_only=True)
 class Attention:
-    """Each strategy's `Net` reads its options from here. Tensors are named as in the family's `weights`."""
+    """Each backend's `Net` reads its options from here. Tensors are named as in the family's `weights`."""
 
     heads: int
     kv_heads: int
@@ -49,7 +49,7 @@ class Attention:
 
 @dataclass(frozen=True, kw_only=True)
 class Recurrent:
-    """A layer that folds all earlier tokens into one state. `kernels/recurrent.mojo` has the rules.
+    """A layer that folds all earlier tokens into one state. `kernels/recurrent/ops.mojo` has the rules.
 
     Its tensors are its own name with `.filters`, `.filters.bias`, `.dynamics` and `.norm`.
     """

@@ -1,4 +1,4 @@
-"""Lays a LoRA adapter out for `kernels/adapters.mojo`, whatever the types of the matrices that it changes."""
+"""Lays a LoRA adapter out for `kernels/matmul/adapters.mojo`, whatever the types of the matrices that it changes."""
 
 import hashlib
 from collections.abc import Mapping

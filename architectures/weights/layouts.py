@@ -1,4 +1,4 @@
-"""Rearranges a matrix's bytes into panels and back. `kernels/panels.mojo` reads the result.
+"""Rearranges a matrix's bytes into panels and back. `kernels/weights/panels.mojo` reads the result.
 
 Only bits move, so packing loses nothing, and the layout is the same on every processor.
 """

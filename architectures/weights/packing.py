@@ -7,12 +7,12 @@ from dataclasses import replace
 import numpy as np
 
 from architectures.errors import CheckpointError
-from architectures.weights.checkpoint import OTHER_FILE, Stored
 from architectures.weights.layouts import pack
 from architectures.weights.quantize import dequantize, quantize
 from architectures.weights.recipes import Recipe, array_recipe, matrix_recipes
 from architectures.weights.specs import Array, Matrix, Spec
-from architectures.weights.types import FIRST_TYPES, WEIGHT_TYPES
+from architectures.weights.stored import OTHER_FILE, Stored
+from architectures.weights.types import WEIGHT_TYPES
 
 _FALLBACK = "q8_0"
 """For quantized tensors that cannot stay as they are."""
@@ -39,7 +39,7 @@ def check_sources(spec: Spec, checkpoint: Mapping[str, Stored]) -> None:
 def choose_recipes(
     specs: Mapping[str, Spec], checkpoint: Mapping[str, Stored], encoding: str, *, widen: bool = False
 ) -> dict[str, Recipe]:
-    """Needs only the checkpoint's headers. With `widen`, all but the `FIRST_TYPES` become float32."""
+    """Needs only the checkpoint's headers. With `widen`, types that cannot be written become float32."""
     recipes: dict[str, Recipe] = {}
     for name, spec in specs.items():
         check_sources(spec, checkpoint)
@@ -57,7 +57,7 @@ def choose_recipes(
 
 
 def _choose_type(spec: Matrix, stored: str, encoding: str, widen: bool) -> str:
-    if stored in (FIRST_TYPES if widen else WEIGHT_TYPES):
+    if stored in WEIGHT_TYPES and (WEIGHT_TYPES[stored].writable or not widen):
         as_stored = stored
     else:
         as_stored = "float32" if widen or stored == "float64" else _FALLBACK

@@ -11,7 +11,7 @@ from collections.abc import Callable, Mapping
 import numpy as np
 
 from architectures.errors import CheckpointError
-from architectures.weights.checkpoint import Stored
+from architectures.weights.stored import Stored
 
 _SEPARATE = re.compile(r"(.*\.experts)\.([0-9]+)\.((?:gate|up|down)_proj\.weight)")
 _FUSED = re.compile(r"(.*\.experts)\.(gate_up|down)_proj(_bias|_blocks|)")

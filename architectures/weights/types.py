@@ -1,4 +1,4 @@
-"""The types in which matrices are stored. `kernels/formats.mojo` has a row for each, under the same name.
+"""The types in which matrices are stored. `kernels/weights/formats.mojo` has a row for each, under the same name.
 
 Light enough for `--help` to import.
 """
@@ -46,5 +46,3 @@ WEIGHT_TYPES = {
     "q6_k": WeightType(256, ((208, 4), (2, 2))),
     "iq4_xs": WeightType(256, ((4, 2), (132, 4))),
 }
-FIRST_TYPES = frozenset({"float32", "bfloat16", "float16", "q8_0", "q4_0", "q4_k", "q6_k"})
-"""Those of bundle formats 1 and 2, which held tensors of any other type as float32."""

@@ -16,11 +16,11 @@ _CALLS = "tool_calls"
 def is_covered(template: Mapping[str, Any], thinking: Thinking | None, calls: CallFormat | None) -> bool:
     """Whether each of its fields has the markers that the chat template showed us."""
     for name, field in template.get("fields", {}).items():
-        spelled = str([field.get(key) for key in ("open", "open_pattern", "close", "close_pattern")]).replace("\\", "")
+        markers = str([field.get(key) for key in ("open", "open_pattern", "close", "close_pattern")]).replace("\\", "")
         if name in _REASONING:
-            known = thinking is not None and thinking.closing in spelled
+            known = thinking is not None and thinking.closing in markers
         elif name == _CALLS:
-            known = calls is not None and (calls.bare or calls.marker in spelled)
+            known = calls is not None and (calls.bare or calls.marker in markers)
         else:
             known = field.keys().isdisjoint(("open", "open_pattern"))
         if not known:

@@ -56,7 +56,7 @@ def _multiple_of(validator: Any, step: float, value: Any, schema: Schema) -> Err
 
 
 def _exclusive(name: str, bound: str) -> Keyword:
-    """Draft 4 has a switch beside the bound."""
+    """DraftModel 4 has a switch beside the bound."""
 
     def check(validator: Any, limit: Any, value: Any, schema: Schema) -> Errors:
         if not isinstance(limit, bool):
@@ -93,8 +93,8 @@ class SchemaCheck:
     """For one thread at a time. Takes a schema of any draft."""
 
     def __init__(self, schema: Schema) -> None:
-        spelled = repr(schema)
-        if "'unevaluatedProperties'" in spelled and "'patternProperties'" in spelled:
+        as_text = repr(schema)
+        if "'unevaluatedProperties'" in as_text and "'patternProperties'" in as_text:
             raise ValueError("unevaluatedProperties cannot be checked beside patternProperties")
         timed = {name: self._timed(keyword) for name, keyword in _KEYWORDS.items()}
         self._validator = validators.extend(Draft202012Validator, timed)(standardized(schema), registry=Registry())

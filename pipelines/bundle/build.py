@@ -11,16 +11,17 @@ from typing import Any
 import msgspec
 
 from architectures.config import ModelConfig
-from architectures.weights.checkpoint import Stored
 from architectures.weights.packing import choose_recipes, conversions, make_pieces
 from architectures.weights.recipes import Recipe
+from architectures.weights.stored import Stored
 from dataprocessing.chat import BrokenTemplateError, ChatTemplate
-from pipelines.atomic import check_space
-from pipelines.bundle.checkpoint import Checkpoint
 from pipelines.bundle.folder import ALIGNMENT, lay_out, weight_specs
-from pipelines.bundle.manifest import TOKENIZER, WEIGHTS, Contents, FileRecord, Manifest
-from pipelines.bundle.progress import working
-from pipelines.machine import available_memory, check_weights_fit, human_size
+from pipelines.bundle.manifest import TOKENIZER, WEIGHTS, FileRecord, Manifest
+from pipelines.checkpoints.contents import Contents
+from pipelines.checkpoints.reading import Checkpoint
+from pipelines.system.atomic import check_space
+from pipelines.system.memory import available_memory, check_weights_fit, human_size
+from pipelines.system.progress import working
 
 _log = logging.getLogger("pipelines")
 

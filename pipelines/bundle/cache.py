@@ -14,11 +14,11 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Literal
 
-from pipelines.atomic import STAGING_SUFFIX, remove_abandoned, staged_folder
 from pipelines.bundle.folder import Folder
 from pipelines.bundle.manifest import Manifest
-from pipelines.bundle.source import covers
+from pipelines.checkpoints.source import covers
 from pipelines.errors import PipelinesError
+from pipelines.system.atomic import STAGING_SUFFIX, remove_abandoned, staged_folder
 
 Shelf = Literal["weights", "graphs"]
 _SHELVES: tuple[Shelf, ...] = ("weights", "graphs")

@@ -10,8 +10,8 @@ import sys
 from pathlib import Path
 
 from architectures.plan import GraphPlan
-from pipelines.bundle.instructions import cpu_target
 from pipelines.errors import PipelinesError
+from pipelines.system.processor import cpu_target
 
 _CHILD = """
 import os, pickle, sys

@@ -9,14 +9,14 @@ import msgspec
 
 from architectures.weights.recipes import Recipe
 from architectures.weights.specs import Matrix
-from pipelines.atomic import check_space
 from pipelines.bundle import cache
 from pipelines.bundle.folder import ALIGNMENT, Folder, lay_out
 from pipelines.bundle.graphs import find_graphs
-from pipelines.bundle.manifest import FORMAT_VERSION, TOKENIZER, WEIGHTS, FileRecord
-from pipelines.bundle.progress import working
+from pipelines.bundle.manifest import TOKENIZER, WEIGHTS, FileRecord
 from pipelines.bundle.resolve import Bundle
 from pipelines.options import LoadOptions
+from pipelines.system.atomic import check_space
+from pipelines.system.progress import working
 
 _ROUNDING_VERSION = 1
 """Raised when a copy would be rounded differently."""
@@ -36,7 +36,6 @@ class QuantizedCopy:
         offsets, self.size = lay_out(tensors)
         manifest = msgspec.structs.replace(
             old.manifest,
-            format_version=FORMAT_VERSION,
             encoding=f"{weight_type}/{head_type} draft from {old.manifest.encoding}",
             tensors=tensors,
             offsets=offsets,
@@ -55,7 +54,7 @@ class QuantizedCopy:
             weights = threads.submit(
                 cache.fetch, planned.path, self._write, verify=options.verify, rebuild=options.force_download
             )
-            beside.graphs  # noqa: B018
+            beside.find_graphs()
         folder = weights.result()
         if is_new:
             cache.remove_outdated(folder)

@@ -9,10 +9,10 @@ from pipelines.bundle.draft_copies import QuantizedCopy
 from pipelines.bundle.folder import Folder
 from pipelines.bundle.manifest import DRAFT, TOKENIZER
 from pipelines.bundle.resolve import Bundle, is_bundle, resolve
-from pipelines.cores import most_threads
 from pipelines.errors import OptionError, PipelinesError
-from pipelines.machine import human_size
 from pipelines.options import DRAFT_TYPES, LoadOptions
+from pipelines.system.cores import most_threads
+from pipelines.system.memory import human_size
 
 _SMALLEST_MODEL = 500 * 10**6
 """Bytes of weights. Below that, the fixed cost of each pass takes what a copy would gain."""
@@ -55,7 +55,7 @@ def _cannot_draft(bundle: Bundle) -> str | None:
         return "does not generate"
     if bundle.plan.architecture.kind != "decoder":
         return "is an encoder-decoder"
-    if not bundle.plan.strategy.uses_kernels:
+    if "drafts" in bundle.plan.backend.lacks:
         return "does not run on the continuous cache strategy"
     return None
 
@@ -71,7 +71,7 @@ def _default(bundle: Bundle, options: LoadOptions, spare_memory: int) -> Bundle 
     try:
         return copy.build(bundle, options)
     except (PipelinesError, OSError) as error:
-        bundle.graphs  # noqa: B018  # The fault may have been the model's own.
+        bundle.find_graphs()  # The fault may have been the model's own.
         _log.warning("%s runs without a draft: %s.", bundle.name, error)
         return None
 

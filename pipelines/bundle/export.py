@@ -5,11 +5,11 @@ from pathlib import Path
 
 import msgspec
 
-from pipelines.atomic import check_space, staged_folder
 from pipelines.bundle.folder import Folder
-from pipelines.bundle.manifest import DRAFT, FORMAT_VERSION, MANIFEST, MEF, Manifest
+from pipelines.bundle.manifest import DRAFT, MANIFEST, MEF, Manifest
 from pipelines.bundle.resolve import Bundle
 from pipelines.errors import PipelinesError
+from pipelines.system.atomic import check_space, staged_folder
 
 
 def check_target(target: Path) -> None:
@@ -37,7 +37,7 @@ def export_bundle(bundle: Bundle, target: Path, draft: Bundle | None = None, *, 
         )
     target = target.expanduser().resolve()
     check_target(target)
-    bundle.graphs  # noqa: B018  # Compiled before anything is written.
+    bundle.find_graphs()  # Before anything is written
     with staged_folder(target) as staging:
         _write(bundle, staging, weights=weights, has_draft=draft is not None)
         if draft:
@@ -47,14 +47,12 @@ def export_bundle(bundle: Bundle, target: Path, draft: Bundle | None = None, *, 
 
 
 def _write(bundle: Bundle, folder: Path, *, weights: bool, has_draft: bool) -> None:
-    graphs = bundle.graphs
+    graphs = bundle.find_graphs()
     ours = bundle.weights.manifest if weights else bundle.weights.without_contents()
     files = {**ours.files, MEF: graphs.manifest.files[MEF]}
     check_space(folder, sum(record.size for record in files.values()))
     for name in files:
         shutil.copyfile((graphs if name == MEF else bundle.weights).path / name, folder / name)
-    manifest = msgspec.structs.replace(
-        ours, format_version=FORMAT_VERSION, files=files, graphs=graphs.manifest.graphs, has_draft=has_draft
-    )
+    manifest = msgspec.structs.replace(ours, files=files, graphs=graphs.manifest.graphs, has_draft=has_draft)
     manifest.write(folder)
     Folder.open(folder, verify=True)

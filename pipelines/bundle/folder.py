@@ -7,17 +7,17 @@ from pathlib import Path
 import msgspec
 import numpy as np
 
+from architectures.backends.backend import Backend, default_backend
 from architectures.config import ModelConfig
 from architectures.errors import CheckpointError
 from architectures.plan import Device, GraphPlan
 from architectures.registry import ARCHITECTURES
-from architectures.strategies.base import Strategy
-from architectures.strategies.table import usual_strategy
 from architectures.weights.recipes import Recipe, recover_recipes
 from architectures.weights.specs import HOST_PREFIX, Spec, TensorInfo, host_linear
-from pipelines.bundle.manifest import MANIFEST, MEF, TOKENIZER, WEIGHTS, Embedding, FileRecord, Manifest
-from pipelines.bundle.mapping import map_unchanging
+from pipelines.bundle.manifest import MANIFEST, MEF, TOKENIZER, WEIGHTS, FileRecord, Manifest
+from pipelines.checkpoints.contents import Embedding
 from pipelines.errors import PipelinesError
+from pipelines.system.mapping import map_unchanging
 
 ALIGNMENT = 64
 
@@ -58,9 +58,9 @@ class Folder:
             raise PipelinesError(f"the bundle {path} is damaged: {error}; copy or export it again") from error
         return cls(path, manifest, config, recipes)
 
-    def plan(self, strategy: Strategy | None = None, device: Device = "cpu") -> GraphPlan:
+    def plan(self, backend: Backend | None = None, device: Device = "cpu") -> GraphPlan:
         tensors = {name: recipe.info for name, recipe in self.recipes.items()}
-        return GraphPlan(self.manifest.family, self.config, tensors, strategy or usual_strategy(device), device)
+        return GraphPlan(self.manifest.family, self.config, tensors, backend or default_backend(device), device)
 
     def without_contents(self) -> Manifest:
         """What a folder of graphs alone says of them. Dense layers after pooling belong to the checkpoint."""

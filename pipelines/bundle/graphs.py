@@ -5,17 +5,21 @@ from pathlib import Path
 
 import msgspec
 
-from architectures.plan import GraphPlan, source_fingerprint
-from architectures.strategies.table import STRATEGIES
+from architectures.backends.backend import BACKENDS
+from architectures.fingerprint import source_fingerprint
+from architectures.plan import GraphPlan
 from pipelines.bundle import cache
 from pipelines.bundle.folder import Folder
-from pipelines.bundle.instructions import allowed_features
 from pipelines.bundle.manifest import MEF, FileRecord, Graphs
-from pipelines.bundle.progress import working
 from pipelines.errors import PipelinesError
-from pipelines.machine import processor
+from pipelines.system.processor import allowed_features, processor
+from pipelines.system.progress import working
 
 _log = logging.getLogger("pipelines")
+
+
+def _fingerprint() -> str:
+    return source_fingerprint(Path(__file__).with_name("compiler.py"))
 
 
 def _wanted(plan: GraphPlan, gpu_target: str | None) -> Graphs:
@@ -24,10 +28,10 @@ def _wanted(plan: GraphPlan, gpu_target: str | None) -> Graphs:
     platform, _ = processor()
     return Graphs(
         signature=plan.signature(),
-        strategy=plan.strategy.name,
+        strategy=plan.backend.name,
         device=plan.device,
         max_version=__version__,
-        kernel_fingerprint=source_fingerprint(Path(__file__).with_name("compiler.py")),
+        kernel_fingerprint=_fingerprint(),
         platform=platform,
         cpu_features=sorted(allowed_features()),
         gpu_target=gpu_target,
@@ -50,29 +54,37 @@ def _misfit(found: Graphs, wanted: Graphs) -> str | None:
 
 def would_run(graphs: Graphs, contents: Folder) -> bool:
     """Whether these weights would start on these cached graphs, with the same strategy and device."""
-    plan = contents.plan(STRATEGIES[graphs.strategy], graphs.device)
+    plan = contents.plan(BACKENDS[graphs.strategy], graphs.device)
     return graphs.signature == plan.signature() and graphs == _wanted(plan, graphs.gpu_target)
 
 
-def check_same_shape(contents: Folder, offered: Folder) -> None:
-    ours, theirs = contents.plan().traits(), offered.plan().traits()
+def check_same_shape(contents: Folder, precompiled: Folder) -> None:
+    """Graphs that this release compiles again anyway need not have had the same weight types."""
+    ours, theirs = contents.plan().traits(), precompiled.plan().traits()
+    graphs = precompiled.manifest.graphs
+    if graphs and graphs.kernel_fingerprint != _fingerprint():
+        ours, theirs = contents.plan().config_traits(), precompiled.plan().config_traits()
     for name in {**ours, **theirs}:
         if ours.get(name) != theirs.get(name):
             raise PipelinesError(
-                f"{contents.manifest.source} does not fit the graphs in {offered.path}: "
+                f"{contents.manifest.source} does not fit the graphs in {precompiled.path}: "
                 f"its {name} is {ours.get(name)}, and theirs is {theirs.get(name)}"
             )
 
 
-def find_graphs(contents: Folder, plan: GraphPlan, offered: Folder, gpu_target: str | None, role: str = "") -> Folder:
+def find_graphs(
+    contents: Folder, plan: GraphPlan, precompiled: Folder, gpu_target: str | None, role: str = ""
+) -> Folder:
     wanted = _wanted(plan, gpu_target)
-    if offered.manifest.graphs:
-        reason = _misfit(offered.manifest.graphs, wanted)
+    if precompiled.manifest.graphs:
+        reason = _misfit(precompiled.manifest.graphs, wanted)
         if reason is None:
-            if offered.manifest.graphs.signature != wanted.signature:
-                raise PipelinesError(f"the bundle {offered.path} is damaged: its config is not that of its graphs")
-            return offered
-        _log.warning("The graphs in %s were compiled %s; using ones recompiled into the cache.", offered.path, reason)
+            if precompiled.manifest.graphs.signature != wanted.signature:
+                raise PipelinesError(f"the bundle {precompiled.path} is damaged: its config is not that of its graphs")
+            return precompiled
+        _log.warning(
+            "The graphs in %s were compiled %s; using ones recompiled into the cache.", precompiled.path, reason
+        )
 
     def fill(target: Path) -> None:
         from pipelines.bundle.compiler import compile_plan

@@ -7,14 +7,14 @@ from pathlib import Path
 
 from architectures.errors import CheckpointError
 from architectures.registry import identify
-from architectures.weights.gguf_names import all_parts
+from architectures.weights.gguf.file_names import all_parts
 from pipelines.bundle import cache
-from pipelines.bundle.adapter_files import ADAPTER_WEIGHTS
-from pipelines.bundle.description import read_json
 from pipelines.bundle.folder import Folder
-from pipelines.bundle.gguf_tags import gguf_models, tags_of
 from pipelines.bundle.graphs import would_run
 from pipelines.bundle.manifest import Graphs
+from pipelines.checkpoints.adapter_files import ADAPTER_WEIGHTS
+from pipelines.checkpoints.description import read_json
+from pipelines.checkpoints.gguf_tags import gguf_models, tags_of
 from pipelines.errors import PipelinesError
 from pipelines.options import ENCODINGS
 

@@ -9,9 +9,9 @@ import numpy as np
 
 from architectures.matching import WITHOUT_EFFECT, name_some
 from architectures.weights.adapters import Factors, adaptable
-from architectures.weights.checkpoint import Stored, read_safetensors
-from pipelines.bundle.adapter_files import ADAPTER_CONFIG, ADAPTER_WEIGHTS, AdapterFiles
+from architectures.weights.stored import Stored, read_safetensors
 from pipelines.bundle.resolve import Bundle
+from pipelines.checkpoints.adapter_files import ADAPTER_CONFIG, ADAPTER_WEIGHTS, AdapterFiles
 from pipelines.errors import PipelinesError
 
 _FOLLOWED = """

@@ -7,17 +7,18 @@ from dataclasses import replace
 import numpy as np
 
 from architectures.plan import GraphPlan
-from architectures.weights.checkpoint import Stored
 from architectures.weights.layouts import aligned_zeros, unpack
 from architectures.weights.packing import check_sources, each_expert, make_pieces
 from architectures.weights.quantize import widen
 from architectures.weights.recipes import Recipe
 from architectures.weights.specs import Array
 from architectures.weights.stacks import stack_experts
-from pipelines.bundle.adapter_files import adapter_in
-from pipelines.bundle.checkpoint import read_checkpoint
+from architectures.weights.stored import Stored
+from architectures.weights.types import WEIGHT_TYPES
 from pipelines.bundle.resolve import open_repository
-from pipelines.bundle.source import Source
+from pipelines.checkpoints.adapter_files import adapter_in
+from pipelines.checkpoints.reading import read_checkpoint
+from pipelines.checkpoints.source import Source
 from pipelines.errors import PipelinesError
 
 _log = logging.getLogger("pipelines")
@@ -55,6 +56,15 @@ def named_arrays(plan: GraphPlan, recipes: Mapping[str, Recipe], given: Mapping[
         if first != spelling and not np.array_equal(given[first], given[spelling]):
             raise PipelinesError(f"{first} and {spelling} are tied in this model, but they are given different values")
     return {name: stored[spelling] for name, spelling in used.items()}
+
+
+def can_write(recipes: Mapping[str, Recipe], tensors: Tensors) -> bool:
+    """Whether each of these tensors is in its matrix's type already, or can be converted to it."""
+    return all(
+        WEIGHT_TYPES[recipe.info.dtype].writable or tensors[name].dtype == recipe.info.dtype
+        for recipe in recipes.values()
+        for name in recipe.spec.sources.keys() & tensors.keys()
+    )
 
 
 def repack(

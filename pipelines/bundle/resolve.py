@@ -3,29 +3,27 @@
 import functools
 import logging
 import os
-from collections.abc import Iterable
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Literal
 
+from architectures.backends.backend import BACKENDS, Backend, default_backend
 from architectures.config import ModelConfig
 from architectures.errors import CheckpointError
 from architectures.plan import Device, GraphPlan
-from architectures.strategies.base import Strategy
-from architectures.strategies.table import STRATEGIES, usual_strategy
-from architectures.weights.types import FIRST_TYPES, WEIGHT_TYPES
 from pipelines.bundle import cache
-from pipelines.bundle.adapter_files import AdapterFiles, adapter_in, find_adapter, may_be_adapter
 from pipelines.bundle.folder import Folder
 from pipelines.bundle.graphs import check_same_shape, find_graphs
-from pipelines.bundle.manifest import FORMAT_VERSION, MANIFEST, WEIGHTS, Contents
-from pipelines.bundle.source import Source
-from pipelines.bundle.uses import Use, check_use
+from pipelines.bundle.manifest import FORMAT_VERSION, MANIFEST, WEIGHTS
+from pipelines.checkpoints.adapter_files import AdapterFiles, adapter_in, find_adapter, may_be_adapter
+from pipelines.checkpoints.contents import Contents
+from pipelines.checkpoints.source import Source
+from pipelines.checkpoints.uses import Use, check_use
 from pipelines.errors import OptionError, PipelinesError
 from pipelines.options import DEFAULT_MODEL, LoadOptions
 
 if TYPE_CHECKING:
-    from pipelines.bundle.download import Repository
+    from pipelines.checkpoints.hub import Repository
 
 Task = Literal["generate", "embed", "rerank"]
 PACKING_VERSION = 2
@@ -35,12 +33,13 @@ _log = logging.getLogger("pipelines")
 
 @dataclass(frozen=True)
 class Bundle:
-    """Checked weights, and graphs that fit them. The graphs are compiled when they are first asked for."""
+    """Checked weights, and the plan of their graphs."""
 
     name: str
     weights: Folder
     plan: GraphPlan
-    offered: Folder
+    precompiled: Folder
+    """The folder whose graphs are used, if it has any that fit this machine."""
     gpu_target: str | None
     source: Source | None = None
     """The checkpoint, unless the weights came as a bundle."""
@@ -75,9 +74,13 @@ class Bundle:
         config, embedding = self.plan.config, self.contents.embedding
         return bool(config.score_head and len(config.labels) <= 1) or bool(embedding and embedding.scores)
 
+    def find_graphs(self) -> Folder:
+        """Compiles them, unless they came with the bundle or are in the cache."""
+        return self._graphs
+
     @functools.cached_property
-    def graphs(self) -> Folder:
-        return find_graphs(self.weights, self.plan, self.offered, self.gpu_target)
+    def _graphs(self) -> Folder:
+        return find_graphs(self.weights, self.plan, self.precompiled, self.gpu_target)
 
 
 @dataclass(frozen=True)
@@ -132,38 +135,37 @@ def _resolve_base(adapter: AdapterFiles, options: LoadOptions, purpose: _Purpose
 
 
 def _check_before_download(options: LoadOptions, gpu_target: str | None) -> None:
-    """Where the options settle the strategy, a misfit is known already."""
+    """Where the options settle the backend, a misfit is known already."""
     if options.cache_strategy or gpu_target:
-        strategy = STRATEGIES[options.cache_strategy] if options.cache_strategy else usual_strategy("gpu")
-        _check_strategy(strategy, options, [options.quantization_encoding or "auto"])
+        backend = BACKENDS[options.cache_strategy] if options.cache_strategy else default_backend("gpu")
+        _check_options(backend, options)
 
 
 def _resolve(model: str | None, options: LoadOptions, purpose: _Purpose) -> Bundle:
     device: Device = "gpu" if purpose.gpu_target else "cpu"
-    chosen = STRATEGIES[options.cache_strategy] if options.cache_strategy else None
-    offered = source = None
+    chosen = BACKENDS[options.cache_strategy] if options.cache_strategy else None
+    precompiled = source = None
     if options.serialized_model_path is not None:
-        offered = Folder.open(Path(options.serialized_model_path).expanduser(), verify=options.verify)
+        precompiled = Folder.open(Path(options.serialized_model_path).expanduser(), verify=options.verify)
 
-    if model is None and offered:
-        model, weights = str(options.serialized_model_path), _whole(offered, options)
+    if model is None and precompiled:
+        model, weights = str(options.serialized_model_path), _whole(precompiled, options)
     elif model and is_bundle(path := Path(model).expanduser()):
         weights = _whole(Folder.open(path, verify=options.verify), options)
     else:
         model = DEFAULT_MODEL if model is None else model
-        encoding = options.quantization_encoding or (offered.manifest.encoding if offered else "auto")
+        encoding = options.quantization_encoding or (precompiled.manifest.encoding if precompiled else "auto")
         source = Source.parse(model, options.revision, options.weight_paths)
-        strategy = chosen or _compiled_for(offered, device) or usual_strategy(device)
-        widen = source.is_gguf and _needs_floats(strategy, offered)
-        weights = _cached_contents(source, encoding, options, strategy, purpose, widen=widen)
-    if offered:
-        check_same_shape(weights, offered)
-    offered = offered or weights
+        backend = chosen or _compiled_for(precompiled, device) or default_backend(device)
+        weights = _cached_contents(source, encoding, options, backend, purpose)
+    if precompiled:
+        check_same_shape(weights, precompiled)
+    precompiled = precompiled or weights
 
-    plan = weights.plan(chosen or _compiled_for(offered, device), device)
-    _check_layers(plan.strategy, plan.config, model)
-    _check_strategy(plan.strategy, options, [info.dtype for info in plan.tensors.values()])
-    bundle = Bundle(model, weights, plan, offered, purpose.gpu_target, source)
+    plan = weights.plan(chosen or _compiled_for(precompiled, device), device)
+    _check_layers(plan.backend, plan.config, model)
+    _check_options(plan.backend, options)
+    bundle = Bundle(model, weights, plan, precompiled, purpose.gpu_target, source)
     classifies = plan.config.score_head is not None
     check_use(model, purpose.use, generates=bundle.task == "generate", pools=bundle.pools, classifies=classifies)
     for notice in bundle.contents.notices:
@@ -178,25 +180,18 @@ def chosen_adapter(bundle: Bundle, options: LoadOptions) -> AdapterFiles | None:
     return find_adapter(os.fspath(options.adapter), force=options.force_download)
 
 
-def for_new_weights(bundle: Bundle) -> Bundle:
-    """We cannot quantize to most GGUF types, so a file is packed again with float32 for all but the first types."""
-    types = {info.dtype for info in bundle.plan.tensors.values()}
-    if bundle.source is None or types <= FIRST_TYPES:
-        return bundle
+def with_writable_types(bundle: Bundle) -> Bundle:
+    """The same checkpoint, with float32 in place of the GGUF types that we cannot quantize to."""
+    assert bundle.source is not None
     _log.warning("To take new weights, %s is packed again, with float32 for most quantized types.", bundle.name)
-    encoding, strategy = bundle.weights.manifest.encoding, bundle.plan.strategy
-    weights = _cached_contents(bundle.source, encoding, LoadOptions(), strategy, _Purpose(), widen=True)
-    return replace(bundle, weights=weights, plan=weights.plan(strategy), offered=weights)
+    encoding, backend = bundle.weights.manifest.encoding, bundle.plan.backend
+    weights = _cached_contents(bundle.source, encoding, LoadOptions(), backend, _Purpose(), widen=True)
+    return replace(bundle, weights=weights, plan=weights.plan(backend), precompiled=weights)
 
 
-def _compiled_for(offered: Folder | None, device: Device) -> Strategy | None:
-    graphs = offered.manifest.graphs if offered else None
-    return STRATEGIES[graphs.strategy] if graphs and graphs.device == device else None
-
-
-def _needs_floats(strategy: Strategy, offered: Folder | None) -> bool:
-    """Whether the graphs take float32 for the GGUF types that came with format 3."""
-    return not strategy.uses_kernels or (offered is not None and offered.manifest.format_version < 3)
+def _compiled_for(precompiled: Folder | None, device: Device) -> Backend | None:
+    graphs = precompiled.manifest.graphs if precompiled else None
+    return BACKENDS[graphs.strategy] if graphs and graphs.device == device else None
 
 
 def _local_gpu(number: int) -> str:
@@ -208,19 +203,15 @@ def _local_gpu(number: int) -> str:
     return str(driver.accelerator_architecture_name())
 
 
-def _check_layers(strategy: Strategy, config: ModelConfig, name: str) -> None:
-    if config.needs_kernels and not strategy.uses_kernels:
-        raise OptionError(
-            "cache_strategy",
-            f"{strategy.name} cannot run {name}, which has {config.needs_kernels}; use continuous, on the CPU",
-        )
+def _check_layers(backend: Backend, config: ModelConfig, name: str) -> None:
+    for feature in config.features:
+        if feature in backend.lacks:
+            problem = f"{backend.name} cannot run {name}, which has {feature}; use continuous, on the CPU"
+            raise OptionError("cache_strategy", problem)
 
 
-def _check_strategy(strategy: Strategy, options: LoadOptions, dtypes: Iterable[str]) -> None:
-    quantized = [dtype for dtype in dtypes if dtype != "auto" and WEIGHT_TYPES[dtype].quantized]
-    if quantized and not strategy.uses_kernels:
-        raise OptionError("quantization_encoding", f"{quantized[0]} needs the continuous cache strategy, on the CPU")
-    for name, reason in strategy.refused_options.items():
+def _check_options(backend: Backend, options: LoadOptions) -> None:
+    for name, reason in backend.refused_options.items():
         if getattr(options, name) != getattr(LoadOptions, name):
             raise OptionError(name, reason)
 
@@ -244,13 +235,13 @@ def _whole(folder: Folder, options: LoadOptions) -> Folder:
 def open_repository(source: Source, *, force: bool = False) -> "Repository | None":
     if source.local is not None:
         return None
-    from pipelines.bundle.download import Repository
+    from pipelines.checkpoints.hub import Repository
 
     return Repository(source, force=force)
 
 
 def _cached_contents(
-    source: Source, encoding: str, options: LoadOptions, strategy: Strategy, purpose: _Purpose, *, widen: bool
+    source: Source, encoding: str, options: LoadOptions, backend: Backend, purpose: _Purpose, *, widen: bool = False
 ) -> Folder:
     """Imports the hub client and transformers only if there is something to build."""
     force = options.force_download
@@ -263,10 +254,10 @@ def _cached_contents(
 
     def fill(target: Path) -> None:
         from pipelines.bundle.build import write_contents
-        from pipelines.bundle.checkpoint import read_checkpoint
+        from pipelines.checkpoints.reading import read_checkpoint
 
         checkpoint = read_checkpoint(source, connect(), purpose.use)
-        _check_layers(strategy, checkpoint.config, source.name)
+        _check_layers(backend, checkpoint.config, source.name)
         write_contents(checkpoint, source.name, encoding, target, widen=widen, runs=purpose.runs)
         cache.record_origin(target, source.origin())
 

@@ -9,22 +9,7 @@ import click
 
 from dataprocessing.files.decoding import read_text
 from pipelines.cli.terminal import explain
-from pipelines.declarations import (
-    Choice,
-    File,
-    Files,
-    Folder,
-    JsonObject,
-    NamedPaths,
-    Number,
-    Option,
-    Options,
-    Switch,
-    Text,
-    Texts,
-    Variables,
-    Whole,
-)
+from pipelines.declarations import SWITCH, Option, Options
 from pipelines.errors import OptionError, PipelinesError
 from pipelines.options import LoadOptions
 
@@ -56,43 +41,35 @@ def flags(*wanted: Flag) -> Callable[[Function], Function]:
 
 def option_flags(options: type[Options], command: str | None = None) -> list[Flag]:
     """One for each option that the command offers."""
-    return [option_flag(name, option) for name, option in options.declared() if option.offered_by(command)]
+    return [option_flag(name, option) for name, option in options.declared() if option.accepted_by(command)]
 
 
 def option_flag(name: str, option: Option) -> Flag:
     """The command gets the option's value under the option's name, or None."""
     word = name.replace("_", "-")
-    if isinstance(option.kind, Switch):
+    if option.kind is SWITCH:
         return _switch(name, word, option)
+    by_word = {str(value).lower(): value for value in option.kind.choices}
+    forms: dict[str, tuple[Any, dict[str, Any]]] = {
+        "whole": (int, {}),
+        "number": (float, {}),
+        "choice": (click.Choice(list(by_word)), {"callback": _converting(by_word.get)}),
+        "text": (str, {"metavar": option.metavar}),
+        "texts": (str, {"multiple": True}),
+        "folder": (FOLDER, {}),
+        "file": (FILE, {}),
+        "files": (str, {"multiple": True, "metavar": "FILE"}),
+        "json file": (FILE, {"callback": _converting(_read_json)}),
+        "named paths": (str, {"multiple": True, "metavar": "NAME=PATH", "callback": _named_paths}),
+        "variables": (str, {"multiple": True, "metavar": "KEY=VALUE", "callback": _variables}),
+    }
+    kind, settings = forms[option.kind.name]
     text = option.help
     if option.default:
         text += f" [default: {option.default}]"
-    names = f"{option.flags or '--' + word} {name}"
-    match option.kind:
-        case Whole():
-            return flag(names, int, text)
-        case Number():
-            return flag(names, float, text)
-        case Text(metavar):
-            return flag(names, str, text, metavar=metavar)
-        case Texts():
-            return flag(names, str, f"{text} Repeatable.", multiple=True)
-        case Files():
-            return flag(names, str, f"{text} Repeatable.", multiple=True, metavar="FILE")
-        case File():
-            return flag(names, FILE, text)
-        case NamedPaths():
-            return flag(names, str, f"{text} Repeatable.", multiple=True, metavar="NAME=PATH", callback=_named_paths)
-        case Variables():
-            return flag(names, str, f"{text} Repeatable.", multiple=True, metavar="KEY=VALUE", callback=_variables)
-        case Folder():
-            return flag(names, FOLDER, text)
-        case JsonObject():
-            return flag(names, FILE, text, callback=_converting(_read_json))
-        case Choice(values):
-            by_word = {str(value).lower(): value for value in values}
-            return flag(names, click.Choice(list(by_word)), text, callback=_converting(by_word.get))
-    raise TypeError(f"a flag cannot give an option of the kind {type(option.kind).__name__}")
+    if "multiple" in settings:
+        text += " Repeatable."
+    return flag(f"{option.flags or '--' + word} {name}", kind, text, **settings)
 
 
 def _switch(name: str, word: str, option: Option) -> Flag:

@@ -7,7 +7,7 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, cast
 
-from pipelines.bundle.uses import Use
+from pipelines.checkpoints.uses import Use
 from pipelines.cli.terminal import note
 from pipelines.options import LoadOptions
 

@@ -10,7 +10,7 @@ from typing import Any
 
 import click
 
-from pipelines.cli import cache, chat, classify, doctor, embed, export, generate, listing, pull, score, serve
+from pipelines.cli.commands import cache, chat, classify, doctor, embed, export, generate, listing, pull, score, serve
 from pipelines.cli.terminal import explain, printable
 from pipelines.errors import PipelinesError, user_errors
 from pipelines.serve.settings import REQUEST_LOGGER

@@ -2,10 +2,15 @@
 
 import re
 import sys
+from collections.abc import Iterable
+from typing import TYPE_CHECKING
 
 import click
 
 from pipelines.errors import OptionError
+
+if TYPE_CHECKING:
+    from pipelines.runtime.results import Delta
 
 _CONTROLS = re.compile("[\x00-\x08\x0b-\x1f\x7f-\x9f]")
 _FLAGS = {"prefix_cache": "--no-prefix-cache", "chat_template_kwargs": "--template-arg"}
@@ -33,15 +38,23 @@ class ReplyWriter:
     """Shows one reply as it grows. Reasoning goes to standard error, dimmed, so that a pipe gets only the answer."""
 
     def __init__(self) -> None:
-        self._reasoning = self._text = 0
+        self._is_reasoning = False
 
-    def update(self, reasoning: str, text: str, *, ended: bool) -> None:
-        if new := reasoning[self._reasoning :]:
-            click.secho(printable(new), nl=False, err=True, dim=True)
-        if reasoning and not self._text and (text or ended):
+    def update(self, news: "Iterable[Delta]", *, ended: bool) -> None:
+        for delta in news:
+            if delta.kind == "reasoning":
+                click.secho(printable(delta.text), nl=False, err=True, dim=True)
+                self._is_reasoning = True
+            elif delta.kind == "text":
+                self._end_reasoning()
+                write(delta.text)
+        if ended:
+            self._end_reasoning()
+
+    def _end_reasoning(self) -> None:
+        if self._is_reasoning:
             note("\n")
-        write(text[self._text :])
-        self._reasoning, self._text = len(reasoning), len(text)
+            self._is_reasoning = False
 
 
 def explain(error: Exception) -> str:

@@ -12,7 +12,6 @@ from typing import Any
 import numpy as np
 from max import driver
 
-from pipelines import cores
 from pipelines.bundle import cache
 from pipelines.doctor.random_llama import RandomLlama, Sizes
 from pipelines.library.language_model import LanguageModel
@@ -20,6 +19,7 @@ from pipelines.library.text_encoder import TextEncoder
 from pipelines.options import LoadOptions
 from pipelines.runtime.generator import HostedGenerator
 from pipelines.runtime.host import HOST, find
+from pipelines.system import cores
 
 _PROMPT = 300
 """Tokens: more than one segment of keys."""

@@ -6,10 +6,10 @@ import shutil
 import psutil
 from max import driver
 
-from pipelines import cgroups, cores
 from pipelines.bundle.cache import cache_root
-from pipelines.bundle.instructions import VARIABLE, allowed_features, cpu_target
-from pipelines.machine import available_memory, human_size, processor_fact
+from pipelines.system import cgroups, cores
+from pipelines.system.memory import available_memory, human_size
+from pipelines.system.processor import VARIABLE, allowed_features, cpu_target, processor_fact
 from pipelines.version import __version__
 
 _TILES = (

@@ -6,14 +6,13 @@ from typing import TYPE_CHECKING
 from kvcache.manager import KVCacheManager
 from pipelines.engine.beams import BeamSearch
 from pipelines.engine.request import Request
-from pipelines.engine.sampling import Guesser, Sampler
-from pipelines.engine.speculation import Speculator
+from pipelines.engine.sampling import DraftSampler, Sampler
 from pipelines.engine.transcript import check_finite
 from pipelines.models.context import TextContext
 from pipelines.models.logprobs import HeadOutputs
 
 if TYPE_CHECKING:
-    from pipelines.engine.grammar import Grammar
+    from pipelines.grammar.matcher import Grammar
 
 
 class Decoding(ABC):
@@ -45,12 +44,9 @@ class Decoding(ABC):
 
 
 class SingleDecoding(Decoding):
-    def __init__(self, request: Request, cache: KVCacheManager, *, speculate: bool) -> None:
+    def __init__(self, request: Request, cache: KVCacheManager) -> None:
         super().__init__(request, cache)
         self._sampler = Sampler(request.sampling)
-        self._speculate = speculate
-        self._speculator = Speculator(match=3 if speculate else 5)  # After a shorter match, a draft guesses better.
-        self._looked_up = False  # Whether the draft in flight is the speculator's
 
     @property
     def grammar(self) -> "Grammar | None":
@@ -72,11 +68,6 @@ class SingleDecoding(Decoding):
             gained += 1
             if token != guess or self._sampling.ends(token):
                 break
-        if draft and self._looked_up:
-            self._speculator.review(len(draft), gained - 1)
-        self._looked_up = False
-        if self._speculate:
-            context.draft = self.look_up()
         return gained
 
     @property
@@ -84,14 +75,8 @@ class SingleDecoding(Decoding):
         """The check gives one more token than was guessed."""
         return max(self._sampling.max_new_tokens - self.contexts[0].generated - 1, 0)
 
-    def look_up(self) -> list[int]:
-        """A draft from the text so far, if it repeats."""
-        found = self._speculator.guess(self.contexts[0].tokens, self.longest_guess)
-        self._looked_up = bool(found)
-        return found
-
-    def guesser(self) -> Guesser:
-        return self._sampler.guesser()
+    def draft_sampler(self) -> DraftSampler:
+        return self._sampler.draft_sampler()
 
 
 class BeamDecoding(Decoding):
@@ -126,7 +111,7 @@ class BeamDecoding(Decoding):
         return 0
 
 
-def decoding_for(request: Request, cache: KVCacheManager, *, speculate: bool) -> Decoding:
+def decoding_for(request: Request, cache: KVCacheManager) -> Decoding:
     if request.sampling.num_beams > 1 and request.sampling.max_new_tokens > 0:
         return BeamDecoding(request, cache)
-    return SingleDecoding(request, cache, speculate=speculate)
+    return SingleDecoding(request, cache)

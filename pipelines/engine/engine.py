@@ -3,16 +3,16 @@
 import time
 from collections.abc import Hashable, Mapping, Sequence
 
-from architectures.strategies.base import ModelInputs
-from pipelines.engine.drafting import Drafter
-from pipelines.engine.events import End, Error, Event, Vector, is_last
-from pipelines.engine.job import Feed, Job
-from pipelines.engine.request import AnyRequest, PoolingRequest, Request
-from pipelines.engine.sampling import Sampling
+from pipelines.engine.events import Event, is_last
+from pipelines.engine.greedy import is_plain_greedy, run_greedily
+from pipelines.engine.job import Chunk, Job, PoolingJob
+from pipelines.engine.request import AnyRequest, PoolingRequest
 from pipelines.engine.scheduler import Batch, Scheduler
+from pipelines.engine.speculative.draft_models import DraftModel
+from pipelines.engine.speculative.proposer import Proposer
+from pipelines.models.batcher import ModelInputs
 from pipelines.models.context import TextContext
 from pipelines.models.decoder import DecoderModel, Seq2SeqModel
-from pipelines.models.drafts import Draft
 from pipelines.models.logprobs import HeadOutputs
 
 DEFAULT_STEPS = 8
@@ -23,85 +23,72 @@ _LONGEST_RUN = 0.1
 class Engine:
     """For one thread at a time."""
 
-    def __init__(self, model: DecoderModel, draft: Draft | None = None) -> None:
+    def __init__(self, model: DecoderModel, draft: DraftModel | None = None) -> None:
         self.model = model
-        self.guessed_tokens = self.accepted_tokens = 0
-        self._drafter = Drafter(draft, looks_up=not model.options.speculate) if draft else None
         self.scheduler = Scheduler(model.max_batch_size, model.options.max_num_steps or DEFAULT_STEPS)
+        self.proposer = Proposer(draft, always_looks_up=model.options.speculate)
         self._jobs: dict[AnyRequest, Job] = {}
-        self._pooled: dict[Job, PoolingRequest] = {}
 
     def add(self, request: AnyRequest, owner: Hashable) -> None:
-        """Requests with the same owner share their turns. A text to pool is a prompt without a reply."""
+        """Requests with the same owner share their turns."""
+        job: Job
         if isinstance(request, PoolingRequest):
-            (text,), no_reply = request.windows, Sampling(max_new_tokens=0)
-            prompt = Request(tokens=text.tokens, adapter=text.adapter, caller=request.caller, sampling=no_reply)
-            job = self._new_job(prompt)
-            self._pooled[job] = request
+            job = PoolingJob(request, self.model.cache, self.model.tokenizer)
         else:
-            job = self._new_job(request)
+            job = Job(request, self.model.cache, self.model.tokenizer)
         self._jobs[request] = job
         self.scheduler.add(job, owner)
 
     def cancel(self, request: AnyRequest) -> None:
         if job := self._jobs.pop(request, None):
-            self._pooled.pop(job, None)
             self.scheduler.remove(job)
 
     def step(self) -> list[Event]:
         """Runs one batch."""
         batch = self.scheduler.schedule()
-        # Each adapter is read once for all the neighbours that have it.
-        jobs = sorted(batch.feeds, key=lambda job: job.request.adapter.key if job.request.adapter else b"")
-        batch.feeds = {job: batch.feeds[job] for job in jobs}
-        self._encode_sources(jobs)
-        if any(any(feed.counts) for feed in batch.feeds.values()):
-            self._guess(batch)
-            batch.feeds = {job: job.keep_states(feed) for job, feed in batch.feeds.items()}
-            self._run(batch)
-        else:
-            self._write(jobs)
-        for job in jobs:
-            for context in job.decoding.contexts:
-                self.model.cache.slide_windows(context.held)
-        return [event for job in jobs + batch.failed for event in self._report(job)]
+        self._encode(batch)
+        self.proposer.propose(batch)
+        self._decode(batch)
+        return self._report([*batch.chunks, *batch.failed])
 
-    def _new_job(self, request: Request) -> Job:
-        return Job(request, self.model.cache, self.model.tokenizer, speculate=self.model.options.speculate)
-
-    def _encode_sources(self, jobs: Sequence[Job]) -> None:
-        unencoded = {job.source: job.request.source for job in jobs if job.source and job.must_encode}
-        if unencoded:
+    def _encode(self, batch: Batch) -> None:
+        """What the decoder reads beside its tokens: media through their towers, and sources through the encoder."""
+        for job, chunk in list(batch.chunks.items()):
+            try:
+                for media in job.media_in(chunk) if job.request.media else ():
+                    self.model.towers.encode(media)
+            except Exception as error:  # A picture that cannot be encoded fails only its own request.
+                batch.fail(job, error)
+        sources = {job.source: job.request.source for job in batch.chunks if job.source and job.must_encode}
+        if sources:
             assert isinstance(self.model, Seq2SeqModel)
-            self.model.encode(list(unencoded), list(unencoded.values()))
+            self.model.encode(list(sources), list(sources.values()))
 
-    def _guess(self, batch: Batch) -> None:
-        """Beside a prompt or beams, a pass is bound by arithmetic, and more rows would only lengthen it."""
-        if not self._drafter or not all(job.is_decoding(feed) for job, feed in batch.feeds.items()):
-            return
-        self._drafter.guess(list(batch.feeds))
-        for job in batch.feeds:
-            if draft := job.decoding.contexts[0].draft:
-                batch.feeds[job] = Feed([1 + len(draft)], cost=0, complete=True)
-                batch.steps = 1
-
-    def _run(self, batch: Batch) -> None:
+    def _decode(self, batch: Batch) -> None:
+        """Runs the batch's passes, chooses their tokens and writes them out."""
+        jobs = list(batch.chunks)
+        chunks = {job: job.keep_states(chunk) for job, chunk in batch.chunks.items()}
         contexts: list[TextContext] = []
-        chunks, sources = [], []
-        for job, feed in batch.feeds.items():
-            for context, count in zip(job.decoding.contexts, feed.counts, strict=True):
+        tokens, sources = [], []
+        for job, chunk in chunks.items():
+            for context, count in zip(job.decoding.contexts, chunk.counts, strict=True):
                 if count:
                     contexts.append(context)
-                    chunks.append(context.next_tokens(count))
+                    tokens.append(context.next_tokens(count))
                     sources += [job.source] if job.source else []
-        inputs = self.model.prepare_initial_token_inputs([context.held for context in contexts], chunks, sources)
-
-        jobs = list(batch.feeds)
+        if not contexts:  # At most there are cached tokens to score.
+            self._write(jobs)
+            return
+        inputs = self.model.prepare_initial_token_inputs([context.held for context in contexts], tokens, sources)
         deadline = time.perf_counter() + _LONGEST_RUN
-        if batch.steps > 1 and self._run_greedily(jobs, inputs, batch.steps, deadline):
+        if batch.steps > 1 and is_plain_greedy(self.model, jobs):
+            head = run_greedily(self.model, jobs, inputs, batch.steps, deadline)
+            for row, job in enumerate(jobs):
+                self._choose(job, head, row)
+            self._write(jobs)
             return
         for steps_left in reversed(range(batch.steps)):
-            self._forward(inputs, batch.feeds, contexts)
+            self._forward(inputs, chunks, contexts)
             self._write(jobs)
             if not steps_left or time.perf_counter() > deadline:
                 return
@@ -110,48 +97,24 @@ class Engine:
                 return
             inputs = self.model.prepare_next_token_inputs([context.tokens[-1] for context in contexts], inputs)
 
-    def _run_greedily(self, jobs: Sequence[Job], inputs: ModelInputs, steps: int, deadline: float) -> bool:
-        """The quick way through several steps. Says whether the jobs could take it."""
-        is_plain = all(job.request.sampling.is_plain_greedy and not job.reports_scores for job in jobs)
-        if not is_plain or self.model.options.speculate:
-            return False
-        ends = frozenset[int]().union(*(job.request.sampling.watched_ids for job in jobs))
-        grammars = {row: job.decoding.grammar for row, job in enumerate(jobs) if job.decoding.grammar}
-        if grammars and self.model.runs_ahead:  # A grammar often refuses the best token.
-            return False
-
-        def take(best: list[int]) -> bool:
-            if not ends.isdisjoint(best) or not all(each.expects(best[row]) for row, each in grammars.items()):
-                return False
-            for row, each in grammars.items():
-                each.advance(best[row])
-            return True
-
-        run = self.model.extend_greedily(inputs, steps, take, deadline)
-        for row, job in enumerate(jobs):
-            job.decoding.contexts[0].tokens += run.tokens[row]
-            self._choose(job, run.head, row)
-        self._write(jobs)
-        return True
-
-    def _forward(self, inputs: ModelInputs, feeds: Mapping[Job, Feed], fed: Sequence[TextContext]) -> None:
+    def _forward(self, inputs: ModelInputs, chunks: Mapping[Job, Chunk], contexts: Sequence[TextContext]) -> None:
         """One forward pass, and a choice of tokens wherever it reached the end of a sequence."""
         head_rows: list[int] = []
         first_rows: dict[Job, int] = {}  # Where each job's rows start in the head's outputs
         end = 0
-        for job, feed in feeds.items():
-            chooses = feed.complete and job.decoding.chooses
+        for job, chunk in chunks.items():
+            chooses = chunk.complete and job.decoding.chooses
             if chooses:
                 first_rows[job] = len(head_rows)
-            for context, count in zip(job.decoding.contexts, feed.counts, strict=True):
+            for context, count in zip(job.decoding.contexts, chunk.counts, strict=True):
                 end += count
                 if chooses:
                     head_rows += range(end - 1 - len(context.draft), end)
         began = time.perf_counter()
-        head = self.model.extend(inputs, head_rows).head
-        if self._drafter and len(head_rows) == end:
-            self._drafter.note_pass(end, time.perf_counter() - began)
-        for context in fed:
+        head = self.model.execute(inputs, head_rows).head
+        if len(head_rows) == end:
+            self.proposer.note_pass(end, time.perf_counter() - began)
+        for context in contexts:
             if not context.generated:  # Other jobs may be waiting for this prompt.
                 self.model.cache.publish(context.held, goes_on=True)
         if head is not None:
@@ -165,15 +128,12 @@ class Engine:
         except Exception as error:  # Whatever one request's options provoke, the others go on.
             job.error = error
             return
-        if guessed:
-            self.guessed_tokens += guessed
-            self.accepted_tokens += gained - 1
-            if self._drafter:
-                self._drafter.review(job, guessed, gained - 1)
         if gained and job.reports_scores:
             self.model.record_scores(job.decoding.contexts[0], head, row, gained)
         if guessed:
             job.decoding.drop_rejected()
+        if gained:
+            self.proposer.review(job, guessed, gained - 1)
 
     def _write(self, jobs: Sequence[Job]) -> None:
         """Brings each transcript up to date with its sequence."""
@@ -194,21 +154,14 @@ class Engine:
             except Exception as error:
                 job.error = error
 
-    def _report(self, job: Job) -> Sequence[Event]:
-        request = self._pooled.get(job, job.request)
-        events: Sequence[Event]
-        if job.error:
-            events = [Error(request, job.error)]
-        elif isinstance(request, PoolingRequest):
-            events = self._pool(job, request) if job.transcript.finish_reason else []
-        else:
-            events = job.transcript.take(job.cached_tokens or 0)
-        if events and is_last(events[-1]):
-            self.cancel(request)
+    def _report(self, jobs: Sequence[Job]) -> list[Event]:
+        """Takes the jobs' events, and frees what they need no longer."""
+        events = []
+        for job in jobs:
+            if not job.error:
+                for context in job.decoding.contexts:
+                    self.model.cache.slide_windows(context.held)
+            events += job.take_events()
+        for event in filter(is_last, events):
+            self.cancel(event.request)
         return events
-
-    def _pool(self, job: Job, request: PoolingRequest) -> list[Event]:
-        """The cache keeps each position's final state."""
-        cache = self.model.cache
-        states = cache.hidden[cache.rows(job.decoding.contexts[0].held, 0, request.prompt_tokens)]
-        return [Vector(request, request.head(states)), End(request, cached_tokens=job.cached_tokens or 0)]

@@ -4,10 +4,14 @@ from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 
 from dataprocessing.tokenizer import Tokenizer
-from kvcache.manager import CachedSequence, KVCacheManager
+from kvcache.groups import CachedSequence
+from kvcache.manager import KVCacheManager
+from kvcache.media import Media, cache_ids, media_within
 from kvcache.params import PAGE_SIZE
 from pipelines.engine.decoding import decoding_for
-from pipelines.engine.request import Request
+from pipelines.engine.events import End, Error, Event, Vector
+from pipelines.engine.request import PoolingRequest, Request
+from pipelines.engine.sampling import Sampling
 from pipelines.engine.transcript import Transcript
 
 _WORTH_WAITING = 16
@@ -19,7 +23,7 @@ _OPENING_TOKENS = 16
 
 
 @dataclass(frozen=True)
-class Feed:
+class Chunk:
     """A job's part of a batch."""
 
     counts: list[int]
@@ -33,11 +37,11 @@ class Feed:
 class Job:
     """One sequence, or all the beams of a search."""
 
-    def __init__(self, request: Request, cache: KVCacheManager, tokenizer: Tokenizer, *, speculate: bool) -> None:
+    def __init__(self, request: Request, cache: KVCacheManager, tokenizer: Tokenizer) -> None:
         self.request = request
         self.width = request.sampling.num_beams
         """The places that it takes in a batch."""
-        self.decoding = decoding_for(request, cache, speculate=speculate)
+        self.decoding = decoding_for(request, cache)
         self.transcript = Transcript(request, tokenizer)
         self.source: CachedSequence | None = None
         """An encoder-decoder's cross-attention keys and values."""
@@ -45,6 +49,7 @@ class Job:
         """Of the prompt, when the job first ran."""
         self.error: Exception | None = None
         self._cache = cache
+        self._source_ids = cache_ids(request.source, request.media)
 
     @property
     def size(self) -> int:
@@ -97,27 +102,30 @@ class Job:
         if self.request.source and self.source is None:
             twins = (other.source for other in running if self._is_alike(other))
             encoded = next((source for source in twins if source and source.length), None)
-            self.source = self._cache.fork(encoded) if encoded else self._cache.claim(adapter=self.request.adapter)
+            if encoded:
+                self.source = self._cache.fork(encoded)
+            else:
+                self.source = self._cache.claim(adapter=self.request.adapter, media=self.request.media)
         if self.source and self.must_encode and not self._cache.reserve(self.source, len(self.request.source)):
             return False
         return all(self._cache.reserve_ahead(context.held, context.pending) for context in self.decoding.contexts)
 
-    def plan(self, budget: int) -> Feed | None:
-        """What it would feed the model under this budget; None if that lets it do nothing."""
+    def plan(self, budget: int) -> Chunk | None:
+        """What it would run under this budget; None if that lets it do nothing."""
         contexts = self.decoding.contexts
         encoding = len(self.request.source) if self.must_encode else 0
         if self.reports_scores and contexts[0].scorable(self.request.echo is not None):
-            return Feed([0], encoding, complete=False)  # Its cached tokens first go through the output head.
+            return Chunk([0], encoding, complete=False)  # Its cached tokens first go through the output head.
         budget = max(budget - encoding, 0)
         # A sequence's last token costs nothing, so decoding never waits; and beams reach theirs together.
         costs = [max(context.pending - 1, 0) for context in contexts]
         if sum(costs) <= budget:
             counts = [context.pending + len(context.draft) for context in contexts]
-            return Feed(counts, encoding + sum(costs), complete=True)
+            return Chunk(counts, encoding + sum(costs), complete=True)
         counts = []
         for cost in costs:
             counts.append(min(cost, budget - sum(counts)))
-        return Feed(counts, encoding + budget, complete=False) if budget or encoding else None
+        return Chunk(counts, encoding + budget, complete=False) if budget or encoding else None
 
     def reserve(self, counts: list[int]) -> bool:
         """Makes room for so many tokens in each of its sequences."""
@@ -132,37 +140,49 @@ class Job:
         before_checkpoint = self._cache.until_checkpoint(context.held) - context.pending - 1
         return max(min(self._cache.spare_slots(), before_checkpoint), 0)
 
-    def keep_states(self, feed: Feed) -> Feed:
+    def keep_states(self, chunk: Chunk) -> Chunk:
         """Just before a pass, plans where it copies recurrent state. Guesses that could not be undone are dropped."""
         cache, context = self._cache, self.decoding.contexts[0]
         if not cache.slot_groups:
-            return feed
-        if context.draft and feed.complete:
+            return chunk
+        if context.draft and chunk.complete:
             del context.draft[self.room_for_guesses() :]
             cache.keep_states(context.held, range(len(context.tokens), len(context.tokens) + len(context.draft)))
-            feed = Feed([context.pending + len(context.draft)], feed.cost, complete=True)
-        if not context.draft and feed.counts[0]:
+            chunk = Chunk([context.pending + len(context.draft)], chunk.cost, complete=True)
+        if not context.draft and chunk.counts[0]:
             # The same prompt again must run its last token, so its checkpoint lies before that.
             before_opening = max(context.prompt_length - _OPENING_TOKENS, 0) // PAGE_SIZE * PAGE_SIZE
             wanted = context.prompt_length - 1, before_opening
-            if context.generated and cache.until_checkpoint(context.held) <= feed.counts[0]:
+            if context.generated and cache.until_checkpoint(context.held) <= chunk.counts[0]:
                 for length in wanted:  # Using them keeps a long reply's checkpoints from pushing them out.
                     cache.release(self._claim(context.tokens, length))
-            cache.plan_checkpoints(context.held, feed.counts[0], wanted)
-        return feed
+            cache.plan_checkpoints(context.held, chunk.counts[0], wanted)
+        return chunk
 
-    def is_decoding(self, feed: Feed) -> bool:
-        """Whether the feed is just the last token of one reply, and any guesses at what follows."""
+    def is_decoding(self, chunk: Chunk) -> bool:
+        """Whether the chunk is just the last token of one reply, and any guesses at what follows."""
         context = self.decoding.contexts[0]
-        return self.width == 1 and feed.complete and context.pending == 1 and context.generated > 0
+        return self.width == 1 and chunk.complete and context.pending == 1 and context.generated > 0
 
-    def steps_ahead(self, feed: Feed) -> int:
+    def steps_ahead(self, chunk: Chunk) -> int:
         """How many passes of one token it could take, this one included, without asking the scheduler."""
-        if not self.is_decoding(feed) or feed.counts != [1]:
+        if not self.is_decoding(chunk) or chunk.counts != [1]:
             return 1
         context = self.decoding.contexts[0]
         before_checkpoint = max(self._cache.until_checkpoint(context.held) - 1, 1)
         return min(self.request.sampling.max_new_tokens - context.generated, before_checkpoint)
+
+    def media_in(self, chunk: Chunk) -> list[Media]:
+        """Those that this chunk reads. Any that the prefix cache has covered never need their tower."""
+        needed = list(self.request.media) if self.must_encode else []
+        for context, count in zip(self.decoding.contexts, chunk.counts, strict=True):
+            needed += (each for each, _, _ in media_within(context.held.media, context.cached, context.cached + count))
+        return needed
+
+    def take_events(self) -> list[Event]:
+        if self.error:
+            return [Error(self.request, self.error)]
+        return self.transcript.take(self.cached_tokens or 0)
 
     def note_start(self) -> None:
         if self.cached_tokens is None:
@@ -182,11 +202,32 @@ class Job:
 
     def _claim(self, tokens: list[int], limit: int) -> CachedSequence:
         request = self.request
-        return self._cache.claim(tokens, request.source, request.adapter, request.caller, limit=limit)
+        media = () if request.source else request.media
+        return self._cache.claim(tokens, self._source_ids, request.adapter, request.caller, media=media, limit=limit)
 
     def _is_alike(self, other: "Job") -> bool:
         """Whether the same tokens would leave the same state in both, and they may share it."""
         ours, theirs = self.request, other.request
-        return (
-            ours.source == theirs.source and ours.adapter is theirs.adapter and ours.caller.scope == theirs.caller.scope
-        )
+        has_same_inputs = ours.source == theirs.source and ours.media == theirs.media
+        return has_same_inputs and ours.adapter is theirs.adapter and ours.caller.scope == theirs.caller.scope
+
+
+class PoolingJob(Job):
+    """In a model that generates too, a text to pool is a prompt without a reply."""
+
+    def __init__(self, request: PoolingRequest, cache: KVCacheManager, tokenizer: Tokenizer) -> None:
+        (text,) = request.windows
+        no_reply = Sampling(max_new_tokens=0)
+        prompt = Request(tokens=text.tokens, adapter=text.adapter, caller=request.caller, sampling=no_reply)
+        super().__init__(prompt, cache, tokenizer)
+        self._pooling = request
+
+    def take_events(self) -> list[Event]:
+        request = self._pooling
+        if self.error:
+            return [Error(request, self.error)]
+        if not self.transcript.finish_reason:
+            return []
+        rows = self._cache.rows(self.decoding.contexts[0].held, 0, request.prompt_tokens)
+        vector = request.head(self._cache.hidden[rows])
+        return [Vector(request, vector), End(request, cached_tokens=self.cached_tokens or 0)]

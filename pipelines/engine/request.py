@@ -1,18 +1,19 @@
 """What an engine is asked for, with every choice made and checked."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING
 
 import numpy as np
 
+from kvcache.media import Media
 from kvcache.prefix import AnyAdapter, Caller
 from pipelines.engine.sampling import Sampling
 from pipelines.models.pooling import Segment
 
 if TYPE_CHECKING:
     from dataprocessing.replies.parser import ReplyParser
-    from pipelines.engine.reply_check import ReplyCheck
+    from pipelines.grammar.validation import ReplyCheck
 
 
 @dataclass(frozen=True, kw_only=True, eq=False)
@@ -22,6 +23,8 @@ class Request:
     tokens: list[int]
     """The prompt; for an encoder-decoder, what its decoder starts with."""
     source: list[int] = field(default_factory=list)
+    media: Sequence[Media] = ()
+    """Their placeholders are in the source, if there is one, and otherwise in the prompt."""
     adapter: AnyAdapter | None = None
     caller: Caller = field(default_factory=Caller)
     sampling: Sampling
@@ -33,8 +36,7 @@ class Request:
     new_parser: "Callable[[], ReplyParser] | None" = None
     """For a reply that may have reasoning or tool calls."""
     check: "ReplyCheck | None" = None
-    spelled: frozenset[int] = frozenset()
-    """The special tokens that show in the text."""
+    visible_special_ids: frozenset[int] = frozenset()
     choices: tuple[str, ...] = ()
     """If any, a reply that is none of them is an error."""
     ignored: tuple[str, ...] = ()
@@ -50,7 +52,7 @@ class PoolingRequest:
     """To reduce one text, or one pair, to a vector."""
 
     windows: list[Segment]
-    """An engine takes requests of one window; `WindowedEngine` makes those."""
+    """An engine takes requests of one window; `LongTexts` makes those."""
     head: Callable[[np.ndarray], np.ndarray]
     """From a window's token states to its vector. A score is a vector of one value."""
     merge: Callable[[np.ndarray], np.ndarray]

@@ -14,7 +14,7 @@ from pipelines.models.context import TextContext
 from pipelines.models.logprobs import HeadOutputs
 
 if TYPE_CHECKING:
-    from pipelines.engine.grammar import Grammar
+    from pipelines.grammar.matcher import Grammar
 
 ALL_BANNED = "the options ban every token that could come next"
 _BLOCK = 256
@@ -188,8 +188,8 @@ class Sampler:
         """Copied at the first token, so that sequences which wait take no memory for it."""
         return self._sampling.grammar.copy() if self._sampling.grammar else None
 
-    def guesser(self) -> "Guesser":
-        return Guesser(self._sampling, copy.copy(self._random))
+    def draft_sampler(self) -> "DraftSampler":
+        return DraftSampler(self._sampling, copy.copy(self._random))
 
     def choose(self, head: HeadOutputs, row: int, context: TextContext) -> int:
         token = self._pick(head, row, context)
@@ -222,7 +222,7 @@ class Sampler:
         return draw(weights, self._random.random())
 
 
-class Guesser(Sampler):
+class DraftSampler(Sampler):
     """Chooses from a draft's logits with the random numbers that a sampler will draw next, so the two mostly agree."""
 
     grammar = None

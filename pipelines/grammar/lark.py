@@ -83,7 +83,7 @@ class Rules:
         pieces = re.split(f"({'|'.join(map(re.escape, self.tokens))})", literal) if self.tokens else [literal]
         return list(filter(None, pieces))
 
-    def spelled(self, literal: str) -> str:
+    def marker(self, literal: str) -> str:
         """The text, with each marker in it as its token."""
         return " ".join(
             f"<[{self.tokens[each]}]>" if each in self.tokens else text(each) for each in self.pieces(literal)

@@ -40,7 +40,7 @@ class _GemmaValues(_Verbatim):
     """JSON with bare keys, and with strings that have a marker as their quote."""
 
     def _string(self, branch: Schema) -> str:
-        characters, quote = content(self._verbatim, branch), self._rules.spelled(GEMMA_QUOTE)
+        characters, quote = content(self._verbatim, branch), self._rules.marker(GEMMA_QUOTE)
         if GEMMA_QUOTE not in self._rules.tokens:
             return f"{quote} {self._rules.lazy(f'{characters} {quote}')}"
         return f"{quote} {self._rules.terminal(without(GEMMA_QUOTE) if _is_free(branch) else characters)} {quote}"

@@ -36,7 +36,7 @@ def write_grammar(shape: ReplyShape, tokens: Mapping[str, int]) -> tuple[str, li
     """Also gives the string formats that are not known. Raises `ValueError` for a schema that cannot be read."""
     markup, rules = shape.markup, Rules(tokens)
     answers = []
-    final = either(map(rules.spelled, FINAL_HEADERS)) if markup.has_channels else ""
+    final = either(map(rules.marker, FINAL_HEADERS)) if markup.has_channels else ""
     space = text(" " * shape.starts_with_space)
     if shape.schema is not None:
         answers.append(f"{final} {space}? {_value(JsonValues(rules, standardized(shape.schema)))}")
@@ -48,7 +48,7 @@ def write_grammar(shape: ReplyShape, tokens: Mapping[str, int]) -> tuple[str, li
     if markup.calls:
         # An unbound reply has written this much of the header by the time that the grammar takes over.
         has_header = markup.has_channels and markup.bound
-        header = either(map(rules.spelled, (" ", f"{CHANNEL}commentary "))) if has_header else ""
+        header = either(map(rules.marker, (" ", f"{CHANNEL}commentary "))) if has_header else ""
         answers.append(f"{header} {_calls(rules, markup.calls, markup.tools, parallel=shape.parallel)}")
     start = either(answers)
     if markup.thinking and markup.bound:
@@ -57,13 +57,13 @@ def write_grammar(shape: ReplyShape, tokens: Mapping[str, int]) -> tuple[str, li
 
 
 def _reasoning(rules: Rules, thinking: Thinking, *, is_open: bool) -> str:
-    words, closing = without(thinking.closing), rules.spelled(thinking.closing)
+    words, closing = without(thinking.closing), rules.marker(thinking.closing)
     if thinking.closing in rules.tokens:
         rest = f"{rules.terminal(words)} {closing}"
     else:
         rest = rules.terminal(f"({words}) {closing}")
-    rest += f" {rules.spelled(NEXT_MESSAGE) if thinking.has_channels else regex(GAP)}"
-    return rest if is_open else f"({rules.spelled(thinking.opening)} {rest})?"
+    rest += f" {rules.marker(NEXT_MESSAGE) if thinking.has_channels else regex(GAP)}"
+    return rest if is_open else f"({rules.marker(thinking.opening)} {rest})?"
 
 
 def _value(values: JsonValues) -> str:
@@ -75,15 +75,15 @@ def _value(values: JsonValues) -> str:
 
 def _markup(rules: Rules, calls: CallFormat, literal: str) -> str:
     pieces = rules.pieces(literal)
-    return " ".join(rules.spelled(each) if each in rules.tokens else regex(calls.pattern(each)) for each in pieces)
+    return " ".join(rules.marker(each) if each in rules.tokens else regex(calls.pattern(each)) for each in pieces)
 
 
 def _calls(rules: Rules, calls: CallFormat, tools: tuple[Tool, ...], *, parallel: bool) -> str:
     call = rules.add(f"{either(_call(rules, calls, tool) for tool in tools)} {_markup(rules, calls, calls.tail)}")
     opening = ""
     if calls.marker:
-        # A model may have spelled the marker out before the grammar took over.
-        opening = either(spell(each) for each in calls.openings for spell in (rules.spelled, text))
+        # A model may have written the marker as plain text before the grammar took over.
+        opening = either(spell(each) for each in calls.openings for spell in (rules.marker, text))
         opening = f"({opening} {regex(GAP) if calls.head or calls.first else ''}){'?' if calls.bare else ''}"
     more = f"({_markup(rules, calls, calls.separator)} {call})*" if parallel and calls.separator else ""
     return f"{opening} {_markup(rules, calls, calls.first)} {call} {more} {_markup(rules, calls, calls.last)}"
@@ -91,7 +91,7 @@ def _calls(rules: Rules, calls: CallFormat, tools: tuple[Tool, ...], *, parallel
 
 def _call(rules: Rules, calls: CallFormat, tool: Tool) -> str:
     if calls.id_marker:
-        naming = f"{rules.spelled(tool.name + calls.id_marker)} {regex(_CALL_ID)} {rules.spelled(calls.neck)}"
+        naming = f"{rules.marker(tool.name + calls.id_marker)} {regex(_CALL_ID)} {rules.marker(calls.neck)}"
     else:
         naming = either(_markup(rules, calls, head + tool.name + neck) for head in calls.heads for neck in calls.necks)
     try:

@@ -6,14 +6,14 @@ from typing import TYPE_CHECKING, Any, overload
 import numpy as np
 
 from pipelines.checks import PathLike, check_number, check_switch, checked_path
-from pipelines.engine.prompts import Prompt
 from pipelines.engine.request import Request
 from pipelines.errors import PipelinesError, user_errors
 from pipelines.library.pooler import Pooler
 from pipelines.library.sequence import Sequence
 from pipelines.options import GenerationOptions, LoadOptions
+from pipelines.prompts.requests import Prompt
 from pipelines.runtime.generator import HostedGenerator
-from pipelines.runtime.replies import Follower, Reply, all_finished, progress
+from pipelines.runtime.replies import Reply, all_finished, progress
 from pipelines.runtime.results import Completion, Delta, Score
 from pipelines.runtime.scoring import score_texts
 
@@ -28,7 +28,6 @@ class Stream:
     def __init__(self, hosted: HostedGenerator, request: Request) -> None:
         self.completion: Completion | None = None
         self._steps = progress(hosted, [request])
-        self._follower = Follower()
         self._unsent: deque[Delta] = deque()
 
     def __iter__(self) -> "Stream":
@@ -42,12 +41,12 @@ class Stream:
         while True:
             while self._unsent:
                 yield self._unsent.popleft()
-            reply, ended = next(self._steps, (None, True))
-            if not isinstance(reply, Reply):
+            if (update := next(self._steps, None)) is None:
                 return
-            if ended:
-                self.completion = reply.completion(0)
-            self._unsent += self._follower.news(reply)
+            assert isinstance(update.reply, Reply)
+            if update.ended:
+                self.completion = update.reply.completion(0)
+            self._unsent += update.news
 
     def close(self) -> None:
         """Stops generating. Dropping the stream does too."""

@@ -7,12 +7,12 @@ from typing import TYPE_CHECKING, Self
 
 import numpy as np
 
-from pipelines.bundle.adapter_files import find_adapter
+from pipelines.checkpoints.adapter_files import find_adapter
 from pipelines.checks import PathLike
 from pipelines.engine.request import PoolingRequest
-from pipelines.engine.texts import PoolingBuilder
 from pipelines.errors import OptionError, user_errors
 from pipelines.options import EmbeddingOptions, LoadOptions, RerankOptions
+from pipelines.prompts.pooling import PoolingBuilder
 from pipelines.runtime.hosted import HostedModel
 from pipelines.runtime.replies import all_finished
 from pipelines.runtime.results import Ranked, ranking
@@ -82,7 +82,7 @@ class Pooler:
 
     @property
     def _pooling_builder(self) -> PoolingBuilder:
-        return self._hosted.pooling_builder.with_adapter(self._adapter)
+        return PoolingBuilder(self._hosted.model, self._adapter)
 
     def _run(self, requests: list[PoolingRequest], width: int) -> np.ndarray:
         vectors = [reply.vector for reply in all_finished(self._hosted, requests)]

@@ -7,14 +7,14 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from architectures.strategies.base import Batcher
 from kvcache.params import Capacity, pages_for
 from kvcache.prefix import AnyAdapter
 from pipelines.checks import check_kind, check_number, is_list
 from pipelines.errors import PipelinesError
-from pipelines.machine import available_memory, human_size
+from pipelines.models.compiled import Bucket
 from pipelines.models.pooling import Segment
 from pipelines.runtime.hosted import HostedModel
+from pipelines.system.memory import available_memory, human_size
 
 Shape = tuple[int, int]
 
@@ -34,7 +34,7 @@ class TextEncoder:
         self._max_length = max_length
         self._granularity = granularity
         self._lock = threading.Lock()
-        self._buckets: dict[Shape, Batcher] = {}
+        self._buckets: dict[Shape, Bucket] = {}
         self._reused = 0
         self._frozen = False
 
@@ -88,14 +88,14 @@ class TextEncoder:
             raise PipelinesError(f"a segment has {length} tokens, but the encoder takes {self._max_length}")
         return batch_size, -(-length // self._granularity) * self._granularity
 
-    def _make(self, shape: Shape) -> Batcher:
+    def _make(self, shape: Shape) -> Bucket:
         if self._frozen:
             raise PipelinesError(f"the encoder is frozen, and the shape {shape} fits none of {self.buckets}")
         capacity = Capacity(shape[0] * pages_for(shape[1]), slots=shape[0])
         size = self._model.kv_params.size_in_bytes(capacity)
         if size > available_memory(self._model.options.gpu):
             raise PipelinesError(f"a bucket of {shape} needs {human_size(size)}, more memory than is available")
-        self._buckets[shape] = self._model.make_batcher(capacity, shape=shape)
+        self._buckets[shape] = Bucket(self._model.make_batcher(capacity), shape)
         return self._buckets[shape]
 
 

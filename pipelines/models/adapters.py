@@ -2,14 +2,14 @@
 
 from architectures.weights.adapters import Adapter
 from dataprocessing.files.decoding import read_text
-from pipelines.bundle.adapter_files import AdapterFiles
 from pipelines.bundle.lora import MisfitError, read_factors
 from pipelines.bundle.resolve import Bundle
+from pipelines.checkpoints.adapter_files import AdapterFiles
 
 
 class LoadedAdapter(Adapter):
     def __init__(self, files: AdapterFiles, bundle: Bundle) -> None:
-        if not bundle.plan.strategy.uses_kernels:
+        if "adapters" in bundle.plan.backend.lacks:
             raise MisfitError(f"the adapter {files.name} needs the continuous cache strategy, on the CPU")
         super().__init__(read_factors(files, bundle), bundle.weights.recipes)
         # A trainer saves the tokenizer beside the adapter, with the template that it trained on.

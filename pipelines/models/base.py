@@ -1,31 +1,37 @@
 """What every kind of model has: a bundle, its compiled graphs, a tokenizer and a length limit."""
 
 import weakref
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable
 from dataclasses import dataclass
 from pathlib import Path
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, TypeVar
 
 import numpy as np
+from max import driver
 
+from architectures.backends.backend import CPU
 from architectures.config import UNBOUNDED
-from architectures.strategies.base import Batcher, ModelInputs, Padding
 from architectures.weights.specs import matrix_shapes
 from dataprocessing.tokenizer import Tokenizer
+from kvcache.manager import KVCacheManager
 from kvcache.params import Capacity
-from pipelines.bundle.adapter_files import AdapterFiles
 from pipelines.bundle.manifest import TOKENIZER
 from pipelines.bundle.resolve import Bundle, chosen_adapter
+from pipelines.checkpoints.adapter_files import AdapterFiles
 from pipelines.checks import check_number
-from pipelines.errors import OptionError, PipelinesError, user_errors
+from pipelines.errors import OptionError, PipelinesError, UnloadedError, user_errors
+from pipelines.models.batcher import Batcher
 from pipelines.models.compiled import CompiledGraphs
-from pipelines.models.logprobs import HeadOutputs
+from pipelines.models.cpu import CpuGraphs
+from pipelines.models.portable import PortableGraphs
+from pipelines.models.towers import Towers
 from pipelines.options import LoadOptions
 
 if TYPE_CHECKING:
     from pipelines.models.adapters import LoadedAdapter
 
 _LIMIT_OF_LAST_RESORT = 512
+_Part = TypeVar("_Part")
 
 
 @dataclass(frozen=True)
@@ -39,14 +45,6 @@ class Allowance:
     """Bytes of those into which other models' caches may grow."""
 
 
-@dataclass(frozen=True)
-class ModelOutputs:
-    hidden: np.ndarray
-    """The final hidden states, one row for each token of the inputs."""
-    head: HeadOutputs | None = None
-    """For the rows that the caller chose."""
-
-
 class PipelineModel:
     """Options and memory are checked before `load_model`, which may have to compile."""
 
@@ -57,7 +55,9 @@ class PipelineModel:
         self.bundle = bundle
         self.options = options
         self.config = bundle.plan.config
-        self.strategy = bundle.plan.strategy
+        self.towers = Towers(self.config.hidden_size)
+        self._graphs: CompiledGraphs | None = None
+        self._batcher: Batcher | None = None
         self.kv_params = bundle.plan.body.cache.params.with_cache_type(options.kv_cache_dtype)
         self.allowance = allowance
         self.long_context = 0 < self.config.short_positions < (options.max_length or 0)
@@ -82,14 +82,41 @@ class PipelineModel:
         if self.template_with(self.adapter) is None:
             self.refuse_options("which has no chat template", "chat_template_kwargs")
 
+    @property
+    def graphs(self) -> CompiledGraphs:
+        return self._loaded(self._graphs)
+
+    @property
+    def batcher(self) -> Batcher:
+        return self._loaded(self._batcher)
+
+    @property
+    def device(self) -> driver.Device:
+        return driver.CPU() if self.options.gpu is None else driver.Accelerator(self.options.gpu)
+
     def load_model(self) -> None:
         self.change_bundle(self.bundle)
+
+    def unload(self) -> None:
+        """Frees its weights, its towers and its cache, whoever still has the model."""
+        self._graphs = self._batcher = None
+        self.towers.by_kind.clear()
+        self.cache_bytes = 0
+
+    def _loaded(self, part: _Part | None) -> _Part:
+        if part is None:
+            raise UnloadedError(self.bundle.name)
+        return part
 
     def change_bundle(self, bundle: Bundle) -> None:
         """To the same checkpoint in other types. Nothing changes if its graphs cannot be had."""
         if self._adapters and not self.shares_adapters(bundle):
             raise PipelinesError(f"{bundle.name} takes new weights beside an adapter only if it is loaded as float32")
-        self.graphs = CompiledGraphs(bundle, self.options.gpu, self.allowance.threads, long_context=self.long_context)
+        if bundle.plan.backend is CPU:
+            self._graphs = CpuGraphs(bundle, self.allowance.threads, long_context=self.long_context)
+        else:
+            row_multiple = self.options.pad_to_multiple_of or 1
+            self._graphs = PortableGraphs(bundle, self.device, row_multiple, long_context=self.long_context)
         self.bundle = bundle
 
     @user_errors()
@@ -111,28 +138,10 @@ class PipelineModel:
             return adapter.chat_template
         return (tools and self.tool_template) or self.chat_template
 
-    def execute(self, inputs: ModelInputs, batcher: Batcher, head_rows: Sequence[int] = ()) -> ModelOutputs:
-        """A graph may end with the output head for these rows, which saves a second execution for each token."""
-        if batcher.fixed_shape:
-            results = self.graphs.replay(batcher, inputs.graph, inputs.arrays)
-        else:
-            results = self.graphs.run(inputs.graph, inputs.arrays | {"head_rows": np.array(head_rows, np.int32)})
-        hidden, head = batcher.collect(inputs, results)
-        if head_rows and head:
-            return ModelOutputs(hidden, HeadOutputs(*(result.to_numpy() for result in head)))
-        return ModelOutputs(hidden)
-
-    @property
-    def captures_graphs(self) -> bool:
-        return self.options.gpu is not None
-
-    def make_batcher(
-        self, capacity: Capacity, *, prefix_cache: bool = False, shape: tuple[int, int] | None = None
-    ) -> Batcher:
-        """With a cache of its own. On a GPU, one whose batches all fit a `shape` replays a single captured graph."""
-        padding = Padding(self.options.pad_to_multiple_of or 1, shape if self.captures_graphs else None)
-        gpu = self.options.gpu
-        return self.strategy.batcher(self.kv_params, capacity, prefix_cache=prefix_cache, padding=padding, gpu=gpu)
+    def make_batcher(self, capacity: Capacity, *, prefix_cache: bool = False) -> Batcher:
+        """With a cache of its own."""
+        cache = KVCacheManager(self.kv_params, capacity, prefix_cache=prefix_cache)
+        return Batcher(cache, self.config.position_axes, None if self.options.gpu is None else self.device)
 
     def length_limit(self, option: str, chosen: int | None, usual: int | None = None) -> int:
         """The chosen limit, or the config's; if that has none, the tokenizer's."""

@@ -1,44 +1,58 @@
-"""A bundle's MEF (MAX's file of compiled graphs), bound to weights and ready to execute."""
+"""A bundle's MEF (MAX's file of compiled graphs), bound to weights. Each backend has a subclass that runs it."""
 
-import functools
-from collections.abc import Callable, Mapping
-from typing import Any
-from weakref import WeakKeyDictionary
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
 
 import numpy as np
 from max import driver, engine
 from max.driver import Buffer
 
 from architectures.weights.positions import LONG_ROPE
-from architectures.weights.specs import HOST_PREFIX, matrix_numbers
+from architectures.weights.specs import HOST_PREFIX
 from pipelines.bundle.manifest import MEF
 from pipelines.bundle.resolve import Bundle
-from pipelines.cores import pin_threads
-from pipelines.machine import relaxed_timers
-from pipelines.models.captured import CapturedGraph
-from pipelines.models.forks import note_threads_started
-from pipelines.models.helpers import Helpers
+from pipelines.models.batcher import Batcher, ModelInputs
+from pipelines.models.logprobs import HeadOutputs
+from pipelines.system.cores import relaxed_timers
+from pipelines.system.forks import note_threads_started
 
-_POOL_THREAD = "\N{FIRE} Thread"
-"""How MAX names the threads of its pool."""
+Accept = Callable[[list[int]], bool]
+"""Says whether every sequence takes its best token, and goes on."""
 
 
-class CompiledGraphs:
-    """Not for two threads at once: the kernels' threads meet in memory that this object owns."""
+@dataclass(frozen=True)
+class ModelOutputs:
+    hidden: np.ndarray
+    """The final hidden states, one row for each token of the inputs."""
+    head: HeadOutputs | None = None
+    """For the rows that the caller chose."""
 
-    def __init__(self, bundle: Bundle, gpu: int | None, threads: int, *, long_context: bool) -> None:
+
+@dataclass(frozen=True)
+class GreedyRun:
+    tokens: list[list[int]]
+    """For every pass but the last, each sequence's best token."""
+    hidden: list[Buffer]
+    """For every pass."""
+    head: HeadOutputs
+    """Of the last pass, with a row for each sequence. The caller chooses from it."""
+
+
+class CompiledGraphs(ABC):
+    """For one thread at a time."""
+
+    runs_ahead = False
+    """Whether `run_greedily` makes all its passes before it asks if their tokens are accepted."""
+
+    def __init__(self, bundle: Bundle, device: driver.Device, *, long_context: bool) -> None:
         note_threads_started(self)
-        self._long_context = long_context
         self._plan = bundle.plan
-        self._on_gpu = gpu is not None
-        self._device = driver.CPU() if gpu is None else driver.Accelerator(gpu)
-        self._compiled = engine.read(bundle.graphs.path / MEF)
-        self._session = engine.InferenceSession(devices=[self._device])
+        self._device = device
+        self._long_context = long_context
+        self._compiled = engine.read(bundle.find_graphs().path / MEF)
+        self._session = engine.InferenceSession(devices=[device])
         self._input_names = {graph: tuple(self._plan.inputs(graph)) for graph in self._plan.graphs}
-        self._threads = threads
-        if self._plan.strategy.uses_kernels:
-            # With no core to spare, one that slept while Python ran would wake on another's core and wait there.
-            pin_threads(_POOL_THREAD, threads)
         self._has_run = False
         self.bind(bundle.weights.map_weights())
 
@@ -47,49 +61,46 @@ class CompiledGraphs:
         registry = {}
         for name, info in self._plan.tensors.items():
             assert weights[name].shape == info.stored_shape
-            if name.startswith(HOST_PREFIX):
-                continue
-            registry[name] = weights[name].view(np.float32) if info.layout == "plain" else weights[name]
+            if not name.startswith(HOST_PREFIX):
+                registry[name] = weights[name].view(np.float32) if info.layout == "plain" else weights[name]
         if self._long_context:
             registry["rope"] = weights[LONG_ROPE].view(np.float32)
         self._models = self._session.init_all(self._compiled, weights_registry=registry)
         self._registry = registry
-        addresses = [registry[name].ctypes.data for name in matrix_numbers(self._plan.tensors)]
-        self._own_inputs = {"matrices": Buffer.from_dlpack(np.array(addresses, np.int64))}
-        if self._plan.strategy.uses_kernels:
-            self._helpers = Helpers(self._models, self._threads)
-            self._own_inputs["threads"] = self._helpers.memory
-        self._captures: WeakKeyDictionary[object, CapturedGraph] = WeakKeyDictionary()
         self.weights = weights
 
-    def prepare(self, graph: str, inputs: Mapping[str, Any]) -> Callable[[], list[Buffer]]:
-        """A function that executes the graph. On the CPU, it reads the arrays as they are at each call."""
-        names = self._input_names[graph]
-        own = self._own_inputs
-        buffers = [own[name] if name in own else self._buffer(inputs[name]) for name in names]
-        if self._plan.strategy.uses_kernels:
-            return functools.partial(self._helpers.execute, self._models[graph], *buffers)
-        return functools.partial(self._models[graph].execute, *buffers)
+    @abstractmethod
+    def forward(self, inputs: ModelInputs, head_rows: Sequence[int] = ()) -> ModelOutputs:
+        """One pass, with the output head for these of its rows."""
 
-    def run(self, graph: str, inputs: Mapping[str, Any]) -> list[Buffer]:
-        execute = self.prepare(graph, inputs)
+    @abstractmethod
+    def head(self, hidden: np.ndarray) -> HeadOutputs: ...
+
+    @abstractmethod
+    def run_greedily(self, inputs: ModelInputs, steps: int, accept: Accept, deadline: float) -> GreedyRun:
+        """Several passes, each fed the best tokens of the one before. `inputs` have one token a sequence.
+
+        A pass is the last if its best tokens are not accepted, or if its output is not finite.
+        """
+
+    def encode(self, inputs: ModelInputs, bucket: "Bucket") -> np.ndarray:
+        """The hidden states of a batch that fits the bucket."""
+        return self.forward(inputs).hidden
+
+    def _execute(self, call: Callable[[], list[Buffer]]) -> list[Buffer]:
         if self._has_run:
-            return execute()
+            return call()
         # The first execution starts MAX's log thread, which polls every 100 µs for good, interrupting the kernels.
         with relaxed_timers(0.5):
-            results = execute()
+            results = call()
         self._has_run = True
         return results
 
-    def replay(self, owner: object, graph: str, inputs: Mapping[str, Any]) -> list[Buffer]:
-        """As `run`, on a GPU, for an owner whose inputs keep their sizes. Its next call overwrites the results."""
-        values = [inputs[name] for name in self._input_names[graph]]
-        if owner not in self._captures:
-            self._captures[owner] = CapturedGraph(self._models[graph], values, self._device)
-        return self._captures[owner].replay(values)
 
-    def _buffer(self, value: np.ndarray | Buffer) -> Buffer:
-        if isinstance(value, Buffer):
-            return value
-        buffer = Buffer.from_dlpack(value)
-        return buffer.to(self._device) if self._on_gpu else buffer
+@dataclass(frozen=True, eq=False)
+class Bucket:
+    """Scratch memory in which whole texts are encoded."""
+
+    batcher: Batcher
+    shape: tuple[int, int] | None = None
+    """If set, no batch has more sequences or longer ones, so a GPU can replay one captured graph for all."""

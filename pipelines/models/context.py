@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass, field
 
-from kvcache.manager import CachedSequence
+from kvcache.groups import CachedSequence
 
 
 @dataclass(eq=False)

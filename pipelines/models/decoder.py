@@ -5,19 +5,19 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from architectures.strategies.base import Batcher, Chunks, ModelInputs
-from architectures.strategies.paged.batcher import RaggedBatcher
-from kvcache.manager import CachedSequence, KVCacheManager
+from kvcache.groups import CachedSequence
+from kvcache.manager import KVCacheManager
 from kvcache.params import PAGE_SIZE, Capacity, pages_for
 from pipelines.bundle.resolve import Bundle
 from pipelines.errors import PipelinesError
-from pipelines.machine import human_size
-from pipelines.models.base import Allowance, ModelOutputs, PipelineModel
+from pipelines.models.base import Allowance, PipelineModel
+from pipelines.models.batcher import Batcher, Chunks, ModelInputs
 from pipelines.models.capacity import most_pages, usual_capacity, usual_slots
+from pipelines.models.compiled import Accept, GreedyRun, ModelOutputs
 from pipelines.models.context import TextContext
-from pipelines.models.greedy import GreedyRun, Take, run_greedily, run_greedily_on_device
 from pipelines.models.logprobs import HeadOutputs, TokenScore, token_scores
 from pipelines.options import LoadOptions
+from pipelines.system.memory import human_size
 
 HEAD_ROWS = 128
 """Rows of logits held at once."""
@@ -40,22 +40,17 @@ class DecoderModel(PipelineModel):
     def cache(self) -> KVCacheManager:
         return self.batcher.cache
 
-    @property
-    def runs_ahead(self) -> bool:
-        """Whether `extend_greedily` makes all its passes before it asks if their tokens are taken."""
-        return not isinstance(self.batcher, RaggedBatcher)
-
     def configure(self, max_length: int, max_batch_size: int) -> None:
         """Sets the capacity, which is not compiled in, and starts with an empty cache."""
         capacity = self._capacity(max_length, max_batch_size)
-        self.batcher = self.load_kv_manager(capacity)
+        self._batcher = self.load_kv_manager(capacity)
         self.cache_bytes = self.estimate_kv_cache_size(capacity)
         self.max_length, self.max_batch_size = max_length, max_batch_size
         self._single_token_offsets = np.arange(max_batch_size + 1, dtype=np.int32)
 
     def estimate_kv_cache_size(self, capacity: Capacity) -> int:
         """In bytes."""
-        return self.strategy.cache_bytes(self.kv_params, capacity)
+        return self.kv_params.size_in_bytes(capacity)
 
     def load_kv_manager(self, capacity: Capacity) -> Batcher:
         return self.make_batcher(capacity, prefix_cache=self.options.prefix_cache)
@@ -89,27 +84,21 @@ class DecoderModel(PipelineModel):
         """Continues a batch whose pages were reserved beforehand, without asking the scheduler."""
         return self.batcher.next_inputs(previous, tokens, self._single_token_offsets[: len(tokens) + 1])
 
-    def extend(self, inputs: ModelInputs, head_rows: Sequence[int] = ()) -> ModelOutputs:
-        """Executes, and extends each sequence's cache by its tokens."""
-        outputs = self.execute(inputs, self.batcher, head_rows)
-        spans = itertools.pairwise(inputs.row_offsets.tolist())
+    def execute(self, inputs: ModelInputs, head_rows: Sequence[int] = ()) -> ModelOutputs:
+        """Runs one forward pass, and extends each sequence's cache by its tokens."""
+        outputs = self.graphs.forward(inputs, head_rows)
+        cache, spans = self.cache, itertools.pairwise(inputs.row_offsets.tolist())
         for sequence, chunk, (start, end) in zip(inputs.sequences, inputs.chunks, spans, strict=True):
-            self.cache.commit(sequence, chunk, outputs.hidden[start:end])
-        if head_rows and outputs.head is None:
-            return ModelOutputs(outputs.hidden, self.output_head(outputs.hidden[np.array(head_rows)]))
+            cache.commit(sequence, chunk, outputs.hidden[start:end])
         return outputs
 
-    def extend_greedily(self, inputs: ModelInputs, steps: int, take: Take, deadline: float) -> GreedyRun:
-        """Several passes, as `run_greedily` has them."""
-        if isinstance(self.batcher, RaggedBatcher):
-            return run_greedily(self.graphs, self.batcher, inputs, steps, take, deadline)
-        return run_greedily_on_device(self.graphs, self.batcher, inputs, steps, take, deadline)
-
-    def output_head(self, hidden: np.ndarray) -> HeadOutputs:
-        results = self.graphs.run("head", {"hidden": hidden, **self.batcher.head_inputs(len(hidden))})
-        if self.strategy.uses_kernels:
-            return HeadOutputs(*(result.to_numpy() for result in results))
-        return HeadOutputs.from_logits(results[0].to_numpy())
+    def execute_greedily(self, inputs: ModelInputs, steps: int, accept: Accept, deadline: float) -> GreedyRun:
+        """As `execute`, for the passes of `CompiledGraphs.run_greedily`."""
+        run = self.graphs.run_greedily(inputs, steps, accept, deadline)
+        hidden = np.stack([each.to_numpy() for each in run.hidden], axis=1)
+        for row, (sequence, first) in enumerate(zip(inputs.sequences, inputs.chunks, strict=True)):
+            self.cache.commit(sequence, [*first, *(best[row] for best in run.tokens)], hidden[row])
+        return run
 
     def record_scores(self, context: TextContext, head: HeadOutputs, row: int, count: int) -> None:
         """Keeps the scores of the last `count` tokens, which were chosen from these rows on."""
@@ -139,7 +128,7 @@ class DecoderModel(PipelineModel):
             reportable -= len(kept)
             for first in range(0, len(missing), HEAD_ROWS):
                 rows = missing[first : first + HEAD_ROWS]
-                head = self.output_head(self.cache.hidden[kept[rows]])
+                head = self.graphs.head(self.cache.hidden[kept[rows]])
                 self.cache.scores[kept[rows]] = head.scores(np.arange(len(rows)), tokens[rows])
             context.scored = span.start + len(kept)
             results.append(token_scores(self.cache.scores[kept], count))
@@ -154,4 +143,4 @@ class Seq2SeqModel(DecoderModel):
         super().configure(max_length, max_batch_size)
 
     def encode(self, sources: Sequence[CachedSequence], tokens: Chunks) -> None:
-        self.extend(self.batcher.encoder_inputs(sources, tokens))
+        self.execute(self.batcher.encoder_inputs(sources, tokens))

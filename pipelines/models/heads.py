@@ -10,7 +10,7 @@ import numpy as np
 
 from architectures.config import ModelConfig
 from architectures.weights.specs import HOST_PREFIX
-from pipelines.bundle.manifest import Step
+from pipelines.checkpoints.contents import Step
 
 Weights = Mapping[str, np.ndarray]
 

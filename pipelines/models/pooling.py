@@ -5,12 +5,12 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from architectures.strategies.base import Batcher
 from kvcache.params import Capacity, pages_for
 from kvcache.prefix import AnyAdapter
 from pipelines.bundle.drafts import find_draft
 from pipelines.bundle.resolve import Bundle
 from pipelines.models.base import Allowance, PipelineModel
+from pipelines.models.compiled import Bucket
 from pipelines.options import LoadOptions
 
 TOKEN_BUDGET = 1024
@@ -25,8 +25,9 @@ class Segment:
     adapter: AnyAdapter | None = None
 
 
-def encode(model: PipelineModel, batcher: Batcher, segments: Sequence[Segment]) -> list[np.ndarray]:
-    """Each segment's hidden states. The batcher's cache is scratch memory, and has room for them all."""
+def encode(model: PipelineModel, bucket: Bucket, segments: Sequence[Segment]) -> list[np.ndarray]:
+    """Each segment's hidden states. The bucket has room for them all."""
+    batcher = bucket.batcher
     cache = batcher.cache
     chunks = [segment.tokens for segment in segments]
     sequences = [cache.claim(adapter=segment.adapter) for segment in segments]
@@ -39,7 +40,7 @@ def encode(model: PipelineModel, batcher: Batcher, segments: Sequence[Segment]) 
             inputs = batcher.encoder_inputs(sequences, chunks, types, positions)
         else:
             inputs = batcher.decoder_inputs(sequences, chunks)
-        return np.split(model.execute(inputs, batcher).hidden, inputs.row_offsets[1:-1])
+        return np.split(model.graphs.encode(inputs, bucket), inputs.row_offsets[1:-1])
     finally:
         for sequence in reversed(sequences):
             cache.release(sequence)
@@ -56,8 +57,8 @@ class PoolingModel(PipelineModel):
         self.max_batch_size = options.max_batch_size
         self.load_model()
         pages = pages_for(max(TOKEN_BUDGET, self.max_length)) + self.max_batch_size
-        self._scratch = self.make_batcher(Capacity(pages, slots=self.max_batch_size))
+        self._batcher = self.make_batcher(Capacity(pages, slots=self.max_batch_size))
 
-    def encode(self, segments: Sequence[Segment]) -> list[np.ndarray]:
+    def execute(self, segments: Sequence[Segment]) -> list[np.ndarray]:
         """One segment, or a batch within `TOKEN_BUDGET`."""
-        return encode(self, self._scratch, segments)
+        return encode(self, Bucket(self.batcher), segments)

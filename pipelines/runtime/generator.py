@@ -8,20 +8,20 @@ import numpy as np
 
 from kvcache.manager import KVCacheManager
 from kvcache.prefix import AnyAdapter
-from pipelines.atomic import PRIVATE, check_writable, staged_file
 from pipelines.bundle.drafts import find_draft
-from pipelines.bundle.followed import check_settings
 from pipelines.bundle.resolve import Bundle
+from pipelines.checkpoints.unsupported_settings import check_settings
 from pipelines.checks import PathLike, as_tuple
 from pipelines.engine.engine import Engine
-from pipelines.engine.prompts import RequestBuilder
-from pipelines.errors import OptionError, PipelinesError, user_errors
+from pipelines.engine.speculative.draft_models import load_draft
+from pipelines.errors import InterruptedRequestError, OptionError, PipelinesError, user_errors
 from pipelines.models.base import Allowance
 from pipelines.models.decoder import DecoderModel, Seq2SeqModel
-from pipelines.models.drafts import load_draft
 from pipelines.options import LoadOptions
+from pipelines.prompts.requests import RequestBuilder
 from pipelines.runtime.hosted import HostedModel, Statistics
 from pipelines.runtime.weights import LiveWeights
+from pipelines.system.atomic import PRIVATE, check_writable, staged_file
 
 _RESET = "the model was reset during this request"
 _log = logging.getLogger("pipelines")
@@ -42,7 +42,7 @@ class HostedGenerator(HostedModel):
         self.draft = load_draft(self.model, draft) if draft else None
         self.builder = RequestBuilder(self.model)
         self.weights = LiveWeights(self.model)
-        super().__init__(wake_host)
+        super().__init__(self.model, wake_host)
 
     def fingerprint(self, adapter: AnyAdapter | None) -> str:
         """Of its weights, with this adapter on them."""
@@ -55,19 +55,21 @@ class HostedGenerator(HostedModel):
             pages=pool.size,
             pages_in_use=pool.in_use,
             preemptions=engine.scheduler.preemptions,
-            guessed_tokens=engine.guessed_tokens,
-            accepted_tokens=engine.accepted_tokens,
+            guessed_tokens=engine.proposer.guessed_tokens,
+            accepted_tokens=engine.proposer.accepted_tokens,
         )
 
     def configure(self, max_length: int | None = None, max_batch_size: int | None = None) -> None:
         """Starts over with an empty cache."""
         with self.between_steps():
-            self._restart(_RESET, max_length, max_batch_size)
+            self.check_loaded()
+            self._restart(InterruptedRequestError(_RESET), max_length, max_batch_size)
 
     def replace_weights(self, weights: Mapping[str, np.ndarray] | PathLike) -> None:
         with self.between_steps():
+            self.check_loaded()
             self.weights.replace(weights)
-            self._restart(_RESET)
+            self._restart(InterruptedRequestError(_RESET))
 
     def need_decoder(self, what: str) -> None:
         if self.builder.has_encoder:
@@ -119,20 +121,24 @@ class HostedGenerator(HostedModel):
             _log.warning("%d tokens of %s found no room in the KV cache.", dropped, path)
         return added
 
+    def _free(self) -> None:
+        self.draft = None
+        super()._free()
+
     def _new_engine(self) -> Engine:
         return Engine(self.model, self.draft)
 
-    def _restart(self, reason: str, max_length: int | None = None, max_batch_size: int | None = None) -> None:
-        self.model.configure(max_length or self.model.max_length, max_batch_size or self.model.max_batch_size)
+    def _restart(self, error: PipelinesError, max_length: int | None = None, max_batch_size: int | None = None) -> None:
+        if self.is_loaded:
+            self.model.configure(max_length or self.model.max_length, max_batch_size or self.model.max_batch_size)
         if self.draft:
             self.draft.reset()
-        super()._restart(reason)
+        super()._restart(error)
 
     def _prefix_cache(self) -> KVCacheManager:
         self.need_decoder("a cache snapshot")
-        strategy = self.model.strategy
-        if not strategy.keeps_prefixes:
-            raise OptionError("cache_strategy", f"{strategy.name} keeps no prefixes, so it has no snapshots")
+        if self.model.options.gpu is not None:
+            raise OptionError("devices", "puts the cache on a GPU, which has no snapshots")
         if not self.model.cache.prefix_cache:
             raise PipelinesError("a snapshot holds the prefix cache, which is turned off")
         return self.model.cache

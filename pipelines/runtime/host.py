@@ -11,17 +11,17 @@ from pathlib import Path
 from pipelines.bundle.drafts import find_draft
 from pipelines.bundle.export import check_target, export_bundle
 from pipelines.bundle.resolve import Bundle, resolve
-from pipelines.bundle.uses import Use
-from pipelines.cores import most_threads, usual_threads
+from pipelines.checkpoints.uses import Use
 from pipelines.errors import user_errors
-from pipelines.machine import available_memory, check_weights_fit
 from pipelines.models.base import Allowance
-from pipelines.models.forks import check_not_forked
+from pipelines.models.pooling import PoolingModel
 from pipelines.options import LoadOptions
-from pipelines.runtime.embedder import HostedEmbedder
 from pipelines.runtime.generator import HostedGenerator
 from pipelines.runtime.hosted import HostedModel
 from pipelines.runtime.turns import Turns
+from pipelines.system.cores import most_threads, usual_threads
+from pipelines.system.forks import check_not_forked
+from pipelines.system.memory import available_memory, check_weights_fit
 
 _log = logging.getLogger("pipelines")
 
@@ -35,7 +35,7 @@ def find(model: str | None, options: LoadOptions, use: Use | None = None) -> Bun
 
 
 class Host:
-    """Keeps a model only for as long as a client does."""
+    """Models may be loaded and unloaded while others run. One that no client has any more is dropped too."""
 
     def __init__(self) -> None:
         self._models: list[weakref.ref[HostedModel]] = []
@@ -48,11 +48,11 @@ class Host:
     def models(self) -> list[HostedModel]:
         return [model for reference in self._models if (model := reference())]
 
-    def load(self, bundle: Bundle, options: LoadOptions) -> HostedGenerator | HostedEmbedder:
+    def load(self, bundle: Bundle, options: LoadOptions) -> HostedModel:
         return self.load_together([(bundle, options)])[0]
 
     @user_errors()
-    def load_together(self, wanted: Sequence[tuple[Bundle, LoadOptions]]) -> list[HostedGenerator | HostedEmbedder]:
+    def load_together(self, wanted: Sequence[tuple[Bundle, LoadOptions]]) -> list[HostedModel]:
         """Under one budget: those that generate get equal parts of the memory that all the weights leave."""
         check_not_forked()
         bundles = [bundle for bundle, _ in wanted]
@@ -80,9 +80,12 @@ class Host:
         if self._thread:
             self._thread.join()
 
-    def _load(self, bundle: Bundle, options: LoadOptions, allowance: Allowance) -> HostedGenerator | HostedEmbedder:
-        hosted_type = HostedGenerator if bundle.task == "generate" else HostedEmbedder
-        hosted = hosted_type(bundle, options, allowance, self._wake)
+    def _load(self, bundle: Bundle, options: LoadOptions, allowance: Allowance) -> HostedModel:
+        hosted: HostedModel
+        if bundle.task == "generate":
+            hosted = HostedGenerator(bundle, options, allowance, self._wake)
+        else:
+            hosted = HostedModel(PoolingModel(bundle, options, allowance), self._wake)
         with self._registering:
             self._models = [weakref.ref(model) for model in (*self.models, hosted)]
         if options.save_to_serialized_model_path is not None:
@@ -97,15 +100,20 @@ class Host:
         turns = Turns[HostedModel]()
         try:
             while not self._stopping:
-                if busy := [hosted for hosted in self.models if hosted.has_work]:
-                    hosted, began = turns.next(busy), time.perf_counter()
-                    hosted.step()
-                    turns.charge(hosted, time.perf_counter() - began)
-                else:
+                if not self._step_next(turns):
                     self._wakeups.get()
         except BaseException:
             _log.exception("The worker has died.")
             on_failure()
+
+    def _step_next(self, turns: Turns[HostedModel]) -> bool:
+        """Says whether any model had work."""
+        busy = [hosted for hosted in self.models if hosted.has_work]
+        if busy:
+            hosted, began = turns.next(busy), time.perf_counter()
+            hosted.step()
+            turns.charge(hosted, time.perf_counter() - began)
+        return bool(busy)
 
 
 def _threads(options: LoadOptions) -> int:

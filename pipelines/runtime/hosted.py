@@ -1,24 +1,27 @@
 """A loaded model behind the one loop that steps it, and the tickets through which callers reach it."""
 
 import contextlib
-import functools
+import itertools
 import threading
-from abc import ABC, abstractmethod
 from collections import deque
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
+from typing import Any
 
 import numpy as np
 
-from architectures.strategies.base import Batcher
+from pipelines.engine.engine import Engine
 from pipelines.engine.events import Error, Event, is_last
+from pipelines.engine.pooling import PoolingEngine
 from pipelines.engine.request import AnyRequest
-from pipelines.engine.texts import PoolingBuilder
-from pipelines.engine.windows import AnyEngine, WindowedEngine
-from pipelines.errors import InterruptedRequestError, PipelinesError
+from pipelines.engine.windows import LongTexts
+from pipelines.errors import InterruptedRequestError, PipelinesError, UnloadedError
 from pipelines.models.base import PipelineModel
-from pipelines.models.forks import check_not_forked
-from pipelines.models.pooling import Segment, encode
+from pipelines.models.compiled import Bucket
+from pipelines.models.pooling import PoolingModel, Segment, encode
+from pipelines.prompts.pooling import PoolingBuilder
+from pipelines.runtime.streams import EventStream, Observer
+from pipelines.system.forks import check_not_forked
 
 
 @dataclass(frozen=True, eq=False)
@@ -41,18 +44,18 @@ class Statistics:
     accepted_tokens: int = 0
 
 
-class HostedModel(ABC):
-    """Made by `Host.load`. Safe on any thread.
+class HostedModel:
+    """Made by `Host.load`, and safe on any thread. A model that generates has the subclass `HostedGenerator`.
 
     `submit`, `cancel` and `clean_up_later` take effect before the next step. They take no lock, so an event loop may
     call them, and so may the garbage collector in the middle of a step. Whoever wants events calls `step`, which runs
     one batch for everyone: a caller that would otherwise block, or the host's own thread.
     """
 
-    model: PipelineModel
-
-    def __init__(self, wake_host: Callable[[], None]) -> None:
-        self.name = self.model.bundle.name
+    def __init__(self, model: PipelineModel, wake_host: Callable[[], None]) -> None:
+        self.model = model
+        self.name = model.bundle.name
+        self.is_loaded = True
         self._start_engine()
         self._wake_host = wake_host
         self._tickets: dict[AnyRequest, Ticket] = {}  # Of the requests that have not ended
@@ -61,23 +64,22 @@ class HostedModel(ABC):
         self._lock = threading.Lock()
         self._turnstile = threading.Lock()
 
-    @abstractmethod
-    def _new_engine(self) -> AnyEngine: ...
-
     def _start_engine(self) -> None:
-        self._engine = self._new_engine()
-        self._windowed = WindowedEngine(self._engine)
+        self._engine: Any = self._new_engine()
+        self._long_texts = LongTexts()
 
-    def _restart(self, reason: str) -> None:
-        """Ends every request with an error, and starts over."""
+    def _new_engine(self) -> Engine | PoolingEngine:
+        assert isinstance(self.model, PoolingModel)
+        return PoolingEngine(self.model)
+
+    def _restart(self, error: PipelinesError) -> None:
+        """Ends every request with this error, and starts over."""
         self._start_engine()
-        self._deliver([Error(request, InterruptedRequestError(reason)) for request in self._tickets])
+        self._deliver([Error(request, error) for request in self._tickets])
 
-    @functools.cached_property
+    @property
     def pooling_builder(self) -> PoolingBuilder:
-        if not self.model.bundle.pools:
-            raise PipelinesError(f"{self.name} only generates: it has no sentence-transformers modules that pool")
-        return PoolingBuilder(self.model)
+        return PoolingBuilder(self.model, self.model.adapter)
 
     @property
     def has_work(self) -> bool:
@@ -89,6 +91,26 @@ class HostedModel(ABC):
     def submit(self, ticket: Ticket, requests: Sequence[AnyRequest]) -> None:
         self._orders.append((ticket, requests))
         self._wake_host()
+
+    def stream(self, requests: Sequence[AnyRequest], observer: Observer) -> EventStream:
+        """Submits the requests of an event loop. The host's thread must be running, since a loop cannot step."""
+        stream = EventStream(requests, self.cancel, observer)
+        self.submit(Ticket(stream.deliver), requests)
+        return stream
+
+    def unload(self) -> None:
+        """After the step in progress, ends every request with an error and frees the model's memory."""
+        with self.between_steps():
+            self.is_loaded = False
+            self._free()
+            self._restart(UnloadedError(self.name))
+
+    def check_loaded(self) -> None:
+        if not self.is_loaded:
+            raise UnloadedError(self.name)
+
+    def _free(self) -> None:
+        self.model.unload()
 
     def cancel(self, requests: Sequence[AnyRequest]) -> None:
         """Those that have not ended get no more events."""
@@ -102,7 +124,7 @@ class HostedModel(ABC):
         """Runs a batch and delivers its events, unless the caller got what it wanted while it waited for its turn."""
         with self.between_steps():
             if self._tickets and not unless():
-                self._or_restart(lambda: self._deliver(self._windowed.step()))
+                self._or_restart(lambda: self._deliver(self._long_texts.merge(self._engine.step())))
 
     @contextlib.contextmanager
     def between_steps(self) -> Iterator[None]:
@@ -116,7 +138,7 @@ class HostedModel(ABC):
         finally:
             self._lock.release()
 
-    def encode(self, scratch: Batcher, segments: Sequence[Segment]) -> list[np.ndarray]:
+    def encode(self, scratch: Bucket, segments: Sequence[Segment]) -> list[np.ndarray]:
         """Every token's hidden state, computed in the caller's own scratch memory."""
         with self.between_steps():
             return [states.copy() for states in encode(self.model, scratch, segments)]
@@ -125,7 +147,7 @@ class HostedModel(ABC):
         try:
             work()
         except BaseException:  # After a fault or Ctrl-C halfway, no page count can be trusted.
-            self._restart("the model failed, or was interrupted, during this request")
+            self._restart(InterruptedRequestError("the model failed, or was interrupted, during this request"))
             raise
 
     def _take_orders(self) -> None:
@@ -133,15 +155,22 @@ class HostedModel(ABC):
             self._cleanups.popleft()()
         while self._orders:
             ticket, requests = self._orders.popleft()
-            if ticket:
+            if ticket is None:
+                for request in requests:
+                    self._remove(request)
+            elif self.is_loaded:
                 self._tickets.update(dict.fromkeys(requests, ticket))
-            for request in requests:
-                if ticket:
-                    self._windowed.add(request, ticket)
-                elif self._tickets.pop(request, None):
-                    self._windowed.cancel(request)
+                for part in itertools.chain.from_iterable(map(self._long_texts.split, requests)):
+                    self._engine.add(part, ticket)
+            else:
+                ticket.listener([Error(request, UnloadedError(self.name)) for request in requests])
 
-    def _deliver(self, events: Sequence[Event]) -> None:
+    def _remove(self, request: AnyRequest) -> None:
+        if self._tickets.pop(request, None):
+            for part in self._long_texts.forget(request):
+                self._engine.cancel(part)
+
+    def _deliver(self, events: Iterable[Event]) -> None:
         deliveries: dict[Ticket, list[Event]] = {}
         for event in events:
             if ticket := self._tickets.get(event.request):
@@ -149,4 +178,4 @@ class HostedModel(ABC):
         for ticket, delivery in deliveries.items():
             ticket.listener(delivery)
             for event in filter(is_last, delivery):
-                del self._tickets[event.request]
+                self._remove(event.request)

@@ -7,6 +7,7 @@ import time
 from collections import deque
 from collections.abc import Generator, Iterable, Iterator
 from dataclasses import dataclass, field, replace
+from typing import NamedTuple
 
 import numpy as np
 
@@ -25,7 +26,7 @@ from pipelines.engine.events import (
 from pipelines.engine.request import AnyRequest, Request
 from pipelines.errors import PipelinesError
 from pipelines.runtime.hosted import HostedModel, Ticket
-from pipelines.runtime.results import Completion, Delta, DeltaKind, Timing, ToolCall, Usage, as_logprobs
+from pipelines.runtime.results import Completion, Delta, Timing, ToolCall, Usage, as_logprobs
 
 _BATCHES_AHEAD = 4
 
@@ -98,38 +99,26 @@ class Reply:
         )
 
 
-class Follower:
-    """Tells what a growing reply has gained."""
-
-    def __init__(self) -> None:
-        self._given: dict[object, int] = {}
-
-    def news(self, reply: Reply) -> Iterator[Delta]:
-        yield from self._rest("reasoning", reply.reasoning)
-        yield from self._rest("text", reply.text)
-        for call in reply.calls:
-            yield from self._rest("tool_call", call.name, call.index)
-            yield from self._rest("arguments", call.arguments, call.index)
-
-    def _rest(self, kind: DeltaKind, text: str, index: int = 0) -> Iterator[Delta]:
-        given, self._given[kind, index] = self._given.get((kind, index), 0), len(text)
-        if len(text) > given:
-            yield Delta(kind, text[given:])
+class Update(NamedTuple):
+    reply: Reply | Exception
+    news: Iterator[Delta]
+    """What it has gained since its last update."""
+    ended: bool
 
 
-def progress(
-    hosted: HostedModel, requests: Iterable[AnyRequest | Exception]
-) -> Generator[tuple[Reply | Exception, bool], None, None]:
-    """Keeps a few batches of requests going, and yields the oldest's reply after each step, with whether it has ended.
+def progress(hosted: HostedModel, requests: Iterable[AnyRequest | Exception]) -> Generator[Update, None, None]:
+    """Keeps a few batches of requests going, and tells of the oldest after each step.
 
     An exception among the requests is passed on in its place. Closing the generator cancels what is left.
     """
-    replies: dict[AnyRequest, Reply] = {}
     in_order: deque[AnyRequest | Exception] = deque()
+    replies: dict[AnyRequest, Reply] = {}
+    unread: dict[AnyRequest, deque[Event]] = {}
     upcoming = iter(requests)
 
     def absorb(events: list[Event]) -> None:
         for event in events:
+            unread[event.request].append(event)
             replies[event.request].absorb(event)
 
     def oldest_has_ended() -> bool:
@@ -142,28 +131,43 @@ def progress(
             taken = list(itertools.islice(upcoming, room))
             in_order += taken
             if new := [item for item in taken if not isinstance(item, Exception)]:
-                replies.update((request, Reply(request)) for request in new)
+                for request in new:
+                    replies[request], unread[request] = Reply(request), deque()
                 hosted.submit(ticket, new)
             if not in_order:
                 return
             if not oldest_has_ended():
                 hosted.step(unless=oldest_has_ended)
-            if not oldest_has_ended():
-                assert not isinstance(in_order[0], Exception)
-                yield replies[in_order[0]], False
-                continue
-            oldest = in_order.popleft()
-            yield oldest if isinstance(oldest, Exception) else replies.pop(oldest), True
+            oldest = in_order[0]
+            if isinstance(oldest, Exception):
+                in_order.popleft()
+                yield Update(oldest, iter(()), ended=True)
+            elif oldest_has_ended():
+                in_order.popleft()
+                yield Update(replies.pop(oldest), _deltas(unread.pop(oldest)), ended=True)
+            else:
+                yield Update(replies[oldest], _deltas(unread[oldest]), ended=False)
     finally:
         if replies:
             hosted.cancel(list(replies))
+
+
+def _deltas(unread: deque[Event]) -> Iterator[Delta]:
+    while unread:
+        event = unread.popleft()
+        if isinstance(event, Text | Reasoning) and event.text:
+            yield Delta("text" if isinstance(event, Text) else "reasoning", event.text)
+        if isinstance(event, CallPart) and event.begins:
+            yield Delta("tool_call", event.name)
+        if isinstance(event, CallPart) and event.arguments:
+            yield Delta("arguments", event.arguments)
 
 
 def finished(
     hosted: HostedModel, requests: Iterable[AnyRequest | Exception]
 ) -> Generator[Reply | Exception, None, None]:
     """Each request's reply once it has ended, in order; for one that failed, its error."""
-    for reply, ended in progress(hosted, requests):
+    for reply, _, ended in progress(hosted, requests):
         if ended:
             yield reply if isinstance(reply, Exception) else reply.error or reply
 

@@ -12,11 +12,11 @@ from dataprocessing.detokenizer import Detokenizer
 from kvcache.prefix import Caller
 from pipelines.checks import check_kind, check_number
 from pipelines.engine.events import ScoredToken
-from pipelines.engine.prompts import RequestBuilder
 from pipelines.engine.request import Request
 from pipelines.engine.sampling import Sampling
 from pipelines.errors import OptionError, PipelinesError
 from pipelines.options import GenerationOptions
+from pipelines.prompts.requests import RequestBuilder
 from pipelines.runtime.generator import HostedGenerator
 from pipelines.runtime.replies import finished
 from pipelines.runtime.results import Score, as_score

@@ -5,7 +5,8 @@ import weakref
 
 import numpy as np
 
-from kvcache.manager import CachedSequence, KVCacheManager
+from kvcache.groups import CachedSequence
+from kvcache.manager import KVCacheManager
 from kvcache.params import PREFILL_CHUNK
 from kvcache.prefix import AnyAdapter, Caller
 from pipelines.checks import check_number
@@ -46,7 +47,7 @@ class OpenSequence:
             self._tokens = tokens
             hidden = model.cache.hidden[model.cache.rows(held, first, held.length)].copy()
             rows = hidden if all_logits else hidden[-1:]
-            logits = [model.output_head(rows[at : at + HEAD_ROWS]).logits for at in range(0, len(rows), HEAD_ROWS)]
+            logits = [model.graphs.head(rows[at : at + HEAD_ROWS]).logits for at in range(0, len(rows), HEAD_ROWS)]
             return np.concatenate(logits), hidden
 
     def clear(self) -> None:
@@ -65,7 +66,7 @@ class OpenSequence:
                 raise PipelinesError(f"the KV cache has no room for {count} more tokens; close other sequences")
             # A checkpoint for each token of a loop would push all others out.
             model.cache.plan_checkpoints(held, len(chunk), [len(tokens)] if count > 1 else [])
-            model.extend(model.prepare_initial_token_inputs([held], [chunk]))
+            model.execute(model.prepare_initial_token_inputs([held], [chunk]))
             model.cache.publish(held, goes_on=True)
 
     def _held(self) -> CachedSequence:

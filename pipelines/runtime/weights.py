@@ -6,9 +6,10 @@ from collections.abc import Iterable, Mapping
 
 import numpy as np
 
+from architectures.backends.backend import CPU
 from architectures.weights.recipes import Recipe
-from architectures.weights.types import FIRST_TYPES
-from pipelines.bundle.resolve import for_new_weights
+from pipelines.bundle.migrations import earlier_type_sets
+from pipelines.bundle.resolve import with_writable_types
 from pipelines.checks import PathLike, check_kind, checked_path
 from pipelines.models.base import PipelineModel
 
@@ -36,15 +37,14 @@ class LiveWeights:
 
     @property
     def former_fingerprints(self) -> list[str]:
-        """What the same checkpoint may have had when GGUF types beyond the first ones were widened to float32."""
-        if self._model.bundle.weights.manifest.encoding != "auto":
-            return []
-        kept = self._types & FIRST_TYPES
-        return [self._fingerprint_with(kept), self._fingerprint_with(kept - {"q8_0"})]
+        """What an earlier release may have called the same checkpoint."""
+        encoding = self._model.bundle.weights.manifest.encoding
+        return [self._fingerprint_with(types) for types in earlier_type_sets(self._types, encoding)]
 
     def _fingerprint_with(self, types: Iterable[str]) -> str:
         rope = ":long" if self._model.long_context else ""
-        return f"{self._origin}:{'+'.join(sorted(types))}{rope}"
+        backend = "" if self._model.bundle.plan.backend is CPU else ":portable"  # Which rounds otherwise
+        return f"{self._origin}:{'+'.join(sorted(types))}{rope}{backend}"
 
     def source_name(self, name: str) -> str:
         return next(iter(self._recipes[name].spec.sources))
@@ -58,22 +58,24 @@ class LiveWeights:
         from pipelines.bundle import repack
         from pipelines.bundle.build import fingerprint
 
-        model = self._model
-        bundle = for_new_weights(model.bundle)
-        plan, recipes = bundle.plan, bundle.weights.recipes
-        current = model.graphs.weights if bundle is model.bundle else bundle.weights.map_weights()
+        model, bundle = self._model, self._model.bundle
         if isinstance(given, Mapping):
             for name in given:
                 check_kind("weights", name, str, "keyed by names", optional=False)
-            tensors = repack.named_arrays(plan, recipes, given)
-            touched = {name: each for name, each in recipes.items() if each.spec.sources.keys() & tensors.keys()}
-            packed = {**current, **repack.repack(touched, tensors, current)}
-            origin = hashlib.sha256((self._origin + fingerprint(plan.config, touched, tensors)).encode()).hexdigest()
+            tensors = repack.named_arrays(bundle.plan, self._recipes, given)
         else:
             checked_path("weights", given)
-            tensors = repack.matching_checkpoint(plan, os.fspath(given))
-            origin = fingerprint(plan.config, recipes, tensors)
-            packed = repack.repack(recipes, tensors, None)
+            tensors = repack.matching_checkpoint(bundle.plan, os.fspath(given))
+        if bundle.source and not repack.can_write(self._recipes, tensors):
+            bundle = with_writable_types(bundle)
+        config, recipes = bundle.plan.config, bundle.weights.recipes
+        if isinstance(given, Mapping):
+            current = model.graphs.weights if bundle is model.bundle else bundle.weights.map_weights()
+            touched = {name: each for name, each in recipes.items() if each.spec.sources.keys() & tensors.keys()}
+            packed = {**current, **repack.repack(touched, tensors, current)}
+            origin = hashlib.sha256((self._origin + fingerprint(config, touched, tensors)).encode()).hexdigest()
+        else:
+            packed, origin = repack.repack(recipes, tensors, None), fingerprint(config, recipes, tensors)
         if bundle is not model.bundle:
             model.change_bundle(bundle)
         model.graphs.bind(packed)

@@ -1,67 +1,77 @@
-"""Puts the routes together, and gives every error its protocol's shape."""
+"""Puts the protocols, the page and the health route together as one application."""
+
+from collections.abc import Callable
+from pathlib import Path
+from typing import Literal
 
 import fastapi
 from fastapi.exceptions import RequestValidationError
 from fastapi.security import HTTPBearer
 from starlette.exceptions import HTTPException
-from starlette.responses import Response
+from starlette.responses import FileResponse, Response
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
+from typing_extensions import TypedDict
 
-from pipelines.serve.embeddings import add_embedding_routes
-from pipelines.serve.generation import add_generation_routes
-from pipelines.serve.guard import guarded, is_json
-from pipelines.serve.info import add_info_routes, add_open_routes
-from pipelines.serve.protocols.anthropic_messages import add_messages_routes
-from pipelines.serve.protocols.cohere_embed import add_cohere_routes
-from pipelines.serve.protocols.openai_responses import add_responses_routes
-from pipelines.serve.record import record_of
-from pipelines.serve.refusals import as_api_error, describe_invalid
-from pipelines.serve.request_log import logged
-from pipelines.serve.responses import ApiError, notices
+from pipelines.serve import protocols
+from pipelines.serve.http.errors import ApiError, as_api_error
+from pipelines.serve.http.guard import guarded, is_json
+from pipelines.serve.http.invalid_bodies import describe_invalid
+from pipelines.serve.http.record import record_of
+from pipelines.serve.http.request_log import logged
+from pipelines.serve.http.responses import documented, json_response, notices
 from pipelines.serve.service import Service
 from pipelines.version import __version__
 
-_ROUTES = (
-    add_generation_routes,
-    add_responses_routes,
-    add_messages_routes,
-    add_embedding_routes,
-    add_cohere_routes,
-    add_info_routes,
-)
+_PAGE = Path(__file__).parent / "page"
+_POLICY = "default-src 'self'; img-src data:; base-uri 'none'; form-action 'none'; frame-ancestors 'none'"
+
+
+class Health(TypedDict):
+    status: Literal["ok"]
 
 
 def create_app(service: Service) -> ASGIApp:
     app = fastapi.FastAPI(title="max-pipelines", version=__version__, redoc_url=None, redirect_slashes=False)
+    app.state.service = service
     # The guard checks the key. This only tells the OpenAPI page about it.
-    router = fastapi.APIRouter(
-        dependencies=[fastapi.Depends(HTTPBearer(auto_error=False))] if service.settings.keys else []
-    )
-    for add_routes in _ROUTES:
-        add_routes(router, service)
-    app.include_router(router)
-    add_open_routes(app, service)
+    key = [fastapi.Depends(HTTPBearer(auto_error=False))] if service.settings.keys else []
+    for router in protocols.routers():
+        app.include_router(router, dependencies=key)
+    for path, name in (("/", "index.html"), ("/page.js", "page.js"), ("/page.css", "page.css")):
+        app.get(path, include_in_schema=False)(_page_file(name))
+
+    @app.get("/health", **documented(Health))
+    async def health() -> Response:
+        """200 only while requests can be served."""
+        if service.refusal:
+            raise ApiError(503, str(service.refusal))
+        return json_response({"status": "ok"})
 
     @app.exception_handler(RequestValidationError)
     async def invalid(http: fastapi.Request, error: RequestValidationError) -> Response:
         if not is_json(http.headers):
-            return ApiError(400, "the body must be JSON, sent with 'Content-Type: application/json'").response()
+            return ApiError(400, "the body must be JSON, sent with 'Content-Type: application/json'").response(
+                http.scope
+            )
         name = error.body.get("model") if isinstance(error.body, dict) else None
         if isinstance(name, str) and name in service.served:
             record_of(http.scope).model = name
-        return describe_invalid(error.errors(), error.body).response()
+        return describe_invalid(error.errors(), error.body).response(http.scope)
 
     @app.exception_handler(HTTPException)
     async def unroutable(http: fastapi.Request, error: HTTPException) -> Response:
         if error.status_code == 400:  # FastAPI could not decode it.
             return ApiError(
                 400, "the body is not valid JSON in UTF-8, or has a number of thousands of digits"
-            ).response()
-        return ApiError(error.status_code, f"{error.detail}: {http.method} {http.url.path}").response()
+            ).response(http.scope)
+        return ApiError(error.status_code, f"{error.detail}: {http.method} {http.url.path}").response(http.scope)
 
     app.add_middleware(_answering)
-    app.add_middleware(_with_notices)
-    return logged(_counted(guarded(app, service.settings), service))
+    return logged(_reporting(guarded(app, service.settings), service))
+
+
+def _page_file(name: str) -> Callable[[], Response]:
+    return lambda: FileResponse(_PAGE / name, headers={"Content-Security-Policy": _POLICY})
 
 
 def _answering(app: ASGIApp) -> ASGIApp:
@@ -71,31 +81,22 @@ def _answering(app: ASGIApp) -> ASGIApp:
         try:
             await app(scope, receive, send)
         except Exception as error:
-            await as_api_error(error).response()(scope, receive, send)
+            await as_api_error(error)(scope, receive, send)
 
     return answer
 
 
-def _with_notices(app: ASGIApp) -> ASGIApp:
+def _reporting(app: ASGIApp, service: Service) -> ASGIApp:
+    """Counts each reply as it starts, and adds its notices."""
+
     async def answer(scope: Scope, receive: Receive, send: Send) -> None:
-        async def add(message: Message) -> None:
+        async def report(message: Message) -> None:
             if message["type"] == "http.response.start":
                 message["headers"] = [*message["headers"], *notices(scope)]
-            await send(message)
-
-        await app(scope, receive, add)
-
-    return answer
-
-
-def _counted(app: ASGIApp, service: Service) -> ASGIApp:
-    async def count(scope: Scope, receive: Receive, send: Send) -> None:
-        async def observe(message: Message) -> None:
-            if message["type"] == "http.response.start":
                 route = getattr(scope.get("route"), "path", "other")
                 service.metrics.requests.labels(record_of(scope).model, route, message["status"]).inc()
             await send(message)
 
-        await app(scope, receive, observe)
+        await app(scope, receive, report)
 
-    return count
+    return answer

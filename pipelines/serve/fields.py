@@ -1,163 +1,89 @@
-"""The rule for fields that the server does not act on.
+"""What the schemas of all protocols are made of, and the rule for fields that the server does not act on.
 
-One that we know would change the result is refused, unless its value asks for nothing. Any other is ignored, named in a
-header, and logged once.
+A field that we know would change the result is refused, unless its value asks for nothing. Any other is ignored, named
+in a header, and logged once.
 """
 
-import logging
+import math
 from collections.abc import Iterator
 from dataclasses import dataclass
-from typing import Any
+from typing import Annotated, Any, ClassVar
 
-from pydantic import BaseModel
+from pydantic import BaseModel, ConfigDict, Field, create_model, model_validator
 
-from pipelines.options import CHAT_ROUTE, COMPLETIONS_ROUTE, GenerationOptions
-from pipelines.serve import protocol_schemas, schemas
-from pipelines.serve.responses import ApiError, printable_name
+from pipelines.declarations import Options
+from pipelines.options import CACHE_SALT_HELP
+from pipelines.serve.http.errors import ApiError
+from pipelines.serve.settings import MAX_ITEMS, MAX_MESSAGES, MAX_STOP_LENGTH
 
-_MOST_LOGGED = 256
+Ids = Annotated[list[int], Field(min_length=1, fail_fast=True)]
+Texts = Annotated[list[str], Field(min_length=1, max_length=MAX_ITEMS, fail_fast=True)]
+Inputs = str | Texts | Ids | Annotated[list[Ids], Field(min_length=1, max_length=MAX_ITEMS, fail_fast=True)]
+Stop = Annotated[str, Field(min_length=1, max_length=MAX_STOP_LENGTH)]
+Length = Annotated[int, Field(ge=-1, description="The most tokens to generate; -1 for as many as fit.")]
+WITHOUT_EFFECT: Any = Field(None, description="Accepted; it has no bearing on the result.")
+ONLY_IN_CHAT = "use /v1/chat/completions"
+NOTHING_STORED = "this server stores nothing, so send the whole conversation"
+TEXT_ONLY = "only text is supported"
 _CITING = ("citations", {"enabled": True})
-_log = logging.getLogger("pipelines")
+_HOLDING_PARTS = ("content", "output", "summary", "tool_calls")
 
 
 @dataclass(frozen=True)
-class _Unsupported:
+class Unsupported:
     remedy: str
     idle: tuple[Any, ...]
     """The values that ask for nothing."""
 
 
-def _refuse(
+def refuse(
     names: str, remedy: str = "leave it out", *, idle: tuple[Any, ...] = (False, "", [], {})
-) -> dict[str, _Unsupported]:
+) -> dict[str, Unsupported]:
     """By default a zero asks for nothing, since it equals False."""
-    return dict.fromkeys(names.split(), _Unsupported(remedy, idle))
+    return dict.fromkeys(names.split(), Unsupported(remedy, idle))
 
 
-_ONLY_IN_PYTHON = [
-    name
-    for name, option in GenerationOptions.declared()
-    if option.default is None and not (option.offered_by(COMPLETIONS_ROUTE) or option.offered_by(CHAT_ROUTE))
-]
-_ONLY_IN_CHAT = "use /v1/chat/completions"
-_NOTHING_STORED = "this server stores nothing, so send the whole conversation"
-_FLOATS = ("float", "float32", ["float"])
-_TEXT_ONLY = "only text is supported"
-# These are the fields of OpenAI, vLLM, llama.cpp, Ollama, OpenRouter, Cohere, Jina and Voyage, and our Python options.
-_GENERATION = {
-    **_refuse(" ".join(_ONLY_IN_PYTHON), idle=()),
-    **_refuse("functions", "use tools"),
-    **_refuse("function_call", "use tool_choice", idle=("none", "auto")),
-    **_refuse("web_search_options", "this server runs no tools itself", idle=()),
-    **_refuse("audio images", _TEXT_ONLY),
-    **_refuse("modalities", _TEXT_ONLY, idle=([], ["text"])),
-    **_refuse("reasoning thinking think enable_thinking", "use reasoning_effort", idle=({},)),
-    **_refuse("verbosity", idle=("medium",)),
-    **_refuse("chat_template", "start the server with --chat-template"),
-    **_refuse("documents", "put them in chat_template_kwargs"),
-    **_refuse("spaces_between_special_tokens", idle=(True,)),
-    **_refuse("guided_grammar structured_outputs grammar ebnf", "use response_format, guided_regex or guided_choice"),
-    **_refuse("json_schema format", "use response_format"),
-    **_refuse("choice", "use guided_choice"),
-    **_refuse("regex", "use guided_regex"),
-    **_refuse("stop_token_ids stop_sequences include_stop_str_in_output", "use stop"),
-    **_refuse("bad_words allowed_token_ids", "use logit_bias"),
-    **_refuse("max_new_tokens n_predict num_predict max_output_tokens", "use max_tokens", idle=(-1,)),
-    **_refuse("min_new_tokens", "use min_tokens"),
-    **_refuse("random_seed", "use seed", idle=()),
-    **_refuse("do_sample", "use temperature, where 0 is greedy", idle=()),
-    **_refuse("use_beam_search", "use num_beams"),
-    **_refuse("n_probs", "use logprobs"),
-    **_refuse("prompt_logprobs", "use echo and logprobs on /v1/completions", idle=()),
-    **_refuse("repeat_last_n", "the penalty always covers the whole text", idle=(-1,)),
-    **_refuse("typical_p tfs_z", idle=(1,)),
-    **_refuse("top_n_sigma", idle=(0, -1)),
-    **_refuse("top_a mirostat dynatemp_range xtc_probability dry_multiplier samplers logits_processors"),
-    **_refuse("options lora prompt_embeds truncate_prompt_tokens return_token_ids system"),
-}
-_POOLING = {
-    **_refuse("input_type task instruction", "use prompt_name, or put the instruction before the text"),
-    **_refuse("truncate_prompt_tokens max_tokens_per_query", "use truncate", idle=(-1,)),
-    **_refuse("truncation", "use truncate", idle=()),
-    **_refuse("truncation_side", idle=()),
-    **_refuse("add_special_tokens", idle=(True,)),
-}
-_UNSUPPORTED: dict[type, dict[str, _Unsupported]] = {
-    schemas.CompletionRequest: {
-        **_GENERATION,
-        **_refuse("max_completion_tokens", "use max_tokens", idle=()),
-        **_refuse("top_logprobs", "use logprobs"),
-        **_refuse("add_special_tokens", "send token ids", idle=(True,)),
-        **_refuse("messages tools reasoning_effort chat_template_kwargs continue_final_message", _ONLY_IN_CHAT),
-        **_refuse("tool_choice", _ONLY_IN_CHAT, idle=("none", "auto")),
-        **_refuse("add_generation_prompt", _ONLY_IN_CHAT, idle=(True,)),
-    },
-    schemas.ChatRequest: {
-        **_GENERATION,
-        **_refuse("prompt echo suffix raw target truncate add_special_tokens", "use /v1/completions"),
-        **_refuse("best_of", "ask for n choices with logprobs", idle=(1,)),
-    },
-    schemas.Message: {
-        **_refuse("function_call", "use tool_calls"),
-        **_refuse("audio images", _TEXT_ONLY),
-        **_refuse("prefix partial", "use continue_final_message"),
-    },
-    schemas.ResponseFormat: _refuse("schema", "use the type json_schema, with the schema in json_schema.schema"),
-    protocol_schemas.ResponsesRequest: {
-        **_refuse("previous_response_id conversation prompt background", _NOTHING_STORED),
-        **_refuse("truncation", "shorten the input instead", idle=("disabled",)),
-        **_refuse("top_logprobs stop presence_penalty frequency_penalty logit_bias", _ONLY_IN_CHAT),
-        **_refuse("max_tokens", "use max_output_tokens"),
-    },
-    protocol_schemas.TextSettings: _refuse("verbosity", idle=("medium",)),
-    protocol_schemas.MessagesRequest: {
-        **_refuse("container", _NOTHING_STORED),
-        **_refuse("mcp_servers", "this server runs no tools itself"),
-        **_refuse("output_format", "use output_config.format"),
-        **_refuse("stop", "use stop_sequences"),
-    },
-    schemas.EmbeddingRequest: {
-        **{name: rule for name, rule in _POOLING.items() if name not in ("input_type", "task")},
-        **_refuse("output_dimension", "use dimensions"),
-        **_refuse("output_dtype embedding_type encoding_type embed_dtype", "vectors are float32", idle=_FLOATS),
-        **_refuse("normalize pooling", "the model's own settings apply", idle=()),
-        **_refuse("late_chunking"),
-    },
-    protocol_schemas.CohereEmbedRequest: {
-        **_refuse("images inputs", "send texts"),
-        **_refuse("max_tokens", "use truncate"),
-    },
-    schemas.Document: _refuse("image", _TEXT_ONLY),
-    schemas.RerankRequest: {
-        **{name: rule for name, rule in _POOLING.items() if name != "instruction"},
-        **_refuse("top_k", "use top_n"),
-        **_refuse("rank_fields", "only a document's text is ranked", idle=([], ["text"])),
-        **_refuse("max_chunks_per_doc", "a whole document counts, unless truncate is true", idle=()),
-        **_refuse("raw_scores"),
-    },
-    schemas.ClassifyRequest: {
-        **_POOLING,
-        **_refuse("activation use_activation softmax", "scores have the model's own activation", idle=(True,)),
-        **_refuse("raw_scores messages"),
-    },
-    schemas.TokenizeRequest: _refuse("messages with_pieces return_token_strs"),
-}
+class Strict(BaseModel):
+    model_config = ConfigDict(extra="allow", strict=True, allow_inf_nan=False)
+    unsupported: ClassVar[dict[str, Unsupported]] = {}
+
+    @model_validator(mode="before")
+    @classmethod
+    def _null_is_unset(cls, given: Any) -> Any:
+        if not isinstance(given, dict):
+            return given
+        return {name: value for name, value in given.items() if value is not None}
 
 
-class IgnoredLog:
-    def __init__(self) -> None:
-        self._logged: set[str] = set()
-
-    def log(self, ignored: list[str]) -> None:
-        for name in map(printable_name, ignored[:_MOST_LOGGED]):
-            if name not in self._logged and len(self._logged) < _MOST_LOGGED:
-                self._logged.add(name)
-                _log.warning("A request has the field %s, which is ignored.", name)
+class ForModel(Strict):
+    model: str | None = Field(None, description="A served name. By default, the last model that fits the route.")
+    user: str | None = Field(None, description="Different users share no cached prefix.")
+    safety_identifier: str | None = Field(None, description="Has the same effect as user.")
+    cache_salt: str | None = Field(None, description=CACHE_SALT_HELP)
 
 
-def ignored_fields(body: BaseModel, path: str = "") -> Iterator[str]:
+def with_options(base: type[BaseModel], options: type[Options], route: str) -> Any:
+    """A subclass with a field for each option that the route accepts. A field that the base has already stays."""
+    fields: dict[str, Any] = {}
+    for name, option in options.declared():
+        field = option.field or name
+        if option.accepted_by(route) and field not in base.model_fields:
+            bounds = {"ge": option.kind.low, "le": option.kind.high}
+            finite: dict[str, Any] = {key: bound for key, bound in bounds.items() if math.isfinite(bound)}
+            described = Field(option.default, description=option.help, **finite)
+            fields[field] = (option.kind.annotation | None, described)
+    return create_model(base.__name__, __base__=base, **fields)
+
+
+def given_options(options: type[Options], route: str, body: BaseModel) -> dict[str, Any]:
+    """A request's values, under the options' own names. One that it leaves unset is None."""
+    fields = {name: option.field or name for name, option in options.declared() if option.accepted_by(route)}
+    return {name: getattr(body, field) if field in body.model_fields_set else None for name, field in fields.items()}
+
+
+def ignored_fields(body: Strict, path: str = "") -> Iterator[str]:
     """One within another is named by its path, such as `messages.id`."""
-    unsupported = _UNSUPPORTED.get(type(body), {})
+    unsupported = type(body).unsupported
     declared = type(body).model_fields
     for name, value in body:
         if value is None:
@@ -167,9 +93,30 @@ def ignored_fields(body: BaseModel, path: str = "") -> Iterator[str]:
                 raise ApiError(400, f"{path}{name} is not supported; {unsupported[name].remedy}", param=path + name)
         elif name not in declared or (name == "store" and value) or (name, value) == _CITING:
             yield path + name
-        elif isinstance(value, BaseModel):
+        elif isinstance(value, Strict):
             yield from ignored_fields(value, f"{path}{name}.")
         elif name in ("messages", "content", "documents", "input", "system") and isinstance(value, list):
             for item in value:
-                if isinstance(item, BaseModel):
+                if isinstance(item, Strict):
                     yield from ignored_fields(item, f"{path}{name}.")
+
+
+def as_list(inputs: Any) -> list[Any]:
+    return [inputs] if isinstance(inputs, str) or isinstance(inputs[0], int) else list(inputs)
+
+
+def token_limit(length: int | None) -> int | None:
+    return None if length == -1 else length
+
+
+def within_message_limit(messages: Any) -> Any:
+    """Runs before each is made an object."""
+    if isinstance(messages, list) and (count := _count_parts(messages)) > MAX_MESSAGES:
+        raise ValueError(f"has {count} messages or parts of them, but the limit is {MAX_MESSAGES}")
+    return messages
+
+
+def _count_parts(value: Any) -> int:
+    if isinstance(value, list):
+        return sum(_count_parts(item) or 1 for item in value)
+    return sum(_count_parts(value.get(key)) for key in _HOLDING_PARTS) if isinstance(value, dict) else 0

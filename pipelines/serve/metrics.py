@@ -10,10 +10,10 @@ from prometheus_client.registry import Collector
 
 from pipelines.engine.events import End, Event, Text
 from pipelines.engine.request import AnyRequest
-from pipelines.serve.record import RequestRecord
+from pipelines.serve.http.record import RequestRecord
 
-Figures = Callable[[], Mapping[str, int]]
-"""A model's statistics, and how many of its sequences are `waiting`."""
+Figures = Callable[[], Mapping[str, Mapping[str, int]]]
+"""Gives each model's statistics, and how many of its sequences are `waiting`."""
 _SECONDS = (0.001, 0.0025, 0.005, 0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1, 2.5, 5, 10, 30, 60)
 _FIGURES: tuple[tuple[type[GaugeMetricFamily | CounterMetricFamily], str, str, str], ...] = (
     (GaugeMetricFamily, "queue_length", "waiting", "Sequences or texts waiting to run."),
@@ -29,11 +29,11 @@ _FIGURES: tuple[tuple[type[GaugeMetricFamily | CounterMetricFamily], str, str, s
 class _RuntimeFigures(Collector):
     """Read from the runtime when they are asked for. An adapter's sequences count as its base's."""
 
-    def __init__(self, models: Mapping[str, Figures]) -> None:
-        self._models = models
+    def __init__(self, figures: Figures) -> None:
+        self._figures = figures
 
     def collect(self) -> Iterator[Metric]:
-        now = {model: read() for model, read in self._models.items()}
+        now = self._figures()
         for kind, name, key, text in _FIGURES:
             family = kind(f"pipelines_{name}", text, labels=["model"])
             for model, figures in now.items():
@@ -52,10 +52,10 @@ class ModelMetrics:
 
 
 class Metrics:
-    def __init__(self, models: Mapping[str, Figures]) -> None:
+    def __init__(self, figures: Figures) -> None:
         disable_created_metrics()
         self.registry = CollectorRegistry()
-        self.registry.register(_RuntimeFigures(models))
+        self.registry.register(_RuntimeFigures(figures))
 
         def counter(name: str, text: str, *labels: str) -> Counter:
             return Counter(name, text, ("model", *labels), "pipelines", registry=self.registry)
@@ -94,9 +94,6 @@ class RequestMeter:
                 self._metrics.prompt_tokens.inc(event.request.prompt_tokens)
                 self._metrics.cached_tokens.inc(event.cached_tokens)
                 self._record.cached_tokens += event.cached_tokens
-
-    def note_cancelled(self, count: int) -> None:
-        self._metrics.cancelled.inc(count)
 
     def _observe_tokens(self, request: AnyRequest, count: int, now: float) -> None:
         self._metrics.generated_tokens.inc(count)

@@ -1,94 +1,162 @@
-"""What the routes share: the served models and the settings."""
+"""The models that a server has, by the names that requests may give."""
 
+import logging
+import threading
 import time
-from collections.abc import Callable, Iterable, Sequence
-from typing import Any
+from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import dataclass
+from typing import Literal
 
 import fastapi
 
-from kvcache.prefix import Caller
+from pipelines.models.adapters import LoadedAdapter
+from pipelines.models.base import PipelineModel
+from pipelines.prompts.pooling import PoolingBuilder
+from pipelines.prompts.requests import RequestBuilder
+from pipelines.runtime.generator import HostedGenerator
 from pipelines.runtime.host import Host
-from pipelines.serve.access import cache_scope, checked_key
+from pipelines.runtime.hosted import HostedModel
 from pipelines.serve.admission import RequestQueue
-from pipelines.serve.fields import IgnoredLog, ignored_fields
-from pipelines.serve.lineup import Entry
-from pipelines.serve.metrics import Metrics
-from pipelines.serve.preparation import PreparingThreads
-from pipelines.serve.record import record_of
-from pipelines.serve.refusals import WORKER_DIED
-from pipelines.serve.responses import IGNORED_FIELDS, ApiError, add_notice
-from pipelines.serve.schemas import ForModel
-from pipelines.serve.served import Served, Task
-from pipelines.serve.settings import ServerSettings
+from pipelines.serve.http.errors import WORKER_DIED, ApiError
+from pipelines.serve.http.record import record_of
+from pipelines.serve.http.responses import printable_name
+from pipelines.serve.metrics import Metrics, ModelMetrics
+from pipelines.serve.settings import MAX_REQUEST_TOKENS, ServerSettings
+
+Task = Literal["generate", "embed", "rerank", "classify"]
+_MOST_LOGGED = 256
+_log = logging.getLogger("pipelines")
+
+
+@dataclass
+class ServedModel:
+    """A model, or an adapter on one."""
+
+    name: str
+    hosted: HostedModel
+    adapter: LoadedAdapter | None
+    parent: str | None
+    """For a named adapter, its base's name."""
+    queue: RequestQueue
+    metrics: ModelMetrics
+    request_builder: RequestBuilder | None
+    created: int
+
+    @property
+    def model(self) -> PipelineModel:
+        return self.hosted.model
+
+    @property
+    def tasks(self) -> list[Task]:
+        """Those that it was made for. A classifier's encoder embeds too, if a request insists."""
+        bundle, classifies = self.model.bundle, self.model.config.score_head is not None
+        fits: dict[Task, bool] = {
+            "generate": self.request_builder is not None,
+            "embed": bundle.pools and not bundle.reranks and not classifies,
+            "rerank": bundle.reranks,
+            "classify": classifies and not bundle.reranks,
+        }
+        return [task for task in fits if fits[task]]
+
+    @property
+    def builder(self) -> RequestBuilder:
+        if self.request_builder is None:
+            raise ApiError(
+                400, f"{self.name} is an encoder and does not generate; use /v1/embeddings, /v1/rerank or /classify"
+            )
+        return self.request_builder
+
+    @property
+    def pooling_builder(self) -> PoolingBuilder:
+        if not self.model.bundle.pools:
+            raise ApiError(400, f"{self.name} generates text, and neither embeds nor reranks; use /v1/completions")
+        return PoolingBuilder(self.model, self.adapter, most_tokens=MAX_REQUEST_TOKENS)
 
 
 class Service:
-    """Starts the host's thread, since the event loop cannot step a model itself."""
+    """Models may be added and removed on any thread, while requests run."""
 
-    def __init__(self, host: Host, lineup: Sequence[Entry], settings: ServerSettings) -> None:
+    def __init__(self, host: Host, settings: ServerSettings) -> None:
+        self.host = host
         self.settings = settings
-        self.started = int(time.time())
-        # Each model has its own queue, so that a flood of requests to one refuses none to another.
-        self._queues = {each.name: RequestQueue(each.hosted, settings.max_queue) for each in lineup if not each.parent}
-        self.metrics = Metrics({name: queue.figures for name, queue in self._queues.items()})
-        threads, defaults = PreparingThreads(), settings.default_options
-        self.served: dict[str, Served] = {}
-        for entry in lineup:
-            queue = self._queues[entry.parent or entry.name]
-            self.served[entry.name] = Served(entry, queue, self.metrics.of(entry.name), threads, defaults)
+        self.served: dict[str, ServedModel] = {}
+        """Replaced at each change, so that a reader needs no lock."""
+        self.metrics = Metrics(lambda: {each.name: each.queue.figures() for each in self.bases})
+        # Large bodies and schemas are prepared on threads of their own, so that neither holds up an ordinary request.
+        self.threads = {
+            "small": ThreadPoolExecutor(4, "pipelines-small"),
+            "large": ThreadPoolExecutor(1, "pipelines-large"),
+            "schemas": ThreadPoolExecutor(2, "pipelines-schemas"),
+        }
         self.crashed = False
         self.on_crash: Callable[[], None] = lambda: None
-        self._host = host
-        self._ignored = IgnoredLog()
-        host.start(on_failure=self._crash)
+        self._changing = threading.Lock()
+        self._logged: set[str] = set()
 
     @property
     def refusal(self) -> ApiError | None:
         """Set once no more work is taken."""
-        return next((queue.refusal for queue in self._queues.values() if queue.refusal), None)
+        return next((each.queue.refusal for each in self.bases if each.queue.refusal), None)
+
+    @property
+    def bases(self) -> list[ServedModel]:
+        return [each for each in self.served.values() if not each.parent]
+
+    def add(self, name: str, hosted: HostedModel, adapter: LoadedAdapter | None, parent: str | None = None) -> None:
+        builder = None
+        if isinstance(hosted, HostedGenerator):
+            builder = hosted.builder.with_adapter(adapter)
+            builder.defaults = builder.defaults.on_server(self.settings.default_options, builder.has_encoder)
+        with self._changing:
+            # Each model has its own queue, so that a flood of requests to one refuses none to another.
+            queue = self.served[parent].queue if parent else RequestQueue(hosted, self.settings.max_queue)
+            served = ServedModel(name, hosted, adapter, parent, queue, self.metrics.of(name), builder, int(time.time()))
+            self.served = self.served | {name: served}
+
+    def remove(self, name: str) -> None:
+        """Unloads a model with its adapters. Its requests in progress get an error."""
+        with self._changing:
+            hosted = self.served[name].hosted
+            self.served = {key: each for key, each in self.served.items() if each.hosted is not hosted}
+        hosted.unload()
+
+    def start(self) -> None:
+        """Starts the host's thread, since the event loop cannot step a model itself."""
+        self.host.start(on_failure=self._crash)
 
     def stop(self) -> None:
         """Ends the requests that are left with an error, and waits for the step in progress."""
         self._close(ApiError(503, "the server is shutting down"))
-        self._host.stop()
+        self.host.stop()
 
-    def admit(self, body: ForModel, http: fastapi.Request, task: Task) -> Served:
-        """Finds a request's model and its part of the prefix cache, and applies the rule for fields."""
-        served = self.find(body.model, http, task)
-        key = checked_key(http.headers, self.settings.keys)
-        record_of(http.scope).caller = Caller(cache_scope(key, body.user, body.safety_identifier, salt=body.cache_salt))
-        self.report_ignored(http, ignored_fields(body))
-        return served
-
-    def find(self, name: str | None, http: fastapi.Request, task: Task) -> Served:
+    def find(self, name: str | None, http: fastapi.Request, task: Task) -> ServedModel:
         """Without a name, the last model that was made for the task; or the last of all, which may refuse."""
-        if name is None:
-            models = [served for served in self.served.values() if not served.parent]
-            name = ([served for served in models if task in served.tasks] or models)[-1].name
-        if name not in self.served:
-            message = f"the model is not served: this server has {', '.join(map(repr, self.served))}, not {name!r}"
+        served = self.served
+        if name is None and (bases := self.bases):
+            name = ([each for each in bases if task in each.tasks] or bases)[-1].name
+        if name not in served:
+            message = f"the model is not served: this server has {', '.join(map(repr, served))}, not {name!r}"
             raise ApiError(404, message, param="model", code="model_not_found")
         record_of(http.scope).model = name
-        return self.served[name]
+        return served[name]
 
-    def report_ignored(self, http: fastapi.Request, names: Iterable[str]) -> None:
-        distinct = list(dict.fromkeys(names))
-        self._ignored.log(distinct)
-        add_notice(http.scope, IGNORED_FIELDS, distinct)
-
-    def functions(self, http: fastapi.Request, tools: Any, kind: str) -> Any:
-        """The tools of this type. Any other would have to run on the server, so it is skipped and reported."""
-        if not isinstance(tools, list):
-            return tools
-        kinds = [(tool.get("type") or kind) if isinstance(tool, dict) else kind for tool in tools]
-        self.report_ignored(http, (f"tools.{each}" for each in kinds if each != kind))
-        return [tool for tool, each in zip(tools, kinds, strict=True) if each == kind]
+    def log_ignored(self, fields: list[str]) -> None:
+        for name in map(printable_name, fields[:_MOST_LOGGED]):
+            if name not in self._logged and len(self._logged) < _MOST_LOGGED:
+                self._logged.add(name)
+                _log.warning("A request has the field %s, which is ignored.", name)
 
     def _close(self, error: ApiError) -> None:
-        for queue in self._queues.values():
-            queue.close(error)
+        for served in self.bases:
+            served.queue.close(error)
 
     def _crash(self) -> None:
         self.crashed = True
         self._close(ApiError(500, WORKER_DIED))
         self.on_crash()
+
+
+def service_of(http: fastapi.Request) -> Service:
+    service: Service = http.app.state.service
+    return service

@@ -5,7 +5,17 @@ from dataclasses import dataclass
 from typing import Any
 
 from pipelines.checks import as_tuple
-from pipelines.declarations import Choice, NamedPaths, Number, Options, Text, Texts, Variables, Whole, option
+from pipelines.declarations import (
+    NAMED_PATHS,
+    TEXT,
+    TEXTS,
+    VARIABLES,
+    Options,
+    number,
+    one_of,
+    option,
+    whole,
+)
 from pipelines.errors import OptionError
 from pipelines.options import CHAT_ROUTE, GenerationOptions
 
@@ -44,7 +54,7 @@ _MAY_HAVE_DEFAULTS = [
     *(
         name
         for name, declared in GenerationOptions.declared()
-        if declared.in_checkpoint and declared.offered_by(CHAT_ROUTE)
+        if declared.in_checkpoint and declared.accepted_by(CHAT_ROUTE)
     ),
     *("stop", "seed", "presence_penalty", "frequency_penalty", "ignore_eos", "skip_special_tokens"),
     *("reasoning_effort", "parallel_tool_calls"),
@@ -54,29 +64,29 @@ _MAY_HAVE_DEFAULTS = [
 
 @dataclass(frozen=True, kw_only=True)
 class ServerSettings(Options):
-    model_name: str = option(Text(), "The name that clients use. [default: what --model was given]")
+    model_name: str = option(TEXT, "The name that clients use. [default: what --model was given]")
     adapters: Mapping[str, str] | None = option(
-        NamedPaths(), "A LoRA adapter, which a request chooses as its model.", flags="--adapter"
+        NAMED_PATHS, "A LoRA adapter, which a request chooses as its model.", flags="--adapter"
     )
     defaults: Mapping[str, Any] | None = option(
-        Variables(), "A generation option for requests that leave it unset, such as temperature=0.", flags="--default"
+        VARIABLES, "A generation option for requests that leave it unset, such as temperature=0.", flags="--default"
     )
     log_level: str = option(
-        Choice(("debug", "info", "warning", "error")), "warning leaves out the requests that succeed.", default="info"
+        one_of("debug", "info", "warning", "error"), "warning leaves out the requests that succeed.", default="info"
     )
     api_key: str | Sequence[str] = option(
-        Texts(), "Require this key. Each key has a prefix cache of its own.", default=(), secret=True
+        TEXTS, "Require this key. Each key has a prefix cache of its own.", default=(), secret=True
     )
     allowed_hosts: Sequence[str] = option(
-        Texts(), "A name by which clients reach a server without a key; * for any.", default=(), flags="--allowed-host"
+        TEXTS, "A name by which clients reach a server without a key; * for any.", default=(), flags="--allowed-host"
     )
     cors_origins: Sequence[str] = option(
-        Texts(), "Let pages from this origin call the server.", default=(), flags="--cors-origin"
+        TEXTS, "Let pages from this origin call the server.", default=(), flags="--cors-origin"
     )
     max_queue: int = option(
-        Whole(1), "Sequences or texts that a model may have in progress; more get a 429.", default=4096
+        whole(1), "Sequences or texts that a model may have in progress; more get a 429.", default=4096
     )
-    shutdown_timeout: float = option(Number(0), "Seconds for running requests to end after SIGTERM.", default=30.0)
+    shutdown_timeout: float = option(number(0), "Seconds for running requests to end after SIGTERM.", default=30.0)
 
     def __post_init__(self) -> None:
         if any(isinstance(key, str) and not key.strip() for key in as_tuple(self.api_key)):

@@ -24,7 +24,7 @@ from tests.support.reference import assert_close, assert_decoder_matches, echoed
 
 IDS = random_ids(40)
 slow, extra_compile = pytest.mark.slow, pytest.mark.extra_compile
-FINGERPRINT = "from architectures.plan import source_fingerprint as f; print(f())"
+FINGERPRINT = "from architectures.fingerprint import source_fingerprint as f; print(f())"
 
 
 def add_differing(*names):

@@ -13,8 +13,8 @@ from transformers.integrations.mxfp4 import convert_moe_packed_tensors
 
 import pipelines
 from pipelines.bundle.resolve import resolve
-from pipelines.engine.draft_estimates import PassCosts
-from pipelines.engine.speculation import Speculator
+from pipelines.engine.speculative.estimates import PassCosts
+from pipelines.engine.speculative.prompt_lookup import PromptLookup
 from pipelines.options import LoadOptions
 from tests.support import FIXTURES, GRANITE_MOE, agents, our_warnings, reference
 from tests.support.checkpoints import copy_of, in_mxfp4, random_ids, tiny, tiny_settings, with_random_weights
@@ -65,7 +65,7 @@ def test_same_bits_batched_cached_preempted_and_guessed(checkpoint, family, tmp_
         text = next(text for text in texts if text[: len(tokens)] == tokens)
         return [text[i] ^ (i % 7 == 0) for i in range(len(tokens), len(tokens) + min(limit, 4))]
 
-    monkeypatch.setattr(Speculator, "guess", guess)
+    monkeypatch.setattr(PromptLookup, "guess", guess)
     short = pipelines.load(checkpoint(family), kv_cache_tokens=736, speculate=True)
     assert scores(short.generate(prompts, **SCORED)) == alone
     statistics = short._hosted.statistics()

@@ -12,9 +12,9 @@ from huggingface_hub import hf_hub_download
 from transformers.core_model_loading import revert_weight_conversion
 
 from architectures.registry import ARCHITECTURES
-from architectures.weights.checkpoint import Stored
 from architectures.weights.stacks import stack_experts
-from pipelines.bundle.description import read_config
+from architectures.weights.stored import Stored
+from pipelines.checkpoints.description import read_config
 from tests.support import GRANITE, GRANITE_MOE, MODERNBERT, PYTHIA
 
 

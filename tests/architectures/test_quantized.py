@@ -7,8 +7,8 @@ from safetensors.numpy import load_file
 
 import pipelines
 from architectures.errors import CheckpointError
-from architectures.weights.checkpoint import Stored
 from architectures.weights.packing import make_pieces
+from architectures.weights.stored import Stored
 from architectures.weights.types import WEIGHT_TYPES
 from benchmarks.hub import checkpoint_folder
 from pipelines.bundle.resolve import resolve

@@ -1,8 +1,8 @@
 """Instantiates a few matmuls, so that their instructions can be read for any processor."""
 
-from kernels.matmul import Matmul
-from kernels.matmul_jobs import run_matmul
-from kernels.threads import ThreadPool
+from kernels.matmul.driver import Matmul
+from kernels.matmul.jobs import run_matmul
+from kernels.threads.pool import ThreadPool
 
 
 @export

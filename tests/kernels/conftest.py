@@ -10,11 +10,11 @@ import numpy as np
 import pytest
 from max import driver, engine
 
-from architectures.plan import source_fingerprint
-from architectures.strategies.paged.batcher import NO_ADAPTERS
-from pipelines.atomic import staged_file
-from pipelines.machine import processor
-from pipelines.models.helpers import Helpers
+from architectures.fingerprint import source_fingerprint
+from pipelines.models.batcher import NO_ADAPTERS
+from pipelines.models.cpu import Helpers
+from pipelines.system.atomic import staged_file
+from pipelines.system.processor import processor
 from tests.kernels import graphs
 from tests.support import CACHE, ROOT
 

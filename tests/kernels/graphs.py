@@ -7,10 +7,10 @@ from max import driver, engine
 from max.dtype import DType
 from max.graph import DeviceRef, Graph, KernelLibrary, Module, TensorType, ops
 
+from architectures.backends.backend import ADAPTERS
+from architectures.backends.inputs import Input
+from architectures.backends.threads import ADAPTED_HANDLE_WORDS, HANDLE_WORDS, THREAD_POOL
 from architectures.graphs import KERNELS, add_join_graph, input_type
-from architectures.strategies.base import Input
-from architectures.strategies.paged.strategy import ADAPTERS
-from architectures.strategies.paged.threads import ADAPTED_HANDLE_WORDS, HANDLE_WORDS, THREAD_POOL
 from architectures.weights.types import WEIGHT_TYPES
 
 EPS = 1e-5

@@ -92,9 +92,9 @@ def test_a_snapshot_keeps_a_prefix_whose_start_has_left_the_window(folder, tmp_p
 
 def test_a_short_rewind_computes_nothing_again(folder, monkeypatch):
     model, counts = pipelines.load(folder, prefix_cache=False), []
-    sequence, extend = model.sequence(), model._model.extend
+    sequence, execute = model.sequence(), model._model.execute
     sequence.forward(IDS[:100])
-    monkeypatch.setattr(model._model, "extend", lambda inputs: counts.append(len(inputs.chunks[0])) or extend(inputs))
+    monkeypatch.setattr(model._model, "execute", lambda inputs: counts.append(len(inputs.chunks[0])) or execute(inputs))
     for end in range(100, 140):
         sequence.forward([5] * 4)
         sequence.forward([IDS[end]], start=end)

@@ -2,7 +2,8 @@
 
 import pytest
 
-from pipelines import cgroups, cores, machine
+from pipelines.system import cgroups, cores
+from pipelines.system import processor as machine
 
 GIB = 2**30
 V1 = "30 25 0:26 {0} /sys/fs/cgroup/{1} rw shared:9 - cgroup cgroup rw,{1}\n"

@@ -7,7 +7,7 @@ import sys
 
 import pytest
 
-from pipelines import cores
+from pipelines.system import cores
 from tests.support.checkpoints import random_ids
 from tests.support.cores import with_cores
 
@@ -38,9 +38,9 @@ case $2 in machdep.cpu.brand_string) echo Apple M2;; hw.perflevel0.physicalcpu) 
 ON_MANY = """
 import functools, gc, json, sys
 import pipelines
-from pipelines.models import compiled, helpers
+from pipelines.models import cpu
 
-compiled.Helpers = functools.partial(helpers.Helpers, grain=1)
+cpu.Helpers = functools.partial(cpu.Helpers, grain=1)
 found = []
 for threads in [1, 2, 7, 24, 64] * 2:
     model = pipelines.load(sys.argv[1], threads=threads)
@@ -58,9 +58,9 @@ if sys.argv[2] == "step at the exit":
     atexit.register(lambda: step())  # Runs after our own handlers
 
 import pipelines
-from pipelines.models import compiled, helpers
+from pipelines.models import cpu
 
-compiled.Helpers = functools.partial(helpers.Helpers, grain=1)
+cpu.Helpers = functools.partial(cpu.Helpers, grain=1)
 model = pipelines.load(sys.argv[1], threads=7)
 step = functools.partial(model.generate, [5, 6, 7], max_new_tokens=1)
 for _ in range(8 * (sys.argv[2] == "fork")):

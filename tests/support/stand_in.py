@@ -5,11 +5,11 @@ from types import SimpleNamespace
 
 import numpy as np
 
-from architectures.strategies.paged.batcher import RaggedBatcher
 from pipelines.engine.events import Error
 from pipelines.engine.request import Request
 from pipelines.engine.sampling import Sampling
-from pipelines.models.base import ModelOutputs
+from pipelines.models.batcher import Batcher
+from pipelines.models.compiled import ModelOutputs
 from pipelines.models.decoder import Seq2SeqModel
 from pipelines.models.logprobs import HeadOutputs
 from pipelines.options import LoadOptions
@@ -28,7 +28,8 @@ def state(seen, source):
 class StandIn(Seq2SeqModel):
     def __init__(self, tokenizer, pages, batch_size=8, body=("full",), prefix_cache=True, slots=6, **options):
         self.tokenizer, self.max_batch_size, self.options = tokenizer, batch_size, LoadOptions(**options)
-        self.batcher = RaggedBatcher(make_cache(body, pages, slots=slots, prefix_cache=prefix_cache))
+        self._graphs = SimpleNamespace(forward=self.forward, head=lambda hidden: self.head(hidden), runs_ahead=False)
+        self._batcher = Batcher(make_cache(body, pages, slots=slots, prefix_cache=prefix_cache))
         self._single_token_offsets = np.arange(batch_size + 1, dtype=np.int32)
         self.passes = []
         self.config, self.bundle = SimpleNamespace(vocab_size=LOGITS.shape[1]), SimpleNamespace(weight_bytes=1)
@@ -36,7 +37,7 @@ class StandIn(Seq2SeqModel):
     def shares_adapters(self, other):
         return True
 
-    def execute(self, inputs, batcher, head_rows):
+    def forward(self, inputs, head_rows=()):
         assert len(inputs.sequences) <= self.max_batch_size
         arrays, hidden = inputs.arrays, []
         self.passes.append(len(arrays["tokens"]))
@@ -52,9 +53,10 @@ class StandIn(Seq2SeqModel):
             for row in range(start, end):
                 seen = run_token(self.cache, tables, arrays["positions"][row], int(arrays["tokens"][row]), saves[row])
                 hidden.append([state(seen, source)])
-        return ModelOutputs(np.array(hidden, np.float32))
+        hidden = np.array(hidden, np.float32)
+        return ModelOutputs(hidden, self.head(hidden[list(head_rows)]) if head_rows else None)
 
-    def output_head(self, hidden):
+    def head(self, hidden):
         return HeadOutputs.from_logits(LOGITS[hidden[:, 0].astype(int)])
 
 

@@ -59,11 +59,11 @@ function onSubmit(id, action) {
 async function connect() {
   const { data } = await (await call("v1/models")).json();
   const generating = data.filter(({ tasks }) => tasks.includes("generate"));
-  const offered = generating.length ? generating : data.slice(0, 1);
-  $("models").replaceChildren(...offered.map(({ id }) => new Option(id, id)));
-  $("models").value = offered.findLast(({ parent }) => !parent).id; // As for a request that names none
-  $("models").hidden = offered.length < 2;
-  $("model").textContent = offered.length < 2 ? offered[0].id : "";
+  const listed = generating.length ? generating : data.slice(0, 1);
+  $("models").replaceChildren(...listed.map(({ id }) => new Option(id, id)));
+  $("models").value = listed.findLast(({ parent }) => !parent).id; // As for a request that names none
+  $("models").hidden = listed.length < 2;
+  $("model").textContent = listed.length < 2 ? listed[0].id : "";
   $("key-form").hidden = true;
   document.querySelector("section:not([hidden]) textarea").focus();
 }

@@ -1,29 +1,43 @@
-"""Anthropic's Messages protocol."""
+"""Anthropic's Messages protocol. A block's `type` says which of its fields it uses."""
 
 import uuid
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
+from typing import Annotated, Any, ClassVar, Literal
 
 import fastapi
 import msgspec
+from pydantic import Field, field_validator
 from starlette.responses import Response
 
 from pipelines.engine.request import Request
 from pipelines.options import MESSAGES_ROUTE
-from pipelines.serve.protocol_schemas import ContentBlock, MessagesRequest
-from pipelines.serve.protocols.blocks import (
+from pipelines.serve.blocks import (
+    TEXT_PARTS,
     Block,
     BlockWriter,
-    Json,
-    answer,
+    Conversation,
+    Format,
     call_message,
-    joined_text,
     joined_turns,
     schema_of,
+    unreadable,
 )
-from pipelines.serve.responses import ApiError, documented, json_response
-from pipelines.serve.schemas import token_limit
-from pipelines.serve.sequences import conversation_request, settled
-from pipelines.serve.service import Service
+from pipelines.serve.exchange import Exchange
+from pipelines.serve.fields import (
+    NOTHING_STORED,
+    WITHOUT_EFFECT,
+    Length,
+    Stop,
+    Strict,
+    refuse,
+    token_limit,
+    within_message_limit,
+)
+from pipelines.serve.http.errors import ERROR_FORMATS, ApiError, ErrorFormat
+from pipelines.serve.http.responses import Json, documented, sse_event
+from pipelines.serve.settings import MAX_STOPS
+
+router = fastapi.APIRouter()
 
 _STOP_REASONS = {"stop": "end_turn", "length": "max_tokens", "tool_calls": "tool_use"}
 _DELTAS = {
@@ -31,38 +45,99 @@ _DELTAS = {
     "text": ("text_delta", "text"),
     "call": ("input_json_delta", "partial_json"),
 }
+_ERROR_TYPES = {404: "not_found_error", 413: "request_too_large", 500: "api_error", 503: "overloaded_error"}
 
 
-def add_messages_routes(router: fastapi.APIRouter, service: Service) -> None:
-    def read_options(body: MessagesRequest, http: fastapi.Request) -> Json:
-        tools = [
-            {"name": tool.get("name"), "description": tool.get("description"), "parameters": tool.get("input_schema")}
-            for tool in service.functions(http, body.tools, "custom")
-        ]
-        return _options(body) | {"tools": tools}
+class ContentBlock(Strict):
+    type: str
+    text: str = ""
+    thinking: str = ""
+    id: str = ""
+    name: str | None = None
+    input: dict[str, Any] = Field(default_factory=dict)
+    tool_use_id: str = ""
+    content: "Blocks" = ""
+    is_error: bool = False
+    source: "DocumentSource | str" = ""
+    title: str = ""
+    context: str = ""
+    signature: str | None = WITHOUT_EFFECT
+    citations: list[Any] | dict[str, Any] | None = Field(default=None, description="None are made.")
+    cache_control: dict[str, Any] | None = WITHOUT_EFFECT
 
-    @router.post(MESSAGES_ROUTE, **documented(dict, streams=True))
-    async def messages(body: MessagesRequest, http: fastapi.Request) -> Response:
-        """Anthropic's Messages protocol, with its shape for errors."""
-        served, options = service.admit(body, http, "generate"), read_options(body, http)
 
-        def make() -> Iterator[Request]:
-            yield conversation_request(served, _messages(body), options)
+Blocks = str | Annotated[list[ContentBlock], Field(fail_fast=True)]
 
-        has_schema = bool(options["tools"]) or options["json_schema"] is not None
-        (request,) = await served.prepare(http, 1, make(), has_schema=has_schema)
-        return await answer(served, http, _Writer(request, served.name), streams=body.stream)
 
-    @router.post(f"{MESSAGES_ROUTE}/count_tokens", **documented(dict))
-    async def count_tokens(body: MessagesRequest, http: fastapi.Request) -> Response:
-        """The length of the prompt that this request would make, even if that is past the context."""
-        served, options = service.admit(body, http, "generate"), read_options(body, http)
+class DocumentSource(Strict):
+    type: str
+    data: str = ""
+    content: Blocks = ""
+    media_type: str | None = WITHOUT_EFFECT
 
-        def count() -> Iterator[int]:
-            yield served.builder.count_tokens(_messages(body), settled(served, options))
 
-        (tokens,) = await served.preparer.prepare(http, 1, count())
-        return json_response({"input_tokens": tokens})
+class Turn(Strict):
+    role: Literal["user", "assistant", "system"]
+    content: Blocks
+
+
+class ThinkingSettings(Strict):
+    type: Literal["disabled", "enabled", "adaptive"]
+
+
+class OutputSettings(Strict):
+    effort: str | None = None
+    format: Format | None = None
+
+
+class ToolChoice(Strict):
+    type: Literal["auto", "any", "tool", "none"]
+    name: str | None = None
+    disable_parallel_tool_use: bool = False
+
+
+class MessagesRequest(Conversation):
+    messages: list[Turn] = Field(min_length=1, fail_fast=True)
+    system: Blocks = ""
+    max_tokens: Length | None = None
+    stop_sequences: list[Stop] = Field([], max_length=MAX_STOPS, fail_fast=True)
+    tool_choice: ToolChoice = ToolChoice(type="auto")
+    thinking: ThinkingSettings = ThinkingSettings(type="disabled")
+    output_config: OutputSettings = OutputSettings()
+    cache_control: dict[str, Any] | None = WITHOUT_EFFECT
+
+    _few_enough = field_validator("messages", "system", mode="before")(within_message_limit)
+
+    unsupported: ClassVar = {
+        **refuse("container", NOTHING_STORED),
+        **refuse("mcp_servers", "this server runs no tools itself"),
+        **refuse("output_format", "use output_config.format"),
+        **refuse("stop", "use stop_sequences"),
+    }
+
+
+@router.post(MESSAGES_ROUTE, **documented(dict, streams=True))
+async def messages(body: MessagesRequest, http: fastapi.Request) -> Response:
+    """Anthropic's Messages protocol, with its shape for errors."""
+    exchange = Exchange(http, body, "generate")
+    options = _options(exchange, body)
+
+    def make() -> Iterator[Request]:
+        yield exchange.chat_request(_messages(body), options)
+
+    has_schema = bool(options["tools"]) or options["json_schema"] is not None
+    requests = await exchange.prepare(1, make(), has_schema=has_schema)
+    return await exchange.generate(requests, _Writer(requests[0], body, exchange.served.name), streams=body.stream)
+
+
+@router.post(f"{MESSAGES_ROUTE}/count_tokens", **documented(dict))
+async def count_tokens(body: MessagesRequest, http: fastapi.Request) -> Response:
+    """The length of the prompt that this request would make, even if that is past the context."""
+    exchange = Exchange(http, body, "generate")
+    options, builder = _options(exchange, body), exchange.served.builder
+    return await exchange.answer(
+        lambda: {"input_tokens": builder.count_tokens(_messages(body), builder.defaults.settle(options))}
+    )
 
 
 def _messages(body: MessagesRequest) -> list[Json]:
@@ -73,7 +148,7 @@ def _messages(body: MessagesRequest) -> list[Json]:
 
 def _pieces(body: MessagesRequest) -> Iterator[tuple[str, Json]]:
     if body.system:
-        yield "system", {"content": joined_text(body.system)}
+        yield "system", {"content": _joined_text(body.system)}
     for turn in body.messages:
         blocks = [ContentBlock(type="text", text=turn.content)] if isinstance(turn.content, str) else turn.content
         if not blocks and turn.role == "assistant" and turn is not body.messages[-1]:  # A reply may be empty.
@@ -85,23 +160,47 @@ def _pieces(body: MessagesRequest) -> Iterator[tuple[str, Json]]:
                 case "assistant", "tool_use":
                     yield "assistant", call_message(block.id, block.name, block.input)
                 case "user", "tool_result":
-                    result = ("Error: " if block.is_error else "") + joined_text(block.content)
+                    result = ("Error: " if block.is_error else "") + _joined_text(block.content)
                     yield "tool", {"tool_call_id": block.tool_use_id, "content": result}
                 case _:
-                    yield turn.role, {"content": joined_text([block])}
+                    yield turn.role, {"content": _joined_text([block])}
 
 
-def _options(body: MessagesRequest) -> Json:
+def _joined_text(content: str | Sequence[ContentBlock]) -> str:
+    return content if isinstance(content, str) else "\n".join(map(_text_of, content))
+
+
+def _text_of(block: ContentBlock) -> str:
+    if block.type in TEXT_PARTS:
+        return block.text
+    match block.type, block.source:
+        case "search_result", str(address):
+            parts = block.title, address, _joined_text(block.content)
+        case "document", DocumentSource(type="text" | "content") as source:
+            parts = block.title, block.context, source.data or _joined_text(source.content)
+        case "document", DocumentSource() as source:
+            raise unreadable(f"document ({source.media_type or source.type})")
+        case _:
+            raise unreadable(block.type)
+    return "\n".join(filter(None, parts))
+
+
+def _options(exchange: Exchange, body: MessagesRequest) -> Json:
     choice, effort = body.tool_choice, body.output_config.effort
     variables = body.chat_template_kwargs or {}
     if body.thinking.type != "disabled":
         variables = {"enable_thinking": True} | variables
     elif effort is None or "thinking" in body.model_fields_set:
         effort = "none"  # In this protocol, a model thinks only when it is asked to.
+    tools = [
+        {"name": tool.get("name"), "description": tool.get("description"), "parameters": tool.get("input_schema")}
+        for tool in exchange.functions(body.tools, "custom")
+    ]
     named = {"type": "function", "function": {"name": choice.name}}
     return {name: getattr(body, name) for name in ("temperature", "top_p", "top_k", "seed")} | {
         "max_new_tokens": token_limit(body.max_tokens),
         "stop": body.stop_sequences or None,
+        "tools": tools,
         "tool_choice": {"any": "required", "tool": named}.get(choice.type, choice.type),
         "parallel_tool_calls": False if choice.disable_parallel_tool_use else None,
         "json_schema": schema_of(body.output_config.format),
@@ -112,8 +211,8 @@ def _options(body: MessagesRequest) -> Json:
 
 
 class _Writer(BlockWriter):
-    def __init__(self, request: Request, model: str) -> None:
-        super().__init__(request)
+    def __init__(self, request: Request, body: MessagesRequest, model: str) -> None:
+        super().__init__(request, streams=body.stream)
         self._envelope: Json = {"id": f"msg_{uuid.uuid4().hex}", "type": "message", "role": "assistant", "model": model}
 
     def began(self) -> Iterator[Json]:
@@ -138,13 +237,13 @@ class _Writer(BlockWriter):
         return self._envelope | {"content": content, **self._stop(), "usage": self._usage()}
 
     def _stop(self) -> Json:
-        if self.end and self.end.stop_string and self.end.reason == "stop":
-            return {"stop_reason": "stop_sequence", "stop_sequence": self.end.stop_string}
-        return {"stop_reason": self.end and _STOP_REASONS[self.end.reason], "stop_sequence": None}
+        if self.ending and self.ending.stop_string and self.ending.reason == "stop":
+            return {"stop_reason": "stop_sequence", "stop_sequence": self.ending.stop_string}
+        return {"stop_reason": self.ending and _STOP_REASONS[self.ending.reason], "stop_sequence": None}
 
     def _usage(self) -> Json:
         """Here the input's tokens leave out those that were cached."""
-        cached, generated = (self.end.cached_tokens, self.end.generated_tokens) if self.end else (0, 0)
+        cached, generated = (self.ending.cached_tokens, self.ending.generated_tokens) if self.ending else (0, 0)
         return {
             "input_tokens": self.request.prompt_tokens - cached,
             "cache_read_input_tokens": cached,
@@ -159,3 +258,12 @@ def _content(block: Block) -> Json:
     if block.kind == "reasoning":
         return {"type": "thinking", "thinking": block.text, "signature": ""}
     return {"type": "text", "text": block.text}
+
+
+def _error(error: ApiError) -> Json:
+    detail = error.detail()
+    kind = _ERROR_TYPES.get(error.status, detail["type"])
+    return {"type": "error", "error": {"type": kind, "message": detail["message"]}}
+
+
+ERROR_FORMATS[MESSAGES_ROUTE] = ErrorFormat(_error, lambda error: sse_event(_error(error), "error"))

@@ -1,59 +1,129 @@
-"""OpenAI's Responses protocol, without stored state."""
+"""OpenAI's Responses protocol, without stored state. An item's `type` says which of its fields it uses."""
 
 import itertools
 import time
 import uuid
-from collections.abc import Iterable, Iterator
-from typing import Any
+from collections.abc import Iterable, Iterator, Sequence
+from typing import Annotated, Any, ClassVar, Literal
 
 import fastapi
 import msgspec
+from pydantic import Field, field_validator
 from starlette.responses import Response
 
 from pipelines.engine.request import Request
 from pipelines.options import RESPONSES_ROUTE
-from pipelines.serve.protocol_schemas import ResponsesRequest
-from pipelines.serve.protocols.blocks import (
+from pipelines.serve.blocks import (
+    TEXT_PARTS,
     Block,
     BlockWriter,
-    Json,
-    answer,
+    Conversation,
+    Format,
     call_message,
-    joined_text,
     joined_turns,
     schema_of,
+    unreadable,
 )
-from pipelines.serve.responses import ApiError, documented
-from pipelines.serve.schemas import token_limit
-from pipelines.serve.sequences import conversation_request
-from pipelines.serve.service import Service
+from pipelines.serve.exchange import Exchange
+from pipelines.serve.fields import (
+    NOTHING_STORED,
+    ONLY_IN_CHAT,
+    WITHOUT_EFFECT,
+    Length,
+    Strict,
+    refuse,
+    token_limit,
+    within_message_limit,
+)
+from pipelines.serve.http.errors import ERROR_FORMATS, ApiError, ErrorFormat
+from pipelines.serve.http.responses import Json, documented, sse_event
 
-_NOTHING_STORED = "this server stores no responses; send the whole conversation as the input"
+router = fastapi.APIRouter()
+
+_NO_RESPONSES = "this server stores no responses; send the whole conversation as the input"
 _ID_PREFIXES = {"reasoning": "rs", "text": "msg", "call": "fc"}
 _STREAMED_AS = {"reasoning": "reasoning_text", "text": "output_text", "call": "function_call_arguments"}
 
 
-def add_responses_routes(router: fastapi.APIRouter, service: Service) -> None:
-    @router.post(RESPONSES_ROUTE, **documented(dict, streams=True))
-    async def responses(body: ResponsesRequest, http: fastapi.Request) -> Response:
-        """OpenAI's Responses protocol, without stored state."""
-        served = service.admit(body, http, "generate")
-        service.report_ignored(http, [f"include.{name}" for name in body.include])
-        tools = service.functions(http, body.tools, "function")
-        schema = schema_of(body.text.format)
-        if "parallel_tool_calls" not in body.model_fields_set:  # The reply repeats it.
-            body.parallel_tool_calls = served.defaults.get("parallel_tool_calls", True)
+class ItemPart(Strict):
+    type: str
+    text: str = ""
+    annotations: list[Any] | None = WITHOUT_EFFECT
+    logprobs: list[Any] | None = WITHOUT_EFFECT
+    parsed: Any = WITHOUT_EFFECT
 
-        def make() -> Iterator[Request]:
-            options = _options(body) | {"tools": tools, "json_schema": schema}
-            yield conversation_request(served, joined_turns(_pieces(body)), options)
 
-        (request,) = await served.prepare(http, 1, make(), has_schema=bool(tools) or schema is not None)
-        return await answer(served, http, _Writer(request, body, served.name), streams=body.stream)
+ItemContent = str | Annotated[list[ItemPart], Field(fail_fast=True)]
 
-    @router.api_route(f"{RESPONSES_ROUTE}/{{rest:path}}", methods=["GET", "POST", "DELETE"], include_in_schema=False)
-    async def stored(rest: str) -> Response:
-        raise ApiError(400, _NOTHING_STORED)
+
+class Item(Strict):
+    type: str = "message"
+    role: Literal["system", "developer", "user", "assistant"] | None = None
+    content: ItemContent = ""
+    summary: list[ItemPart] = Field([], fail_fast=True)
+    call_id: str = ""
+    name: str | None = None
+    arguments: str = ""
+    output: ItemContent = ""
+    id: str | None = WITHOUT_EFFECT
+    status: str | None = WITHOUT_EFFECT
+    phase: str | None = WITHOUT_EFFECT
+    parsed_arguments: Any = WITHOUT_EFFECT
+
+
+class TextSettings(Strict):
+    format: Format | None = None
+
+    unsupported: ClassVar = refuse("verbosity", idle=("medium",))
+
+
+class ReasoningSettings(Strict):
+    effort: str | None = None
+
+
+class ResponsesRequest(Conversation):
+    input: str | Annotated[list[Item], Field(min_length=1, fail_fast=True)]
+    instructions: str | None = None
+    max_output_tokens: Length | None = None
+    tool_choice: str | dict[str, Any] = "auto"
+    parallel_tool_calls: bool = True
+    text: TextSettings = TextSettings()
+    reasoning: ReasoningSettings = ReasoningSettings()
+    store: bool = Field(False, description="Nothing is stored; true is reported as ignored.")
+    include: list[str] = Field([], description="There is nothing more to include; each is reported as ignored.")
+    prompt_cache_key: str | None = WITHOUT_EFFECT
+
+    _few_enough = field_validator("input", mode="before")(within_message_limit)
+
+    unsupported: ClassVar = {
+        **refuse("previous_response_id conversation prompt background", NOTHING_STORED),
+        **refuse("truncation", "shorten the input instead", idle=("disabled",)),
+        **refuse("top_logprobs stop presence_penalty frequency_penalty logit_bias", ONLY_IN_CHAT),
+        **refuse("max_tokens", "use max_output_tokens"),
+    }
+
+
+@router.post(RESPONSES_ROUTE, **documented(dict, streams=True))
+async def responses(body: ResponsesRequest, http: fastapi.Request) -> Response:
+    """OpenAI's Responses protocol, without stored state."""
+    exchange = Exchange(http, body, "generate")
+    exchange.report_ignored(f"include.{name}" for name in body.include)
+    tools = exchange.functions(body.tools, "function")
+    schema = schema_of(body.text.format)
+    if "parallel_tool_calls" not in body.model_fields_set:  # The reply repeats it.
+        body.parallel_tool_calls = exchange.served.builder.defaults.of_server.get("parallel_tool_calls", True)
+
+    def make() -> Iterator[Request]:
+        options = _options(body) | {"tools": tools, "json_schema": schema}
+        yield exchange.chat_request(joined_turns(_pieces(body)), options)
+
+    requests = await exchange.prepare(1, make(), has_schema=bool(tools) or schema is not None)
+    return await exchange.generate(requests, _Writer(requests[0], body, exchange.served.name), streams=body.stream)
+
+
+@router.api_route(f"{RESPONSES_ROUTE}/{{rest:path}}", methods=["GET", "POST", "DELETE"], include_in_schema=False)
+async def stored(rest: str) -> Response:
+    raise ApiError(400, _NO_RESPONSES)
 
 
 def _pieces(body: ResponsesRequest) -> Iterator[tuple[str, Json]]:
@@ -65,19 +135,27 @@ def _pieces(body: ResponsesRequest) -> Iterator[tuple[str, Json]]:
     for item in body.input:
         match item.type:
             case "message" if item.role:
-                yield "system" if item.role == "developer" else item.role, {"content": joined_text(item.content)}
+                yield "system" if item.role == "developer" else item.role, {"content": _joined_text(item.content)}
             case "reasoning":
-                yield "assistant", {"reasoning_content": joined_text(item.content or item.summary)}
+                yield "assistant", {"reasoning_content": _joined_text(item.content or item.summary)}
             case "function_call":
                 yield "assistant", call_message(item.call_id, item.name, item.arguments)
             case "function_call_output":
-                yield "tool", {"tool_call_id": item.call_id, "content": joined_text(item.output)}
+                yield "tool", {"tool_call_id": item.call_id, "content": _joined_text(item.output)}
             case "item_reference" | "message" if item.id:
-                raise ApiError(400, f"an item cannot be given by its id: {_NOTHING_STORED}", param="input")
+                raise ApiError(400, f"an item cannot be given by its id: {_NO_RESPONSES}", param="input")
             case "message":
                 raise ApiError(400, "a message in the input needs a role", param="input")
             case _:
                 raise ApiError(400, f"an input item of the type {item.type!r} is not supported", param="input")
+
+
+def _joined_text(content: str | Sequence[ItemPart]) -> str:
+    if isinstance(content, str):
+        return content
+    if others := [part.type for part in content if part.type not in TEXT_PARTS]:
+        raise unreadable(others[0])
+    return "\n".join(part.text for part in content)
 
 
 def _options(body: ResponsesRequest) -> Json:
@@ -106,7 +184,7 @@ def _tool_choice(choice: Any) -> Any:
 
 class _Writer(BlockWriter):
     def __init__(self, request: Request, body: ResponsesRequest, model: str) -> None:
-        super().__init__(request)
+        super().__init__(request, streams=body.stream)
         self._key = uuid.uuid4().hex
         self._numbers = itertools.count()
         echoed = {"instructions", "max_output_tokens", "metadata", "parallel_tool_calls", "tool_choice", "tools"}
@@ -158,17 +236,21 @@ class _Writer(BlockWriter):
         yield {"type": f"response.{response['status']}", "response": response}
 
     def whole(self) -> Json:
-        assert self.end
-        is_cut, prompt, generated = self.end.reason == "length", self.request.prompt_tokens, self.end.generated_tokens
+        assert self.ending
+        is_cut, prompt, generated = (
+            self.ending.reason == "length",
+            self.request.prompt_tokens,
+            self.ending.generated_tokens,
+        )
         return self._envelope | {
             "status": "incomplete" if is_cut else "completed",
             "incomplete_details": {"reason": "max_output_tokens"} if is_cut else None,
             "output": [self._item(block) for block in self.blocks if not block.is_cut],
             "usage": {
                 "input_tokens": prompt,
-                "input_tokens_details": {"cached_tokens": self.end.cached_tokens, "cache_write_tokens": 0},
+                "input_tokens_details": {"cached_tokens": self.ending.cached_tokens, "cache_write_tokens": 0},
                 "output_tokens": generated,
-                "output_tokens_details": {"reasoning_tokens": self.end.reasoning_tokens},
+                "output_tokens_details": {"reasoning_tokens": self.ending.reasoning_tokens},
                 "total_tokens": prompt + generated,
             },
         }
@@ -185,7 +267,7 @@ class _Writer(BlockWriter):
         return found | {"logprobs": []} if block.kind == "text" else found
 
     def _item(self, block: Block) -> Json:
-        met_limit = self.end is not None and self.end.reason == "length" and block is self.blocks[-1]
+        met_limit = self.ending is not None and self.ending.reason == "length" and block is self.blocks[-1]
         is_cut = block.is_cut if block.kind == "call" else met_limit
         item = {"id": self._id(block), "status": "incomplete" if is_cut else "completed"}
         if block.kind == "call":
@@ -203,3 +285,10 @@ class _Writer(BlockWriter):
 def _part(block: Block) -> Json:
     part: Json = {"type": _STREAMED_AS[block.kind], "text": block.text}
     return part | {"annotations": [], "logprobs": []} if block.kind == "text" else part
+
+
+def _error_event(error: ApiError) -> bytes:
+    return sse_event({"error": error.detail(), **error.detail(), "type": "error"}, "error")
+
+
+ERROR_FORMATS[RESPONSES_ROUTE] = ErrorFormat(event=_error_event)

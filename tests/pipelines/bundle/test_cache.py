@@ -89,5 +89,5 @@ def test_list_says_built_only_once_the_graphs_are_there(model, tiny_llama, tmp_p
     bundle = model._model.bundle
     shutil.copytree(bundle.weights.path, tmp_path / "weights" / bundle.weights.path.name)
     assert " not compiled " in state()
-    shutil.copytree(bundle.graphs.path, tmp_path / "graphs" / bundle.graphs.path.name)
+    shutil.copytree(bundle.find_graphs().path, tmp_path / "graphs" / bundle.find_graphs().path.name)
     assert " built " in state()

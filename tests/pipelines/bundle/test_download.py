@@ -214,8 +214,8 @@ def test_a_tag_brings_only_its_files_and_only_once(hub, parts, tiny_llama, tmp_p
     flags = "--model", f"{NAME}:f32", "--output", tmp_path / "bundle"
     done = run("export", *flags, env=hub.env | {"PYTHONPROFILEIMPORTTIME": "1"})
     imported = {line.rpartition("|")[2].strip() for line in done.stderr.splitlines()}
-    assert "pipelines.bundle.source" in imported
-    assert not imported & {"transformers", "gguf", "pipelines.bundle.download"}
+    assert "pipelines.checkpoints.source" in imported
+    assert not imported & {"transformers", "gguf", "pipelines.checkpoints.hub"}
     assert answer_of(tmp_path / "bundle") == expected
 
     assert generate(hub, "--model", f"{NAME}:F32", "--quantization-encoding", "float32", env=offline) == expected

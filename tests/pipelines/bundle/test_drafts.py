@@ -15,7 +15,7 @@ from architectures.weights.requantize import requantize
 from architectures.weights.specs import TensorInfo
 from pipelines.bundle import cache, drafts
 from pipelines.bundle.resolve import resolve
-from pipelines.engine.draft_estimates import PassCosts
+from pipelines.engine.speculative.estimates import PassCosts
 from pipelines.models.context import TextContext
 from pipelines.options import LoadOptions
 from tests.support import FIXTURES, GRANITE, MINILM, SMOL, agents, reference
@@ -65,7 +65,7 @@ def test_a_copy_is_rounded_as_gguf_would(source, layout):
 def test_the_bits_are_those_of_a_run_without(tiny_llama, tmp_path, kind, cache_type):
     draft = "q4_0" if kind == "copy" else tiny(tmp_path / "other", rope_theta=9000.0)
     plain, drafted = (pipelines.load(tiny_llama, draft=each, kv_cache_dtype=cache_type) for each in ("none", draft))
-    assert type(drafted._hosted.draft).__name__ == ("CopyDraft" if kind == "copy" else "ModelDraft")
+    assert type(drafted._hosted.draft).__name__ == ("QuantizedDraft" if kind == "copy" else "SeparateDraft")
     for prompts in (PROMPTS[:1], PROMPTS):
         assert answers(drafted, prompts) == answers(plain, prompts)
     assert accepted(drafted) > 10
@@ -84,8 +84,10 @@ def test_a_real_models_tool_calls_have_the_bits_of_a_run_without():
 
 def test_a_copys_best_logits_come_from_the_models_own_head(tiny_llama, monkeypatch):
     hosted, seen = pipelines.load(tiny_llama, draft="q4_0")._hosted, []
-    rescore = pipelines.models.drafts.rescore
-    monkeypatch.setattr("pipelines.models.drafts.rescore", lambda *given: seen.append(given[1]) or rescore(*given))
+    rescore = pipelines.engine.speculative.draft_models.rescore
+    monkeypatch.setattr(
+        "pipelines.engine.speculative.draft_models.rescore", lambda *given: seen.append(given[1]) or rescore(*given)
+    )
     context = TextContext([5], 1, hosted.model.cache.claim())
     hosted.model.cache.reserve(context.held, 1)
     head, _ = hosted.draft.begin([context])

@@ -8,8 +8,8 @@ import pytest
 
 from architectures.errors import CheckpointError
 from pipelines import PipelinesError
-from pipelines.bundle.checkpoint import read_checkpoint
-from pipelines.bundle.source import Source
+from pipelines.checkpoints.reading import read_checkpoint
+from pipelines.checkpoints.source import Source
 from tests.support.gguf_files import as_gguf, edited_gguf
 from tests.support.gguf_splits import split_gguf
 

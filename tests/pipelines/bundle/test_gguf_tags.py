@@ -3,8 +3,8 @@
 import pytest
 
 from pipelines import PipelinesError
-from pipelines.bundle.gguf_tags import choose_tagged, gguf_models
-from pipelines.bundle.source import Source, covers
+from pipelines.checkpoints.gguf_tags import choose_tagged, gguf_models
+from pipelines.checkpoints.source import Source, covers
 
 FILES = [
     "README.md",

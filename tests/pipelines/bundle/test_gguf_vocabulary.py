@@ -10,8 +10,8 @@ import pytest
 from tokenizers import Tokenizer
 
 from architectures.errors import CheckpointError
-from architectures.weights.gguf_file import GGUFFile
-from pipelines.bundle.gguf_vocabulary import read_gguf_vocabulary
+from architectures.weights.gguf.file import GGUFFile
+from pipelines.checkpoints.gguf_vocabulary import read_gguf_vocabulary
 from tests.support.packages import llama_cpp_vocabularies, tekken_packages
 
 VOCABULARIES = [
@@ -68,7 +68,7 @@ def cases_of(name):
 @pytest.mark.parametrize("name", VOCABULARIES)
 def test_the_ids_that_llama_cpp_expects(name, monkeypatch):
     others = "command-r", "falcon", "gemma4", "gpt2", "mpt", "phi3", "refact", "starcoder2"
-    monkeypatch.setattr("architectures.weights.gguf_file.FAMILIES", ("llama", "qwen2", *others))
+    monkeypatch.setattr("architectures.weights.gguf.file.FAMILIES", ("llama", "qwen2", *others))
     monkeypatch.setattr(GGUFFile, "setting", lambda *_: 0)  # Gemma's model has experts.
     path, expected = cases_of(name)
     tokenizer = tokenizer_of(path)

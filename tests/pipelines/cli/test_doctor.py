@@ -4,12 +4,12 @@ import re
 import pytest
 from click.testing import CliRunner
 
-from pipelines import cores
 from pipelines.bundle import cache
-from pipelines.cli import doctor
+from pipelines.cli.commands import doctor
 from pipelines.doctor import checks
 from pipelines.doctor.random_llama import RandomLlama, Sizes
-from pipelines.machine import processor
+from pipelines.system import cores
+from pipelines.system.processor import processor
 from tests.support import reference
 from tests.support.checkpoints import random_ids
 from tests.support.processes import run

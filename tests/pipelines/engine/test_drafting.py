@@ -7,10 +7,10 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from pipelines.engine.draft_estimates import PassCosts
 from pipelines.engine.engine import Engine
 from pipelines.engine.events import Error
-from pipelines.models.drafts import CopyDraft, ModelDraft
+from pipelines.engine.speculative.draft_models import QuantizedDraft, SeparateDraft
+from pipelines.engine.speculative.estimates import PassCosts
 from pipelines.models.logprobs import HeadOutputs
 from tests.support.stand_in import LOGITS, StandIn, drive, request, state
 from tests.support.states import BODIES
@@ -22,12 +22,12 @@ NOTE_MODEL = PassCosts.note_model
 class Noisy(StandIn):
     noise = 0.0
 
-    def output_head(self, hidden):
+    def head(self, hidden):
         states = hidden[:, 0].astype(int)
         return HeadOutputs.from_logits(LOGITS[states] + self.noise * NOISE[states])
 
 
-class Copy(CopyDraft):
+class Copy(QuantizedDraft):
     """As a real one, it leaves keys in the model's pages that are not the model's."""
 
     def __init__(self, model, noise, share):
@@ -45,7 +45,7 @@ class Copy(CopyDraft):
                 for fork, each in zip(sequences, contexts, strict=True):
                     group.storage[fork.tables[number][0]] = group.storage[each.held.tables[number][0]]
             inputs = model.prepare_initial_token_inputs(sequences, chunks)
-            return model.execute(inputs, model.batcher, ()).hidden[inputs.row_offsets[1:] - 1, 0].astype(int)
+            return model.forward(inputs).hidden[inputs.row_offsets[1:] - 1, 0].astype(int)
 
         def next_pass(tokens):
             for chunk, token in zip(fed, tokens, strict=True):
@@ -60,7 +60,7 @@ class Copy(CopyDraft):
 def smaller(model, body, noise, pages=64, max_length=1000, **options):
     own = Noisy(model.tokenizer, pages, model.max_batch_size, body, **options)
     own.noise, own.max_length, own.bundle = noise, max_length, SimpleNamespace(weight_bytes=0.01)
-    return ModelDraft(model, own), own
+    return SeparateDraft(model, own), own
 
 
 @pytest.fixture(scope="module", autouse=True)
@@ -107,7 +107,7 @@ def test_no_draft_changes_a_bit(tokenizer):
             limits = data.draw(st.sampled_from([{"slots": 60}, {"pages": 3}, {"max_length": 50}]))
             draft, _ = smaller(model, body, noise, prefix_cache=options["prefix_cache"], **limits)
         engine = Engine(model, draft)
-        engine._drafter._costs.model = lambda rows: 1 + rows / 50  # So that whole batches guess.
+        engine.proposer._costs.model = lambda rows: 1 + rows / 50  # So that whole batches guess.
         replies = drive(engine, arrivals, departures)
 
         assert not any(group.pool.in_use for group in model.cache.groups)
@@ -116,8 +116,8 @@ def test_no_draft_changes_a_bit(tokenizer):
             assert (reply.token_ids, reply.scored, reply.text) == (alone.token_ids, alone.scored, alone.text)
             assert reply.end.reason == alone.end.reason
         counts[:] += (
-            engine.accepted_tokens,
-            engine.guessed_tokens - engine.accepted_tokens,
+            engine.proposer.accepted_tokens,
+            engine.proposer.guessed_tokens - engine.proposer.accepted_tokens,
             engine.scheduler.preemptions,
         )
 
@@ -131,9 +131,9 @@ def test_a_perfect_draft_is_never_wrong(tokenizer, kind, style):
     """So it draws the model's random numbers, and applies its penalties."""
     model = StandIn(tokenizer, 64)
     engine = Engine(model, Copy(model, 0, 0.01) if kind == "copy" else smaller(model, ("full",), 0)[0])
-    engine._drafter._looks_up = False
+    engine.proposer._look_up = lambda job: []
     drive(engine, [(0, request([3] * 600, 100, **style))])
-    assert engine.accepted_tokens == engine.guessed_tokens > 70
+    assert engine.proposer.accepted_tokens == engine.proposer.guessed_tokens > 70
 
 
 @pytest.mark.parametrize("slots", [8, 30])
@@ -147,8 +147,8 @@ def test_a_wrong_guess_costs_a_hybrid_nothing_but_its_row(tokenizer, kind, slots
     model.extend = lambda inputs, rows: fed.append(len(inputs.chunks[0])) or extend(inputs, rows)
     tokens = drive(engine, [(0, asked)])[asked].token_ids
     assert tokens == drive(Engine(StandIn(tokenizer, 64, body=body)), [(0, asked)])[asked].token_ids
-    assert engine.guessed_tokens > engine.accepted_tokens > 30
-    assert sum(fed) == 579 + engine.guessed_tokens - engine.accepted_tokens
+    assert engine.proposer.guessed_tokens > engine.proposer.accepted_tokens > 30
+    assert sum(fed) == 579 + engine.proposer.guessed_tokens - engine.proposer.accepted_tokens
     assert [model.cache.claim((asked.tokens + tokens)[:end]).length for end in (470, 540)] == [448, 512]
     assert own is None or max(own.passes[1:]) < 10
 
@@ -190,7 +190,7 @@ def test_an_output_that_is_not_finite_fails_after_a_guess_too(tokenizer):
     tokens = drive(Engine(StandIn(tokenizer, 8)), [(0, first)])[first].token_ids
     model, broken = StandIn(tokenizer, 8), LOGITS.copy()
     broken[state([3, *tokens[:3]], [])] = np.nan
-    model.output_head = lambda hidden: HeadOutputs.from_logits(broken[hidden[:, 0].astype(int)])
+    model.head = lambda hidden: HeadOutputs.from_logits(broken[hidden[:, 0].astype(int)])
     engine = Engine(model, Copy(model, 0, 0.01))
     engine.add(first, first)
     (error,) = (event.error for _ in range(2) for event in engine.step() if isinstance(event, Error))

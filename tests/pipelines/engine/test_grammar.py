@@ -147,7 +147,7 @@ def test_objects_within_a_joined_schema(model):
 
 def test_slow_masks_end_all_of_a_requests_sequences(model, monkeypatch):
     clock = itertools.count(step=0.7)
-    monkeypatch.setattr("pipelines.engine.grammar.time", SimpleNamespace(thread_time=lambda: next(clock)))
+    monkeypatch.setattr("pipelines.grammar.matcher.time", SimpleNamespace(thread_time=lambda: next(clock)))
     with pytest.raises(pipelines.PipelinesError, match="too complex to follow"):
         model.generate([[5]] * 64, json_schema=having("a"))
     assert next(clock) < 5 * 0.7  # Two masks were made.

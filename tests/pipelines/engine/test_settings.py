@@ -4,8 +4,8 @@ import pytest
 import transformers
 
 import pipelines
-from pipelines.bundle.followed import UNSUPPORTED
-from pipelines.engine.settings import IN_CHECKPOINT
+from pipelines.checkpoints.unsupported_settings import UNSUPPORTED
+from pipelines.prompts.defaults import IN_CHECKPOINT
 from tests.support import reference
 from tests.support.checkpoints import copy_of, edit_json, random_ids
 

@@ -15,8 +15,8 @@ from dataprocessing.replies.sections import Markup
 from dataprocessing.schemas.validation import SchemaCheck
 from dataprocessing.tokenizer import Tokenizer
 from dataprocessing.tools import Tool
-from pipelines.engine.grammar import GrammarCompiler
 from pipelines.grammar import trial
+from pipelines.grammar.matcher import GrammarCompiler
 from pipelines.grammar.replies import ReplyShape, write_grammar
 from tests.support.agents import GEMMA, GPT_OSS, LFM2, LLAMA, OTHER_TEMPLATES, QWEN3, QWEN_XML, TEMPLATES, record
 from tests.support.checkpoints import VOCABULARY, byte_tokenizer
@@ -98,7 +98,7 @@ def without_a_trial(monkeypatch):
         read = trial.msgspec.convert(json.loads(shape), ReplyShape)
         return trial.Verdict(write_grammar(read, read.tokens)[0], (), 0)
 
-    monkeypatch.setattr("pipelines.engine.grammar.try_shape", try_shape)
+    monkeypatch.setattr("pipelines.grammar.matcher.try_shape", try_shape)
 
 
 @pytest.fixture

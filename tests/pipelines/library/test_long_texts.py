@@ -9,7 +9,7 @@ from hypothesis import strategies as st
 import pipelines
 from benchmarks.workloads import PROSE
 from dataprocessing import long_texts
-from pipelines.engine.framing import Framer
+from pipelines.prompts.framing import Framer
 from tests.support import MINILM, RERANKER, SENTIMENT, SMOL, T5, reference
 from tests.support.processes import serving
 
@@ -118,7 +118,7 @@ def test_scoring_holds_a_few_windows_and_reads_ahead_only_so_far(tiny_llama, mon
     expected = model.score(text)
     assert len(model._model.cache.primary.pool._idle) == 0
     assert model._model.cache.hidden.any(axis=1).sum() <= 2048
-    for module in (long_texts, pipelines.engine.prompts):
+    for module in (long_texts, pipelines.prompts.requests):
         monkeypatch.setattr(module, "PART_CHARACTERS", 500)
     assert model.score(text) == expected
     assert next(model._builder.echoed(text * 2000)) == next(model._builder.echoed(text))

@@ -20,9 +20,9 @@ from tests.support.processes import wait_for
 
 def batches_of(hosted, monkeypatch):
     """The first token of each text of each batch, from now on."""
-    batches, encode = [], hosted.model.encode
+    batches, execute = [], hosted.model.execute
     monkeypatch.setattr(
-        hosted.model, "encode", lambda texts: batches.append([text.tokens[1] for text in texts]) or encode(texts)
+        hosted.model, "execute", lambda texts: batches.append([text.tokens[1] for text in texts]) or execute(texts)
     )
     return batches
 

@@ -13,7 +13,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import pipelines
-from pipelines.serve.guard import json_shape
+from pipelines.serve.http.guard import json_shape
 from tests.support import SMOL
 from tests.support.checkpoints import copy_of, edit_json, random_ids
 from tests.support.processes import run, send, serving, wait_for

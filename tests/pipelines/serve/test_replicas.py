@@ -16,7 +16,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import pipelines
-from pipelines.serve.routing import OVERLOAD_MARGIN, preference, prefix_key
+from pipelines.serve.ray.routing import OVERLOAD_MARGIN, preference, prefix_key
 from tests.support import ROOT, SMOL
 from tests.support.adapters import adapter
 from tests.support.checkpoints import random_ids

@@ -16,7 +16,7 @@ import pytest
 
 import pipelines
 from pipelines.serve import settings
-from pipelines.serve.protocols.blocks import call_message, joined_turns
+from pipelines.serve.blocks import call_message, joined_turns
 from tests.support import FIXTURES, SMOL, reference
 from tests.support.checkpoints import random_ids
 from tests.support.processes import run, send, serving, start

@@ -1,0 +1,1 @@
+"""Decoder-only models. `llama.py` is the one to read first."""

@@ -1,0 +1,1 @@
+"""Models whose decoder attends to an encoded source."""

@@ -1,0 +1,1 @@
+"""Encoders, which embed, rerank and classify."""

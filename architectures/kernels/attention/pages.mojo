@@ -1,0 +1,215 @@
+"""One layer's view of the paged cache, and writing keys and values into it.
+
+The pool is [page, layer, kv head, key or value, bytes]. Those bytes hold PAGE * width numbers, where `width` is the
+head size rounded up to 32. Their count tells which type of `attention/cache_types.mojo` they have, so none is compiled in.
+"""
+
+import extensibility
+from extensibility import InputTensor
+from extensibility import _MutableInputTensor as MutableInputTensor
+from std.benchmark import keep
+from std.math import align_up
+
+from ..common import BytePtr, FloatPtr, IntPtr, copy, prefetch_l2, prefetch_l1, on_stack, raw
+from ..norm import NO_NORM, Norm
+from ..threads.pool import Ranges, ThreadPool
+from ..threads.sharing import NUMBER_WORK
+from ..weights.formats import BLOCK
+from .cache_types import CACHE_TYPES, PAGE, Stored, block_bytes
+from .rope import rotate
+
+comptime QUERY = 0
+comptime KEY = 1
+comptime VALUE = 2
+comptime MAX_DIM = 512
+comptime _STORE_WORK = 16 * NUMBER_WORK
+"""Each number of a key goes into a cache line of its own."""
+
+
+@fieldwise_init
+struct Pages(ImplicitlyCopyable):
+    var layer: BytePtr  # This layer's part of page 0
+    var page_stride: Int
+    var kv_heads: Int
+    var width: Int
+    var size: Int  # Bytes of a head's keys in a page
+    var table: IntPtr  # [sequences, table_width]
+    var table_width: Int
+
+    @always_inline
+    def __init__(
+        out self,
+        pool: MutableInputTensor[dtype=DType.uint8, rank=5, ...],
+        table: InputTensor[dtype=DType.int32, rank=2, ...],
+        layer: Int,
+        dim: Int,
+    ):
+        var layer_size = pool.dim_size(2) * 2 * pool.dim_size(4)
+        self.layer = raw[DType.uint8](pool.unsafe_ptr()).unsafe_offset(layer * layer_size)
+        self.page_stride = pool.dim_size(1) * layer_size
+        self.kv_heads = pool.dim_size(2)
+        self.width = align_up(dim, BLOCK)
+        self.size = pool.dim_size(4)
+        self.table = raw[DType.int32](table.unsafe_ptr())
+        self.table_width = table.dim_size(1)
+
+    @always_inline
+    def hold[dtype: DType](self) -> Bool:
+        comptime BYTES = block_bytes(dtype)
+        return self.size == self.width * BYTES
+
+    @always_inline
+    def keys(self, sequence: Int, head: Int, position: Int) -> BytePtr:
+        """The keys of the page that holds this position."""
+        var page = Int(self.table[unsafe_offset=sequence * self.table_width + (position >> 5)])
+        return self.layer.unsafe_offset(page * self.page_stride + head * 2 * self.size)
+
+    @always_inline
+    def values(self, sequence: Int, head: Int, position: Int) -> BytePtr:
+        return self.keys(sequence, head, position).unsafe_offset(self.size)
+
+    @always_inline
+    def prefetch_keys(self, sequence: Int, head: Int, position: Int):
+        var keys = Int(self.keys(sequence, head, position))
+        for address in range(keys, keys + self.size, 64):
+            prefetch_l2(address)
+
+    @no_inline
+    def store(self, sequence: Int, head: Int, position: Int, key: FloatPtr, value: FloatPtr):
+        var slot = position & (PAGE - 1)
+        comptime for dtype in CACHE_TYPES:
+            if self.hold[dtype]():
+                Stored[dtype, True](self.keys(sequence, head, position), self.width).store(slot, key)
+                Stored[dtype, False](self.values(sequence, head, position), self.width).store(slot, value)
+
+
+@fieldwise_init
+struct Heads(ImplicitlyCopyable):
+    """The projected rows of a ragged batch. A row ends with its key heads, then its value heads.
+
+    In a row without value heads, the keys serve as values too, before their norm and rotation.
+    """
+
+    var rows: FloatPtr
+    var row_size: Int
+    var key_column: Int
+    var dim: Int
+    var offsets: IntPtr  # [sequences + 1]: where each sequence's rows start
+    var lengths: IntPtr  # [sequences]: keys of each sequence, with those of these rows
+    var rotation: FloatPtr  # [rows, rotated]
+    var rotated: Int  # How many of a head's first values turn
+    var norm: Norm  # Its weights are [query, key or value, dim].
+    var norms_values: Bool
+
+    @always_inline
+    def first_row(self, sequence: Int) -> Int:
+        return Int(self.offsets[unsafe_offset=sequence])
+
+    @always_inline
+    def count(self, sequence: Int) -> Int:
+        return self.first_row(sequence + 1) - self.first_row(sequence)
+
+    @always_inline
+    def length(self, sequence: Int) -> Int:
+        return Int(self.lengths[unsafe_offset=sequence])
+
+    @always_inline
+    def _head(self, row: Int, column: Int) -> FloatPtr:
+        """Also fetches the same head of a later row: the processor cannot foresee so long a stride."""
+        var head = self.rows.unsafe_offset(row * self.row_size + column)
+        for i in range(0, self.dim, 16):
+            prefetch_l1(Int(head.unsafe_offset(4 * self.row_size + i)))
+        return head
+
+    @no_inline
+    def read(self, target: FloatPtr, row: Int, column: Int, role: Int):
+        """Copies a head, normalized and rotated as its role requires."""
+        var source = self._head(row, column)
+        if self.norm.kind == NO_NORM or (role == VALUE and not self.norms_values):
+            copy(target, source, self.dim)
+        else:
+            var gains = self.norm.weights.unsafe_offset(role * self.dim)
+            Norm(self.norm.kind, gains, self.norm.eps).apply(target, source, self.dim)
+        if role != VALUE:
+            rotate(target, self.rotation.unsafe_offset(row * self.rotated), self.rotated)
+
+    @no_inline
+    def store(self, pages: Pages, sequence: Int, head: Int, first: Int, end: Int):
+        """Writes one head's keys and values, for these of a sequence's rows."""
+        var key = on_stack[DType.float32, 2 * MAX_DIM]()
+        var value = key.unsafe_offset(MAX_DIM)
+        for d in range(self.dim, pages.width):
+            key[unsafe_offset=d] = 0
+            value[unsafe_offset=d] = 0
+        var count = self.count(sequence)
+        var value_column = self.row_size - (pages.kv_heads - head) * self.dim
+        for i in range(first, end):
+            var row = self.first_row(sequence) + i
+            var position = self.length(sequence) - count + i
+            if i == first or position % PAGE == 0:
+                pages.prefetch_keys(sequence, head, position)
+            self.read(key, row, self.key_column + head * self.dim, KEY)
+            self.read(value, row, value_column, VALUE)
+            pages.store(sequence, head, position, key, value)
+        keep(key)
+
+    def store_all(self, pages: Pages, sequences: Int, threads: ThreadPool):
+        var units = pages.kv_heads * self.first_row(sequences)
+        threads.run_ranges(_Store(self, pages), units, _STORE_WORK * self.dim)
+
+
+@fieldwise_init
+struct _Store(Ranges):
+    """Its units are each sequence's rows for its first head, then for its second, and so on."""
+
+    var heads: Heads
+    var pages: Pages
+
+    def run(self, first: Int, end: Int):
+        var kv_heads = self.pages.kv_heads
+        var sequence = 0
+        var unit = first
+        while unit < end:
+            while self.heads.first_row(sequence + 1) * kv_heads <= unit:
+                sequence += 1
+            var count = self.heads.count(sequence)
+            var head, row = divmod(unit - self.heads.first_row(sequence) * kv_heads, count)
+            var rows = min(count - row, end - unit)
+            self.heads.store(self.pages, sequence, head, row, row + rows)
+            unit += rows
+
+
+@extensibility.register("pipelines_store")
+struct StoreOp:
+    """Writes keys and values that another sequence will attend to.
+
+    No result leads from here to the op that stops the threads. MAX keeps the order of ops that may
+    write one buffer, so taking `thread_memory` puts this one first.
+    """
+
+    @staticmethod
+    def execute[
+        dim: Int
+    ](
+        pool: MutableInputTensor[dtype=DType.uint8, rank=5, ...],
+        rows: InputTensor[dtype=DType.float32, rank=2, ...],
+        offsets: InputTensor[dtype=DType.int32, rank=1, ...],
+        lengths: InputTensor[dtype=DType.int32, rank=1, ...],
+        table: InputTensor[dtype=DType.int32, rank=2, ...],
+        layer: InputTensor[dtype=DType.int32, rank=1, ...],
+        threads: InputTensor[dtype=DType.int64, rank=1, ...],
+        thread_memory: MutableInputTensor[dtype=DType.int64, rank=1, ...],
+    ):
+        var source = raw[DType.float32](rows.unsafe_ptr())
+        Heads(
+            source,
+            rows.dim_size(1),
+            0,
+            dim,
+            raw[DType.int32](offsets.unsafe_ptr()),
+            raw[DType.int32](lengths.unsafe_ptr()),
+            source,
+            0,
+            Norm(NO_NORM, source, 0),
+            False,
+        ).store_all(Pages(pool, table, Int(layer[0]), dim), lengths.dim_size(0), ThreadPool(threads))

@@ -1,0 +1,1 @@
+"""Mixtures of experts, on the matmul's tiles."""

@@ -1,0 +1,148 @@
+"""The ops of a linear layer. An op has no optional inputs: those that are not used hold anything.
+
+The `handle` is `pipelines_with_adapters`'s, for the threads and the batch's adapters.
+"""
+
+import extensibility
+from extensibility import InputTensor, OutputTensor
+from std.sys import size_of
+
+from ..activations import activation_named
+from ..common import FloatPtr, Scratch, raw
+from ..norm import Norm, norm_named
+from ..threads.pool import ThreadPool
+from .adapters import Adapters, Shrunk, ShrunkPtr, shrink
+from .driver import Matmul
+from .epilogue import Epilogue
+from .jobs import run_matmul
+
+
+@no_inline
+def _run_adapted[weight_type: StaticString](var matmul: Matmul[weight_type], adapters: Adapters, threads: ThreadPool):
+    var rank = adapters.largest_rank()
+    var scratch = Scratch(size_of[Shrunk]() + matmul.rows * rank * 4)
+    if rank:
+        var start = Int(scratch.start[DType.uint8]())
+        var shrunk = ShrunkPtr(unsafe_from_address=start)
+        shrunk.unsafe_write(Shrunk(adapters, FloatPtr(unsafe_from_address=start + size_of[Shrunk]()), rank))
+        shrink(shrunk[], matmul.x, matmul.inputs, matmul.norm, threads)
+        matmul.epilogue.shrunk = shrunk
+    run_matmul(matmul, threads)
+    _ = scratch^
+
+
+@always_inline
+def _multiply[
+    weight_type: StaticString
+](
+    x: InputTensor[dtype=DType.float32, rank=2, ...],
+    weights: InputTensor[dtype=DType.uint8, rank=2, ...],
+    norm: Norm,
+    epilogue: Epilogue,
+    handle: InputTensor[dtype=DType.int64, rank=1, ...],
+):
+    var matmul = Matmul[weight_type](
+        raw[DType.float32](x.unsafe_ptr()),
+        raw[DType.uint8](weights.unsafe_ptr()),
+        norm,
+        epilogue,
+        x.dim_size(0),
+        x.dim_size(1),
+        weights.dim_size(0),
+        weights.dim_size(1),
+    )
+    var adapters = Adapters(handle, matmul.weights)
+    if adapters.count:
+        _run_adapted(matmul, adapters, ThreadPool(handle))
+    else:
+        run_matmul(matmul, ThreadPool(handle))
+
+
+@extensibility.register("pipelines_linear")
+struct LinearOp:
+    @staticmethod
+    def execute[
+        weight_type: StaticString,
+        norm: StaticString,
+        eps: Float32,
+        biased: Bool,
+        activation: StaticString,
+        scale: Float32,
+        gated: Bool,
+        adds: Bool,
+    ](
+        result: OutputTensor[dtype=DType.float32, rank=2, ...],
+        x: InputTensor[dtype=DType.float32, rank=2, ...],
+        weights: InputTensor[dtype=DType.uint8, rank=2, ...],
+        norm_weights: InputTensor[dtype=DType.float32, rank=2, ...],
+        bias: InputTensor[dtype=DType.float32, rank=2, ...],
+        residual: InputTensor[dtype=DType.float32, rank=2, ...],
+        handle: InputTensor[dtype=DType.int64, rank=1, ...],
+    ):
+        var epilogue = Epilogue(
+            result=raw[DType.float32](result.unsafe_ptr()),
+            bias=raw[DType.float32](bias.unsafe_ptr()),
+            residual=raw[DType.float32](residual.unsafe_ptr()),
+            biased=biased,
+            adds=adds,
+            activation=activation_named[activation](),
+            scale=scale,
+            gated=gated,
+            outputs=result.dim_size(1),
+            stride=result.dim_size(1),
+            tokens=None,
+            shrunk=None,
+        )
+        var normalize = Norm(norm_named[norm](), raw[DType.float32](norm_weights.unsafe_ptr()), eps)
+        _multiply[weight_type](x, weights, normalize, epilogue, handle)
+
+
+@extensibility.register("pipelines_joined_linear")
+struct JoinedLinearOp:
+    """Two or three matrices of different types, whose outputs lie side by side. The third may have none."""
+
+    @staticmethod
+    def execute[
+        type0: StaticString,
+        type1: StaticString,
+        type2: StaticString,
+        outputs0: Int,
+        outputs1: Int,
+        outputs2: Int,
+        norm: StaticString,
+        eps: Float32,
+        biased: Bool,
+        activation: StaticString,
+    ](
+        result: OutputTensor[dtype=DType.float32, rank=2, ...],
+        x: InputTensor[dtype=DType.float32, rank=2, ...],
+        weights0: InputTensor[dtype=DType.uint8, rank=2, ...],
+        weights1: InputTensor[dtype=DType.uint8, rank=2, ...],
+        weights2: InputTensor[dtype=DType.uint8, rank=2, ...],
+        bias0: InputTensor[dtype=DType.float32, rank=2, ...],
+        bias1: InputTensor[dtype=DType.float32, rank=2, ...],
+        bias2: InputTensor[dtype=DType.float32, rank=2, ...],
+        norm_weights: InputTensor[dtype=DType.float32, rank=2, ...],
+        handle: InputTensor[dtype=DType.int64, rank=1, ...],
+    ):
+        var normalize = Norm(norm_named[norm](), raw[DType.float32](norm_weights.unsafe_ptr()), eps)
+        var epilogue = Epilogue(
+            result=raw[DType.float32](result.unsafe_ptr()),
+            bias=raw[DType.float32](bias0.unsafe_ptr()),
+            residual=raw[DType.float32](result.unsafe_ptr()),
+            biased=biased,
+            adds=False,
+            activation=activation_named[activation](),
+            scale=1,
+            gated=False,
+            outputs=outputs0,
+            stride=result.dim_size(1),
+            tokens=None,
+            shrunk=None,
+        )
+        _multiply[type0](x, weights0, normalize, epilogue, handle)
+        epilogue.move_on(outputs1, raw[DType.float32](bias1.unsafe_ptr()))
+        _multiply[type1](x, weights1, normalize, epilogue, handle)
+        comptime if outputs2:
+            epilogue.move_on(outputs2, raw[DType.float32](bias2.unsafe_ptr()))
+            _multiply[type2](x, weights2, normalize, epilogue, handle)

@@ -1,0 +1,1 @@
+"""The thread pool, and how an op shares its work."""

@@ -1,0 +1,1 @@
+"""How each weight type is stored, read and multiplied."""

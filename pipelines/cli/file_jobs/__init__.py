@@ -1,0 +1,1 @@
+"""Runs a command over the rows of a file, and resumes it after an interruption."""

@@ -1,0 +1,1 @@
+"""Speculative decoding: cheap guesses at the next tokens, which the model checks in one pass."""

@@ -1,0 +1,1 @@
+"""What surrounds every route: access, limits, errors and the log."""
