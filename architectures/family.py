@@ -1,18 +1,14 @@
 """The record that describes a family of models."""
 
-from __future__ import annotations
-
 import re
 from collections.abc import Callable, Collection
 from dataclasses import dataclass, replace
-from typing import TYPE_CHECKING, Any, Generic, Literal, TypeVar
+from typing import Any, Generic, Literal, TypeVar
 
 from architectures.config import HubConfig, ModelConfig
+from architectures.layers.net import Net, Value
 from architectures.layers.specs import Layers
 from architectures.weights.specs import Spec
-
-if TYPE_CHECKING:  # It imports MAX's graph builder, which a start from a bundle does without.
-    from architectures.layers.net import Net, Value
 
 Kind = Literal["decoder", "seq2seq", "encoder"]
 Config = TypeVar("Config", bound=ModelConfig)

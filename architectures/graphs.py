@@ -17,11 +17,11 @@ KERNELS = Path(__file__).parent / "kernels"
 
 def build_module(plan: GraphPlan) -> Graph:
     """Returns one of the graphs: compiling it compiles its whole module, with the kernels that it has loaded."""
-    net_type = CpuNet if plan.backend is CPU else PortableNet
+    net_type = CpuNet if plan.backend == CPU else PortableNet
     device = DeviceRef.GPU() if plan.device == "gpu" else DeviceRef.CPU()
     module, kernels = Module(), KernelLibrary()
     kernels.load_paths([KERNELS])
-    if plan.backend is CPU:
+    if plan.backend == CPU:
         add_join_graph(module, kernels)
     for name in plan.graphs:
         inputs = plan.inputs(name)

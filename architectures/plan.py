@@ -12,8 +12,7 @@ from architectures.backends.backend import Backend
 from architectures.backends.inputs import Input, batch_inputs
 from architectures.config import ModelConfig
 from architectures.family import Architecture
-from architectures.layers.body import Body
-from architectures.layers.layout import lay_out_cache
+from architectures.layers.layout import Body, lay_out_cache
 from architectures.layers.specs import Recurrent
 from architectures.registry import ARCHITECTURES
 from architectures.weights.specs import HOST_PREFIX, TensorInfo

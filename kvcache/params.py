@@ -62,7 +62,7 @@ class PageSpec:
         return pages_for(self.window + PREFILL_CHUNK) + 2
 
     def units(self, capacity: Capacity) -> int:
-        return (capacity.window_pages or capacity.pages) if self.window else capacity.pages
+        return capacity.window_pages if self.window and capacity.window_pages else capacity.pages
 
 
 NO_LAYERS = PageSpec((), kv_heads=0, head_dim=0)

@@ -38,6 +38,16 @@ if TYPE_CHECKING:
     )
     from pipelines.serve.ray.replicas import ray_application
 
+_HOMES = {
+    "errors": "PipelinesError",
+    "library.embedding_model": "EmbeddingModel",
+    "library.language_model": "LanguageModel Stream",
+    "library.loading": "export load",
+    "library.sequence": "ForwardResult Sequence",
+    "library.text_encoder": "TextEncoder",
+    "runtime.results": "Classification Completion Delta Logprobs Ranked Score Timing ToolCall Usage",
+    "serve.ray.replicas": "ray_application",
+}
 __all__ = [
     "Classification",
     "Completion",
@@ -59,32 +69,12 @@ __all__ = [
     "load",
     "ray_application",
 ]
-_HOMES = {
-    "errors": ("PipelinesError",),
-    "library.embedding_model": ("EmbeddingModel",),
-    "library.language_model": ("LanguageModel", "Stream"),
-    "library.loading": ("export", "load"),
-    "runtime.results": (
-        "Classification",
-        "Completion",
-        "Delta",
-        "Logprobs",
-        "Ranked",
-        "Score",
-        "Timing",
-        "ToolCall",
-        "Usage",
-    ),
-    "library.sequence": ("ForwardResult", "Sequence"),
-    "library.text_encoder": ("TextEncoder",),
-    "serve.ray.replicas": ("ray_application",),
-}
 
 
 def __getattr__(name: str) -> Any:
     """Imports a name when it is first used, so that `import pipelines` costs nothing."""
     for module, names in _HOMES.items():
-        if name in names:
+        if name in names.split():
             return getattr(importlib.import_module(f"{__name__}.{module}"), name)
     raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
 

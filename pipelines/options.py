@@ -247,8 +247,8 @@ class GenerationOptions(Options):
         super().__post_init__()
         if self.max_new_tokens is not None and (self.min_new_tokens or 0) > self.max_new_tokens:
             raise OptionError("min_new_tokens", f"is above the maximum of {self.max_new_tokens}")
-        for other in ("json_schema", "regex", "tools", "stop", "echo") if self.choices else ():
-            if getattr(self, other) not in (None, False, (), []):
+        for other in ("json_schema", "regex", "tools", "stop", "echo"):
+            if self.choices and getattr(self, other) not in (None, False, (), []):
                 raise OptionError("choice", f"does not go with {other}")
         if self.regex is not None and (self.json_schema is not None or self.tools):
             raise OptionError("regex", "does not go with a JSON schema or tools")

@@ -6,7 +6,7 @@ from typing import Literal
 
 from architectures.backends.inputs import Input
 from architectures.backends.threads import THREAD_POOL
-from architectures.layers.body import Body
+from architectures.layers.layout import Body
 
 BackendName = Literal["continuous", "naive"]
 """As `--cache-strategy` and a bundle's manifest name them."""

@@ -5,14 +5,15 @@ from functools import cached_property
 from max.dtype import DType
 from max.graph import TensorType, ops
 
+from architectures.backends.operands import GraphNet
 from architectures.backends.threads import ADAPTED_HANDLE_WORDS, HANDLE_WORDS
 from architectures.layers.layout import Place
-from architectures.layers.net import Net, Value
+from architectures.layers.net import Epilogue, Value
 from architectures.layers.specs import Attention, Recurrent
 from kvcache.params import TOP_SCORES
 
 
-class CpuNet(Net):
+class CpuNet(GraphNet):
     """Activations are [tokens, width]."""
 
     def norm(self, x: Value, name: str, *, residual: Value | None = None, factor: str | None = None) -> Value:
@@ -116,16 +117,8 @@ class CpuNet(Net):
             adds=onto is not None,
         )
 
-    def _matmul(
-        self,
-        x: Value,
-        name: str,
-        bias: str,
-        norm: str | None,
-        activation: str | None,
-        scale: float,
-        residual: Value | None,
-    ) -> Value:
+    def _matmul(self, x: Value, name: str, norm: str | None, epilogue: Epilogue) -> Value:
+        bias, activation, scale, residual = epilogue
         info, biased = self.tensors[name], bias in self.tensors
         optional = [self._optional(norm), self._if_present(bias), self._or_unused(residual)]
         return self._call(

@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass
 
-from architectures.layers.body import Body
+from architectures.layers.layout import Body
 from kvcache.params import SlotSpec
 
 

@@ -7,14 +7,15 @@ from max.dtype import DType
 from max.graph import TensorType, ops
 
 from architectures.backends import portable_blocks as blocks
+from architectures.backends.operands import GraphNet
 from architectures.layers.layout import Place
-from architectures.layers.net import Net, Value
+from architectures.layers.net import Epilogue, Value
 from architectures.layers.specs import Attention
 
 _ROLES = ("query", "key", "value")
 
 
-class PortableNet(Net):
+class PortableNet(GraphNet):
     """Activations are [tokens, width]. Rows past the last sequence are padding."""
 
     def norm(self, x: Value, name: str, *, residual: Value | None = None, factor: str | None = None) -> Value:
@@ -34,7 +35,7 @@ class PortableNet(Net):
         return [logits, ops.squeeze(best, -1), ops.mean(logits)]
 
     def _joined_matmuls(self, x: Value, names: list[str], norm: str | None, activation: str | None) -> Value:
-        parts = [self._matmul(x, name, f"{name}.bias", norm, activation, 1.0, None) for name in names]
+        parts = [self._matmul(x, name, norm, Epilogue(f"{name}.bias", activation)) for name in names]
         return ops.concat(parts, axis=-1)
 
     def _embed(self, name: str, ids: Value, media: Value | None, onto: Value | None, shift: int, scale: float) -> Value:
@@ -103,16 +104,8 @@ class PortableNet(Net):
         angles = ops.unsqueeze(self.positions.cast(DType.float32), -1) * table[0]
         return ops.concat([ops.cos(angles) * table[1], ops.sin(angles) * table[1]], axis=-1)
 
-    def _matmul(
-        self,
-        x: Value,
-        name: str,
-        bias: str,
-        norm: str | None,
-        activation: str | None,
-        scale: float,
-        residual: Value | None,
-    ) -> Value:
+    def _matmul(self, x: Value, name: str, norm: str | None, epilogue: Epilogue) -> Value:
+        bias, activation, scale, residual = epilogue
         info = self.tensors[name]
         operands = [self.norm(x, norm) if norm else x, self._packed(name)]
         shape = [self._parts, x.shape[0], info.shape[0]]

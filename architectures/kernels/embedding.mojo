@@ -1,13 +1,12 @@
 """Looks rows up in a packed matrix, so that a tied head and its embeddings are one tensor."""
 
 import extensibility
-from extensibility import InputTensor, OutputTensor
 
-from .common import BytePtr, FloatPtr, IntPtr, W, copy, on_stack, raw
+from .common import BytePtr, FloatPtr, IntPtr, W, copy
+from .tensors import Handle, IntVector, Matrix, OutMatrix, PackedMatrix, data
 from .threads.pool import Ranges, ThreadPool
 from .threads.sharing import NUMBER_WORK
-from .weights.blocks import Packed
-from .weights.formats import BLOCK, format_of
+from .weights.blocks import read_weights
 from .weights.panels import HALF, PANEL, STRIPS, Strip
 
 comptime _LOOKUP_WORK = 8 * NUMBER_WORK
@@ -47,17 +46,11 @@ struct _Lookup[weight_type: StaticString](Ranges):
 
     @always_inline
     def _read[half: Int](self, target: FloatPtr, strip: Strip, lane: Int):
-        comptime FORMAT = format_of[Self.weight_type]()
-        comptime SPAN = FORMAT.span
-        comptime if FORMAT.quantized:
-            var block_weights = on_stack[DType.float32, BLOCK]()
-            for start in range(0, self.size, BLOCK):
-                var span, block = divmod(start // BLOCK, SPAN)
-                block_weights.unsafe_store(Packed[Self.weight_type](strip).span[0](span).weights[half](block, lane))
-                copy(target.unsafe_offset(start), block_weights, min(BLOCK, self.size - start))
-        else:
-            for i in range(self.size):
-                target[unsafe_offset=i] = strip.floats[Self.weight_type, half](i)[lane]
+        for first in range(0, self.size, 4):
+            var weights = read_weights[Self.weight_type, half](strip, first // 4)
+            comptime for i in range(4):
+                if first + i < self.size:
+                    target[unsafe_offset=first + i] = weights[i][lane]
 
 
 @extensibility.register("pipelines_embedding")
@@ -68,19 +61,19 @@ struct EmbeddingOp:
     def execute[
         weight_type: StaticString, shift: Int, scale: Float32, has_media: Bool, adds: Bool
     ](
-        result: OutputTensor[dtype=DType.float32, rank=2, ...],
-        ids: InputTensor[dtype=DType.int32, rank=1, ...],
-        table: InputTensor[dtype=DType.uint8, rank=2, ...],
-        media: InputTensor[dtype=DType.float32, rank=2, ...],
-        base: InputTensor[dtype=DType.float32, rank=2, ...],
-        threads: InputTensor[dtype=DType.int64, rank=1, ...],
+        result: OutMatrix,
+        ids: IntVector,
+        table: PackedMatrix,
+        media: Matrix,
+        base: Matrix,
+        threads: Handle,
     ):
         var jobs = _Lookup[weight_type](
-            raw[DType.float32](result.unsafe_ptr()),
-            Optional(raw[DType.float32](media.unsafe_ptr())) if has_media else None,
-            Optional(raw[DType.float32](base.unsafe_ptr())) if adds else None,
-            raw[DType.int32](ids.unsafe_ptr()),
-            raw[DType.uint8](table.unsafe_ptr()),
+            data(result),
+            Optional(data(media)) if has_media else None,
+            Optional(data(base)) if adds else None,
+            data(ids),
+            data(table),
             table.dim_size(1),
             result.dim_size(1),
             shift,

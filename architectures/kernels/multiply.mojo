@@ -1,9 +1,9 @@
 """Multiplies activations by some columns of a wider tensor, or by its only column."""
 
 import extensibility
-from extensibility import InputTensor, OutputTensor
 
-from .common import FloatPtr, Floats, W, load_up_to, raw, store_up_to
+from .common import FloatPtr, Floats, W, load_up_to, store_up_to
+from .tensors import Handle, IntVector, Matrix, OutMatrix, data
 from .threads.pool import Ranges, ThreadPool
 from .threads.sharing import NUMBER_WORK
 
@@ -30,17 +30,17 @@ struct _Rows(Ranges):
 struct MultiplyOp:
     @staticmethod
     def execute(
-        result: OutputTensor[dtype=DType.float32, rank=2, ...],
-        x: InputTensor[dtype=DType.float32, rank=2, ...],
-        factors: InputTensor[dtype=DType.float32, rank=2, ...],
-        first_column: InputTensor[dtype=DType.int32, rank=1, ...],
-        threads: InputTensor[dtype=DType.int64, rank=1, ...],
+        result: OutMatrix,
+        x: Matrix,
+        factors: Matrix,
+        first_column: IntVector,
+        threads: Handle,
     ):
         var rows = _Rows(
-            raw[DType.float32](result.unsafe_ptr()),
-            raw[DType.float32](x.unsafe_ptr()),
+            data(result),
+            data(x),
             x.dim_size(1),
-            raw[DType.float32](factors.unsafe_ptr()).unsafe_offset(Int(first_column[0])),
+            data(factors).unsafe_offset(Int(first_column[0])),
             factors.dim_size(1),
         )
         ThreadPool(threads).run_ranges(rows, x.dim_size(0), rows.size * NUMBER_WORK)

@@ -1,10 +1,10 @@
 """RMS and layer normalization, alone or as the first stage of another kernel."""
 
 import extensibility
-from extensibility import InputTensor, OutputTensor
 from std.math import fma, sqrt
 
-from .common import FloatPtr, Floats, W, load_up_to, raw, store_up_to
+from .common import FloatPtr, Floats, W, load_up_to, store_up_to
+from .tensors import Handle, Matrix, OutMatrix, data
 from .threads.pool import Ranges, ThreadPool
 from .threads.sharing import NUMBER_WORK
 
@@ -89,21 +89,21 @@ struct NormOp:
     def execute[
         kind: StaticString, eps: Float32, adds: Bool
     ](
-        result: OutputTensor[dtype=DType.float32, rank=2, ...],
-        x: InputTensor[dtype=DType.float32, rank=2, ...],
-        weights: InputTensor[dtype=DType.float32, rank=2, ...],
-        residual: InputTensor[dtype=DType.float32, rank=2, ...],
-        factor: InputTensor[dtype=DType.float32, rank=2, ...],
-        threads: InputTensor[dtype=DType.int64, rank=1, ...],
+        result: OutMatrix,
+        x: Matrix,
+        weights: Matrix,
+        residual: Matrix,
+        factor: Matrix,
+        threads: Handle,
     ):
         var jobs = _Rows(
-            raw[DType.float32](result.unsafe_ptr()),
-            raw[DType.float32](x.unsafe_ptr()),
-            raw[DType.float32](residual.unsafe_ptr()),
+            data(result),
+            data(x),
+            data(residual),
             adds,
             factor[0, 0],
             weights.dim_size(1),
-            Norm(norm_named[kind](), raw[DType.float32](weights.unsafe_ptr()), eps),
+            Norm(norm_named[kind](), data(weights), eps),
         )
         var rows = x.dim_size(0) * (x.dim_size(1) // jobs.size)
         ThreadPool(threads).run_ranges(jobs, rows, jobs.size * NUMBER_WORK)

@@ -1,10 +1,11 @@
 """What sampling and log-probabilities need from a row of logits: its normalizer and its best."""
 
 import extensibility
-from extensibility import InputTensor, OutputTensor
+from extensibility import OutputTensor
 from std.math import log
 
-from .common import FloatPtr, Floats, IntPtr, LOWEST, W, exp_nonpositive, load_up_to, raw
+from .common import FloatPtr, Floats, IntPtr, LOWEST, W, exp_nonpositive, load_up_to
+from .tensors import Handle, Matrix, OutMatrix, data
 from .threads.pool import Jobs, ThreadPool
 from .threads.sharing import NUMBER_WORK
 
@@ -68,15 +69,15 @@ struct ScoresOp:
     def execute(
         normalizers: OutputTensor[dtype=DType.float32, rank=1, ...],
         top_ids: OutputTensor[dtype=DType.int32, rank=2, ...],
-        top_logits: OutputTensor[dtype=DType.float32, rank=2, ...],
-        logits: InputTensor[dtype=DType.float32, rank=2, ...],
-        threads: InputTensor[dtype=DType.int64, rank=1, ...],
+        top_logits: OutMatrix,
+        logits: Matrix,
+        threads: Handle,
     ):
         var jobs = _Rows(
-            raw[DType.float32](normalizers.unsafe_ptr()),
-            raw[DType.int32](top_ids.unsafe_ptr()),
-            raw[DType.float32](top_logits.unsafe_ptr()),
-            raw[DType.float32](logits.unsafe_ptr()),
+            data(normalizers),
+            data(top_ids),
+            data(top_logits),
+            data(logits),
             top_ids.dim_size(1),
             logits.dim_size(1),
         )

@@ -1,10 +1,13 @@
-"""Sorts a model's layers into the cache's groups."""
+"""Sorts a model's layers into the cache's groups, and describes the result for a backend."""
 
 from collections import defaultdict
+from collections.abc import Mapping
 from dataclasses import dataclass, replace
 from typing import NamedTuple
 
+from architectures.config import ModelConfig
 from architectures.layers.specs import Attention, Layers, Recurrent
+from architectures.weights.specs import TensorInfo
 from kvcache.params import NO_LAYERS, KVCacheParams, PageSpec, SlotSpec
 
 
@@ -60,3 +63,17 @@ def _kind_of_state(layer: Attention | Recurrent) -> PageSpec | SlotSpec:
         return SlotSpec((), layer.state_shape)
     window = layer.window if layer.sees == "past" else 0
     return PageSpec((), layer.kv_heads, layer.head_dim, window)
+
+
+@dataclass(frozen=True)
+class Body:
+    """All that a backend may know of a model."""
+
+    config: ModelConfig
+    tensors: Mapping[str, TensorInfo]
+    layers: Layers
+    cache: CacheLayout
+
+    @property
+    def attends_to_source(self) -> bool:
+        return any(isinstance(layer, Attention) and layer.sees == "source" for layer in self.layers.values())

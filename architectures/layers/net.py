@@ -3,31 +3,38 @@
 from abc import ABC, abstractmethod
 from collections.abc import Mapping
 from dataclasses import replace
-from functools import cached_property
-from typing import Any, TypeAlias
+from typing import TYPE_CHECKING, Any, NamedTuple, TypeAlias
 
-from max.dtype import DType
-from max.graph import BufferValue, DeviceRef, TensorType, TensorValue, ops
-
-from architectures.layers.body import Body
-from architectures.layers.layout import Place
+from architectures.layers.layout import Body, Place
 from architectures.layers.specs import Attention
 from architectures.weights.specs import pieces
 
-Value: TypeAlias = TensorValue
+if TYPE_CHECKING:  # MAX's graph builder is slow to import, and a start from a bundle does without it.
+    from max.graph import TensorValue
+
+    Value: TypeAlias = TensorValue
+else:
+    Value = Any
+
+
+class Epilogue(NamedTuple):
+    """What follows a matmul: `activation(y + bias) * scale + residual`. `soft_cap` takes the scale as its bound."""
+
+    bias: str
+    """Used if the model has a tensor of this name."""
+    activation: str | None = None
+    scale: float = 1.0
+    residual: Value | None = None
 
 
 class Net(ABC):
     """Names are those of the family's `weights` and `layers`. Activations have one row a token."""
 
-    def __init__(self, body: Body, inputs: Mapping[str, Any], device: DeviceRef) -> None:
+    def __init__(self, body: Body, inputs: Mapping[str, Any]) -> None:
         self.body = body
         self.config = body.config
         self.tensors = body.tensors
         self.inputs = inputs
-        self.device = device
-        self._constants: dict[str, Value] = {}
-        self._rotations: dict[str, Value] = {}
 
     @property
     def tokens(self) -> Value:
@@ -81,7 +88,7 @@ class Net(ABC):
         """
         names = pieces(name, self.tensors)
         if len(names) == 1:
-            return self._matmul(x, name, f"{name}.bias", norm, activation, scale, residual)
+            return self._matmul(x, name, norm, Epilogue(f"{name}.bias", activation, scale, residual))
         assert residual is None and scale == 1
         return self._joined_matmuls(x, names, norm, activation)
 
@@ -126,8 +133,8 @@ class Net(ABC):
         """The logits."""
         matrix = "head" if "head" in self.tensors else "embeddings"
         if self.config.logit_cap:
-            return [self._matmul(hidden, matrix, "head.bias", None, "soft_cap", self.config.logit_cap, None)]
-        return [self._matmul(hidden, matrix, "head.bias", None, None, self.config.logit_scale, None)]
+            return [self._matmul(hidden, matrix, None, Epilogue("head.bias", "soft_cap", self.config.logit_cap))]
+        return [self._matmul(hidden, matrix, None, Epilogue("head.bias", None, self.config.logit_scale))]
 
     def with_head(self, hidden: Value) -> list[Value]:
         """A forward pass's hidden states and, if the graph is told of rows that need it, the head's results."""
@@ -143,20 +150,8 @@ class Net(ABC):
     ) -> Value: ...
 
     @abstractmethod
-    def _matmul(
-        self,
-        x: Value,
-        name: str,
-        bias: str,
-        norm: str | None,
-        activation: str | None,
-        scale: float,
-        residual: Value | None,
-    ) -> Value:
-        """`linear` for a matrix of one type. The bias is used if the model has a tensor of that name.
-
-        The activation `soft_cap` takes the scale as its bound.
-        """
+    def _matmul(self, x: Value, name: str, norm: str | None, epilogue: Epilogue) -> Value:
+        """`linear` for a matrix of one type."""
 
     @abstractmethod
     def _joined_matmuls(self, x: Value, names: list[str], norm: str | None, activation: str | None) -> Value:
@@ -168,55 +163,7 @@ class Net(ABC):
     @abstractmethod
     def _store_source(self, keys_and_values: Value, layer: Attention, place: Place) -> None: ...
 
-    @abstractmethod
-    def _cosines_and_sines(self, rope: str) -> Value:
-        """For each token's position."""
-
-    def _rotation(self, rope: str) -> Value:
-        """Computed once for all the layers that use this table."""
-        if rope not in self._rotations:
-            self._rotations[rope] = self._cosines_and_sines(rope)
-        return self._rotations[rope]
-
     def _attention_layer(self, name: str) -> tuple[Attention, Place]:
         layer = self.body.layers[name]
         assert isinstance(layer, Attention)
         return layer, self.body.cache.places[name]
-
-    def _constant(self, name: str, dtype: DType, shape: tuple[int, ...]) -> Value:
-        if name not in self._constants:
-            constant = ops.constant_external(name, TensorType(dtype, shape, DeviceRef.CPU()))
-            self._constants[name] = constant.to(self.device)
-        return self._constants[name]
-
-    def _batch(self, layer: Attention, place: Place) -> list[Value]:
-        """The row offsets, lengths and page tables of the sequences whose keys this layer reads."""
-        if layer.sees == "source":
-            names = ["source_offsets", "source_lengths", f"source_table.{place.group}"]
-        else:
-            names = ["row_offsets", "lengths", f"table.{place.group}"]
-        return [self.inputs[name] for name in names]
-
-    def _optional(self, name: str | None) -> Value:
-        return self._floats(name) if name else self._unused
-
-    @cached_property
-    def _unused(self) -> Value:
-        """Stands for an operand that an op's parameters tell it to leave alone."""
-        return ops.constant([[0.0]], DType.float32, self.device)
-
-    def _floats(self, name: str) -> Value:
-        return self._constant(name, DType.float32, self.tensors[name].shape)
-
-    def _packed(self, name: str) -> Value:
-        return self._constant(name, DType.uint8, self.tensors[name].stored_shape)
-
-    def _number(self, value: int) -> Value:
-        """As an operand rather than a parameter, a layer's number costs no compilation of its own."""
-        return ops.constant([value], DType.int32, self.device)
-
-    def _call(self, kernel: str, operands: list[Any], shape: list[Any], **parameters: float | str) -> Value:
-        """One of our ops with a single result. One that takes a buffer keeps its place among those that write it."""
-        call = ops.inplace_custom if any(isinstance(each, BufferValue) for each in operands) else ops.custom
-        result = TensorType(DType.float32, shape, self.device)
-        return call(f"pipelines_{kernel}", self.device, operands, [result], parameters)[0].tensor

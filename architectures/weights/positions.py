@@ -72,16 +72,21 @@ def _scaled(hub: HubConfig, given: HubConfig) -> Rope:
         return Rope(theta=theta, scaling=scaling, factor=given.get("factor", 1.0))
     original = given["original_max_position_embeddings"]
     factor = given["factor"] or hub["max_position_embeddings"] / original
-    yarn = scaling == "yarn"
+    if scaling == "yarn":
+        slow, fast = given.get("beta_slow") or 1, given.get("beta_fast") or 32
+        magnitude = _yarn_magnitude(given, factor)
+    else:
+        slow, fast = given["low_freq_factor"], given["high_freq_factor"]
+        magnitude = 1.0
     return Rope(
         theta=theta,
         scaling=scaling,
         factor=factor,
         original_positions=original,
-        slow_turns=(given.get("beta_slow") or 1) if yarn else given["low_freq_factor"],
-        fast_turns=(given.get("beta_fast") or 32) if yarn else given["high_freq_factor"],
+        slow_turns=slow,
+        fast_turns=fast,
         whole_ramp=given.get("truncate", True),
-        magnitude=_yarn_magnitude(given, factor) if yarn else 1.0,
+        magnitude=magnitude,
     )
 
 

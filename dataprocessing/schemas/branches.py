@@ -101,9 +101,6 @@ def _normalized(schema: Schema) -> Schema:
     plain["patterns"] = [plain.pop("pattern")] if "pattern" in plain else []
     if isinstance(plain.get("items"), list):
         plain["prefixItems"], plain["items"] = plain["items"], plain.get("additionalItems", True)
-    for bound, exclusive in (("minimum", "exclusiveMinimum"), ("maximum", "exclusiveMaximum")):
-        if isinstance(plain.get(exclusive), bool) and plain.pop(exclusive) and bound in plain:
-            plain[exclusive] = plain.pop(bound)
     return plain
 
 

@@ -65,6 +65,10 @@ def _as_meant(schema: Schema) -> Schema:
         made["type"] = [kind, "null"]
     if "pattern" in made and made.get("format") in _TIME_FORMATS:  # zod's may allow a time without a zone.
         del made["format"]
+    for bound, exclusive in (("minimum", "exclusiveMinimum"), ("maximum", "exclusiveMaximum")):
+        is_switch = isinstance(made.get(exclusive), bool)  # Draft 4
+        if is_switch and made.pop(exclusive) and bound in made:
+            made[exclusive] = made.pop(bound)
     for key in ("maxLength", "maxItems", "maxProperties"):
         if isinstance(made.get(key), int | float) and made[key] >= _UNREACHABLE:
             del made[key]

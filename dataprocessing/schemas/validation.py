@@ -5,7 +5,7 @@ from collections.abc import Callable, Iterator
 from fractions import Fraction
 from typing import Any
 
-from jsonschema import Draft4Validator, Draft7Validator, Draft202012Validator, ValidationError, validators
+from jsonschema import Draft7Validator, Draft202012Validator, ValidationError, validators
 from jsonschema.exceptions import best_match
 from referencing import Registry
 
@@ -19,6 +19,10 @@ Keyword = Callable[[Any, Any, Any, Schema], Errors]
 _USUAL: dict[str, Keyword] = Draft202012Validator.VALIDATORS
 
 
+def _keys(value: Any) -> list[str]:
+    return list(value) if isinstance(value, dict) else []
+
+
 def _pattern(validator: Any, pattern: str, value: Any, schema: Schema) -> Errors:
     if isinstance(value, str) and not matches(pattern, value):
         yield ValidationError("")
@@ -29,13 +33,13 @@ def _format(validator: Any, name: str, value: Any, schema: Schema) -> Errors:
 
 
 def _pattern_properties(validator: Any, schemas: Schema, value: Any, schema: Schema) -> Errors:
-    for key in value if isinstance(value, dict) else ():
+    for key in _keys(value):
         for pattern in (pattern for pattern in schemas if matches(pattern, key)):
             yield from validator.descend(value[key], schemas[pattern], path=key)
 
 
 def _additional_properties(validator: Any, others: Any, value: Any, schema: Schema) -> Errors:
-    for key in value if isinstance(value, dict) else ():
+    for key in _keys(value):
         is_matched = any(matches(pattern, key) for pattern in schema.get("patternProperties", ()))
         if not is_matched and key not in schema.get("properties", ()):
             yield from validator.descend(value[key], others, path=key)
@@ -44,7 +48,7 @@ def _additional_properties(validator: Any, others: Any, value: Any, schema: Sche
 def _property_names(validator: Any, names: Any, value: Any, schema: Schema) -> Errors:
     """pydantic lists a dictionary's whole-number keys as numbers."""
     fits = validator.evolve(schema=names).is_valid
-    for key in value if isinstance(value, dict) else ():
+    for key in _keys(value):
         if not fits(key) and not (key.removeprefix("-").isdecimal() and fits(int(key)) and not fits(None)):
             yield ValidationError("")
 
@@ -53,18 +57,6 @@ def _multiple_of(validator: Any, step: float, value: Any, schema: Schema) -> Err
     """In decimals, where 0.3 is a multiple of 0.1."""
     if validator.is_type(value, "number") and Fraction(str(value)) % Fraction(str(step)):
         yield ValidationError("")
-
-
-def _exclusive(name: str, bound: str) -> Keyword:
-    """DraftModel 4 has a switch beside the bound."""
-
-    def check(validator: Any, limit: Any, value: Any, schema: Schema) -> Errors:
-        if not isinstance(limit, bool):
-            yield from _USUAL[name](validator, limit, value, schema)
-        elif bound in schema:
-            yield from Draft4Validator.VALIDATORS[bound](validator, schema[bound], value, schema)
-
-    return check
 
 
 def _items(validator: Any, items: Any, value: Any, schema: Schema) -> Errors:
@@ -82,8 +74,6 @@ _KEYWORDS: dict[str, Keyword] = _USUAL | {
     "additionalProperties": _additional_properties,
     "propertyNames": _property_names,
     "multipleOf": _multiple_of,
-    "exclusiveMinimum": _exclusive("exclusiveMinimum", "minimum"),
-    "exclusiveMaximum": _exclusive("exclusiveMaximum", "maximum"),
     "items": _items,
     "dependencies": Draft7Validator.VALIDATORS["dependencies"],
 }

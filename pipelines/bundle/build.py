@@ -84,7 +84,8 @@ def fingerprint(config: ModelConfig, recipes: Mapping[str, Recipe], tensors: Map
     is_stack = {name: recipe.info.experts > 0 for recipe in recipes.values() for name in recipe.spec.sources}
     for name in sorted(is_stack.keys() & tensors.keys()):
         digest.update(f"{name} {tensors[name].dtype}".encode())
-        for part in tensors[name].items() if is_stack[name] else [tensors[name]]:
+        parts = tensors[name].items() if is_stack[name] else [tensors[name]]
+        for part in parts:
             digest.update(part.rows().data)
     return digest.hexdigest()
 

@@ -129,7 +129,9 @@ def entries_of(model: str) -> list[Entry]:
 def remove_outdated(current: Folder) -> None:
     """Removes weights that were packed from earlier states of the same local files: nothing can find them again."""
     origin = read_origin(current.path)
-    for entry in entries() if origin else ():
+    if not origin:
+        return
+    for entry in entries():
         same = entry.origin == origin and entry.manifest and entry.manifest.encoding == current.manifest.encoding
         if same and entry.path != current.path:
             remove(entry)

@@ -153,7 +153,11 @@ class Repository:
                 path.unlink()
 
     def _remember(self) -> None:
-        """What a start without the hub needs: the revision's commit, and the names of its files."""
+        """What a start without the hub needs: the revision's commit, and the names of its files.
+
+        The client's `resolve_revision` would note the commit before its files have come, and the client's own listing
+        takes a route that some mirrors lack.
+        """
         notes = {_listing_file(self._source, self.commit): json.dumps(self._sizes)}
         if self._source.known_commit() != self.commit:
             notes[self._source.reference_file()] = self.commit
@@ -188,5 +192,7 @@ class Repository:
             )
         if constants.HF_HUB_OFFLINE:
             return PipelinesError(f"{name} must be downloaded, but HF_HUB_OFFLINE is set; unset it")
-        cause = f"the hub answered {status}" if status else str(error).partition("\n")[0] or type(error).__name__
+        cause = str(error).partition("\n")[0] or type(error).__name__
+        if status:
+            cause = f"the hub answered {status}"
         return PipelinesError(f"could not download {name} ({cause}); run the command again to retry")

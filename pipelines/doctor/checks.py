@@ -81,7 +81,6 @@ class Trial:
     """Each check says what it found, or raises `Mismatch`."""
 
     def __init__(self, llama: RandomLlama, folder: str) -> None:
-        self._llama = llama
         self._folder = folder
         self._ids = np.random.default_rng(0).integers(llama.sizes.vocabulary, size=_PROMPT).tolist()
         self._states, self._expected = llama.forward(self._ids)

@@ -55,7 +55,7 @@ class Engine:
         """What the decoder reads beside its tokens: media through their towers, and sources through the encoder."""
         for job, chunk in list(batch.chunks.items()):
             try:
-                for media in job.media_in(chunk) if job.request.media else ():
+                for media in job.media_in(chunk):
                     self.model.towers.encode(media)
             except Exception as error:  # A picture that cannot be encoded fails only its own request.
                 batch.fail(job, error)

@@ -174,7 +174,9 @@ class Job:
 
     def media_in(self, chunk: Chunk) -> list[Media]:
         """Those that this chunk reads. Any that the prefix cache has covered never need their tower."""
-        needed = list(self.request.media) if self.must_encode else []
+        if self.must_encode or not self.request.media:
+            return list(self.request.media)
+        needed: list[Media] = []
         for context, count in zip(self.decoding.contexts, chunk.counts, strict=True):
             needed += (each for each, _, _ in media_within(context.held.media, context.cached, context.cached + count))
         return needed

@@ -98,7 +98,8 @@ class Transcript:
 
     def _write(self, text: str) -> None:
         if text:
-            for part in self._parser.push(text) if self._parser else [Part("text", text)]:
+            parts = self._parser.push(text) if self._parser else [Part("text", text)]
+            for part in parts:
                 self._add(part)
 
     def _add(self, part: Part) -> None:
@@ -151,8 +152,9 @@ class Transcript:
 
     def _finish(self, reason: FinishReason) -> None:
         self._write(self._text.flush())
-        for part in self._parser.flush(is_cut=reason == "length") if self._parser else ():
-            self._add(part)
+        if self._parser:
+            for part in self._parser.flush(is_cut=reason == "length"):
+                self._add(part)
         reason = "stop" if self._text.stopped else reason
         if reason == "stop" and self._call:
             if not self._call.ends:

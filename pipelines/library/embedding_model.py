@@ -3,25 +3,14 @@
 from collections.abc import Sequence
 from typing import Any, overload
 
-from pipelines.checks import check_switch
-from pipelines.errors import user_errors
-from pipelines.library.pooler import Pooler, check_texts
+from pipelines.library.loaded_model import LoadedModel, check_texts
 from pipelines.library.text_encoder import TextEncoder
 from pipelines.options import ClassifyOptions
 from pipelines.runtime.results import Classification, classification
 
 
-class EmbeddingModel(Pooler):
+class EmbeddingModel(LoadedModel):
     """Made by `pipelines.load`. Safe to call from several threads, whose texts run in one batch."""
-
-    @property
-    def max_length(self) -> int:
-        return self._hosted.model.max_length
-
-    @user_errors()
-    def tokenize(self, text: str, *, add_special_tokens: bool = True) -> list[int]:
-        check_switch("add_special_tokens", add_special_tokens)
-        return self._hosted.model.tokenizer.encode(text, add_special_tokens=bool(add_special_tokens))
 
     @overload
     def classify(self, texts: str, *, truncate: bool | None = None) -> Classification: ...

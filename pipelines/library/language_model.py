@@ -5,11 +5,12 @@ from typing import TYPE_CHECKING, Any, overload
 
 import numpy as np
 
-from pipelines.checks import PathLike, check_number, check_switch, checked_path
+from pipelines.checks import PathLike, check_number, checked_path
 from pipelines.engine.request import Request
 from pipelines.errors import PipelinesError, user_errors
-from pipelines.library.pooler import Pooler
+from pipelines.library.loaded_model import LoadedModel
 from pipelines.library.sequence import Sequence
+from pipelines.models.adapters import LoadedAdapter
 from pipelines.options import GenerationOptions, LoadOptions
 from pipelines.prompts.requests import Prompt
 from pipelines.runtime.generator import HostedGenerator
@@ -19,7 +20,6 @@ from pipelines.runtime.scoring import score_texts
 
 if TYPE_CHECKING:
     from pipelines.library.text_encoder import TextEncoder
-    from pipelines.models.adapters import LoadedAdapter
 
 
 class Stream:
@@ -53,29 +53,20 @@ class Stream:
         self._steps.close()
 
 
-class LanguageModel(Pooler):
+class LanguageModel(LoadedModel):
     """Made by `pipelines.load`. Safe to call from several threads, whose requests run in one batch."""
 
     _hosted: HostedGenerator
 
-    def __init__(self, hosted: HostedGenerator, adapter: "LoadedAdapter | None") -> None:
+    def __init__(self, hosted: HostedGenerator, adapter: LoadedAdapter | None) -> None:
         super().__init__(hosted, adapter)
         self._model = hosted.model
         self._builder = hosted.builder.with_adapter(adapter)
         self._weights = hosted.weights
 
     @property
-    def max_length(self) -> int:
-        return self._model.max_length
-
-    @property
     def max_batch_size(self) -> int:
         return self._model.max_batch_size
-
-    @user_errors()
-    def tokenize(self, text: str, *, add_special_tokens: bool = True) -> list[int]:
-        check_switch("add_special_tokens", add_special_tokens)
-        return self._model.tokenizer.encode(text, add_special_tokens=bool(add_special_tokens))
 
     def detokenize(self, token_ids: abc.Sequence[int]) -> str:
         return self._model.tokenizer.decode(self._model.checked_ids(token_ids))

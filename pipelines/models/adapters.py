@@ -2,13 +2,14 @@
 
 from architectures.weights.adapters import Adapter
 from dataprocessing.files.decoding import read_text
-from pipelines.bundle.lora import MisfitError, read_factors
 from pipelines.bundle.resolve import Bundle
 from pipelines.checkpoints.adapter_files import AdapterFiles
 
 
 class LoadedAdapter(Adapter):
     def __init__(self, files: AdapterFiles, bundle: Bundle) -> None:
+        from pipelines.bundle.lora import MisfitError, read_factors  # It is slow to import.
+
         if "adapters" in bundle.plan.backend.lacks:
             raise MisfitError(f"the adapter {files.name} needs the continuous cache strategy, on the CPU")
         super().__init__(read_factors(files, bundle), bundle.weights.recipes)

@@ -4,7 +4,7 @@ import weakref
 from collections.abc import Iterable
 from dataclasses import dataclass
 from pathlib import Path
-from typing import TYPE_CHECKING, TypeVar
+from typing import TypeVar
 
 import numpy as np
 from max import driver
@@ -20,15 +20,13 @@ from pipelines.bundle.resolve import Bundle, chosen_adapter
 from pipelines.checkpoints.adapter_files import AdapterFiles
 from pipelines.checks import check_number
 from pipelines.errors import OptionError, PipelinesError, UnloadedError, user_errors
+from pipelines.models.adapters import LoadedAdapter
 from pipelines.models.batcher import Batcher
 from pipelines.models.compiled import CompiledGraphs
 from pipelines.models.cpu import CpuGraphs
 from pipelines.models.portable import PortableGraphs
 from pipelines.models.towers import Towers
 from pipelines.options import LoadOptions
-
-if TYPE_CHECKING:
-    from pipelines.models.adapters import LoadedAdapter
 
 _LIMIT_OF_LAST_RESORT = 512
 _Part = TypeVar("_Part")
@@ -112,7 +110,7 @@ class PipelineModel:
         """To the same checkpoint in other types. Nothing changes if its graphs cannot be had."""
         if self._adapters and not self.shares_adapters(bundle):
             raise PipelinesError(f"{bundle.name} takes new weights beside an adapter only if it is loaded as float32")
-        if bundle.plan.backend is CPU:
+        if bundle.plan.backend == CPU:
             self._graphs = CpuGraphs(bundle, self.allowance.threads, long_context=self.long_context)
         else:
             row_multiple = self.options.pad_to_multiple_of or 1
@@ -120,10 +118,8 @@ class PipelineModel:
         self.bundle = bundle
 
     @user_errors()
-    def load_adapter(self, files: AdapterFiles) -> "LoadedAdapter":
+    def load_adapter(self, files: AdapterFiles) -> LoadedAdapter:
         """It stays in memory for as long as the caller, or a request, has it."""
-        from pipelines.models.adapters import LoadedAdapter
-
         adapter = LoadedAdapter(files, self.bundle)
         self._adapters.add(adapter)
         return adapter
@@ -132,7 +128,7 @@ class PipelineModel:
         """Whether its adapters fit the same checkpoint in other types."""
         return matrix_shapes(other.plan.tensors) == matrix_shapes(self.bundle.plan.tensors)
 
-    def template_with(self, adapter: "LoadedAdapter | None", *, tools: bool = False) -> str | None:
+    def template_with(self, adapter: LoadedAdapter | None, *, tools: bool = False) -> str | None:
         """The user's chat template comes first, then the adapter's, then the model's."""
         if adapter and not self.options.chat_template and adapter.chat_template not in (None, self.chat_template):
             return adapter.chat_template

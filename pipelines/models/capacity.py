@@ -32,13 +32,7 @@ def most_pages(size_of: Callable[[int], int], memory: int, limit: int) -> int:
 
 
 def usual_capacity(
-    params: KVCacheParams,
-    size_of: Callable[[Capacity], int],
-    *,
-    sequence_pages: int,
-    max_batch_size: int,
-    spare: int,
-    promised: int,
+    params: KVCacheParams, *, sequence_pages: int, max_batch_size: int, spare: int, promised: int
 ) -> Capacity:
     """A quarter of the spare memory that no other cache is promised; up to three quarters if one sequence needs that.
 
@@ -55,10 +49,12 @@ def usual_capacity(
         return replace(uniform(pages), window_pages=min(pages, window_pages))
 
     quarter = _usual_share(spare, promised)
-    usual = most_pages(lambda pages: size_of(uniform(pages)), quarter, sequence_pages * max_batch_size)
+    usual = most_pages(lambda pages: params.size_in_bytes(uniform(pages)), quarter, sequence_pages * max_batch_size)
     if usual >= sequence_pages:
         return uniform(usual)
     most = spare * 3 // 4
     least_window_pages = max([usual, *(group.most_pages for group in params.windowed)])
-    pages = max(most_pages(lambda pages: size_of(mixed(pages, least_window_pages)), most, sequence_pages), 1)
-    return mixed(pages, most_pages(lambda window_pages: size_of(mixed(pages, window_pages)), most, pages))
+    pages = max(
+        most_pages(lambda pages: params.size_in_bytes(mixed(pages, least_window_pages)), most, sequence_pages), 1
+    )
+    return mixed(pages, most_pages(lambda window_pages: params.size_in_bytes(mixed(pages, window_pages)), most, pages))

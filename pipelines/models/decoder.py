@@ -62,7 +62,7 @@ class DecoderModel(PipelineModel):
             capacity = Capacity(pages, slots=usual_slots(self.kv_params, sequence_pages=pages, **room))
         else:
             pages = pages_for(max_length) + pages_for(self.max_source_length)
-            capacity = usual_capacity(self.kv_params, self.estimate_kv_cache_size, sequence_pages=pages, **room)
+            capacity = usual_capacity(self.kv_params, sequence_pages=pages, **room)
         size, spare = self.estimate_kv_cache_size(capacity), self.spare_memory
         if size <= spare:
             return capacity

@@ -204,7 +204,8 @@ def _divided(texts: Sequence[Measured], room: int, *, overlaps: bool) -> Iterato
     repeated = sum(map(len, texts)) - len(longer)
     if repeated <= room * 3 // 4:
         size = room - repeated
-        for part, length in longer.windows(size // 2, size // 4) if overlaps and size >= 4 else longer.windows(size):
+        windows = longer.windows(size // 2, size // 4) if overlaps and size >= 4 else longer.windows(size)
+        for part, length in windows:
             yield [part if text is longer else text.text for text in texts], length
         return
     # Every part of one with every part of the other would take quadratic time, so they advance together.

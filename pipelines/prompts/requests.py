@@ -19,6 +19,7 @@ from pipelines.checks import as_tuple, is_list
 from pipelines.engine.request import Request
 from pipelines.engine.sampling import LogitBias, Sampling
 from pipelines.errors import ContextLengthError, OptionError, PipelinesError, user_errors
+from pipelines.models.adapters import LoadedAdapter
 from pipelines.models.decoder import DecoderModel, Seq2SeqModel
 from pipelines.options import GenerationOptions
 from pipelines.prompts.constraints import Constraints
@@ -26,7 +27,6 @@ from pipelines.prompts.defaults import GenerationDefaults
 
 if TYPE_CHECKING:
     from pipelines.grammar.matcher import GrammarCompiler
-    from pipelines.models.adapters import LoadedAdapter
     from pipelines.prompts.chat import ChatFormat, ChatPrompt
 
 Prompt = str | Sequence[int] | Sequence[Mapping[str, Any]]
@@ -66,7 +66,7 @@ class RequestBuilder:
     def has_template(self) -> bool:
         return self.model.template_with(self.adapter) is not None
 
-    def with_adapter(self, adapter: "LoadedAdapter | None") -> "RequestBuilder":
+    def with_adapter(self, adapter: LoadedAdapter | None) -> "RequestBuilder":
         """Shares what this one has compiled."""
         other = copy.copy(self)
         other.adapter = adapter
@@ -265,8 +265,8 @@ class RequestBuilder:
             turns = list(prompt) if len(prompt) and isinstance(prompt[0], Mapping) else []
             if turns and plain:
                 raise OptionError("raw" if options.raw else "suffix", "does not go with a list of messages")
-        for name in () if turns else _NEEDING_A_TEMPLATE:
-            if getattr(options, name) != getattr(GenerationOptions, name):
+        for name in _NEEDING_A_TEMPLATE:
+            if not turns and getattr(options, name) != getattr(GenerationOptions, name):
                 raise OptionError(name, "needs the chat template, which this model lacks or this prompt skips")
         if options.echo and options.tools:
             raise OptionError("echo", "does not go with tools")

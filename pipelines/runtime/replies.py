@@ -169,7 +169,7 @@ def finished(
     """Each request's reply once it has ended, in order; for one that failed, its error."""
     for reply, _, ended in progress(hosted, requests):
         if ended:
-            yield reply if isinstance(reply, Exception) else reply.error or reply
+            yield reply.error if isinstance(reply, Reply) and reply.error else reply
 
 
 def all_finished(hosted: HostedModel, requests: Iterable[AnyRequest]) -> list[Reply]:

@@ -20,6 +20,7 @@ class LiveWeights:
     def __init__(self, model: PipelineModel) -> None:
         self._model = model
         self._origin = model.bundle.contents.fingerprint
+        self._first_types = self._types
         self.head = "head" if "head" in self._recipes else "embeddings"
 
     @property
@@ -39,11 +40,11 @@ class LiveWeights:
     def former_fingerprints(self) -> list[str]:
         """What an earlier release may have called the same checkpoint."""
         encoding = self._model.bundle.weights.manifest.encoding
-        return [self._fingerprint_with(types) for types in earlier_type_sets(self._types, encoding)]
+        return [self._fingerprint_with(types) for types in earlier_type_sets(self._first_types, encoding)]
 
     def _fingerprint_with(self, types: Iterable[str]) -> str:
         rope = ":long" if self._model.long_context else ""
-        backend = "" if self._model.bundle.plan.backend is CPU else ":portable"  # Which rounds otherwise
+        backend = "" if self._model.bundle.plan.backend == CPU else ":portable"  # Which rounds otherwise
         return f"{self._origin}:{'+'.join(sorted(types))}{rope}{backend}"
 
     def source_name(self, name: str) -> str:

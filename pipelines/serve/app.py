@@ -1,14 +1,15 @@
-"""Puts the protocols, the page and the health route together as one application."""
+"""Puts the protocols, the page, the metrics and the health route together as one application."""
 
 from collections.abc import Callable
 from pathlib import Path
 from typing import Literal
 
 import fastapi
+import prometheus_client
 from fastapi.exceptions import RequestValidationError
 from fastapi.security import HTTPBearer
 from starlette.exceptions import HTTPException
-from starlette.responses import FileResponse, Response
+from starlette.responses import FileResponse, PlainTextResponse, Response
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 from typing_extensions import TypedDict
 
@@ -39,6 +40,12 @@ def create_app(service: Service) -> ASGIApp:
         app.include_router(router, dependencies=key)
     for path, name in (("/", "index.html"), ("/page.js", "page.js"), ("/page.css", "page.css")):
         app.get(path, include_in_schema=False)(_page_file(name))
+
+    @app.get("/metrics", response_class=PlainTextResponse, dependencies=key)
+    async def metrics() -> Response:
+        """Prometheus text."""
+        text = prometheus_client.generate_latest(service.metrics.registry)
+        return Response(text, media_type=prometheus_client.CONTENT_TYPE_LATEST)
 
     @app.get("/health", **documented(Health))
     async def health() -> Response:

@@ -77,7 +77,7 @@ class Exchange:
         """The tools of this type. Any other would have to run on the server, so it is skipped and reported."""
         if not isinstance(tools, list):
             return tools
-        kinds = [(tool.get("type") or kind) if isinstance(tool, dict) else kind for tool in tools]
+        kinds = [tool["type"] if isinstance(tool, dict) and tool.get("type") else kind for tool in tools]
         self.report_ignored(f"tools.{each}" for each in kinds if each != kind)
         return [tool for tool, each in zip(tools, kinds, strict=True) if each == kind]
 

@@ -92,7 +92,7 @@ class ServerSettings(Options):
         if any(isinstance(key, str) and not key.strip() for key in as_tuple(self.api_key)):
             raise OptionError("api_key", "is empty; give a key, or leave it out to serve without one")
         super().__post_init__()
-        self.default_options  # noqa: B018  # Checks them.
+        _check_defaults(self.default_options)
 
     @property
     def keys(self) -> tuple[str, ...]:
@@ -109,13 +109,13 @@ class ServerSettings(Options):
                 raise OptionError("default", f"cannot set {key}; it can set {', '.join(_MAY_HAVE_DEFAULTS)}")
             if value is not None:
                 options[name] = value
-        try:
-            _check_together(GenerationOptions(**options))
-        except OptionError as error:
-            raise OptionError("default", str(error)) from error
         return options
 
 
-def _check_together(defaults: GenerationOptions) -> None:
+def _check_defaults(options: Mapping[str, Any]) -> None:
+    try:
+        defaults = GenerationOptions(**options)
+    except OptionError as error:
+        raise OptionError("default", str(error)) from error
     if defaults.temperature and (defaults.num_beams or 1) > 1:
-        raise OptionError("num_beams", "does not go with sampling: beam search is deterministic")
+        raise OptionError("default", "num_beams does not go with sampling: beam search is deterministic")

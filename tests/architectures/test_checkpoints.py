@@ -1,14 +1,19 @@
 """Checkpoints as training tools save them: nothing that transformers would act on is dropped in silence."""
 
+import io
+import itertools
+import re
 import shutil
 import subprocess
 import sys
+import tokenize
 
 import numpy as np
 import pytest
 from huggingface_hub import hf_hub_download
 
 import pipelines
+from architectures.fingerprint import without_comments
 from tests.support import FLAN, GPT2, MINILM, RERANKER, ROOT, SMOL, T5, reference
 from tests.support.checkpoints import (
     TEMPLATE,
@@ -181,10 +186,28 @@ def test_an_edit_to_any_source_of_a_graph_changes_the_fingerprint(tmp_path):
     def fingerprint():
         return subprocess.check_output([sys.executable, "-c", FINGERPRINT], cwd=tmp_path)
 
-    seen = [fingerprint(), fingerprint()]
-    for name in ("architectures/weights/specs.py", "architectures/kernels/new/deep.mojo", "kvcache/params.py"):
+    def edit(name, addition):
         (tmp_path / name).parent.mkdir(exist_ok=True)
         with (tmp_path / name).open("a") as file:
-            file.write("# edited\n")
-        seen.append(fingerprint())
-    assert (seen[0], len(set(seen))) == (seen[1], 4)
+            file.write(addition)
+        return fingerprint()
+
+    first = fingerprint()
+    for name in ("architectures/kernels/common.mojo", "architectures/layers/net.py"):
+        assert edit(name, """\n# It's a "comment".\n\"\"\"A docstring,\n# in two lines.\"\"\"\n""") == first
+    names = "architectures/weights/specs.py", "architectures/kernels/new/deep.mojo", "kvcache/params.py"
+    edited = [edit(name, code) for name in names for code in ('a = "# 1"\n', "b = '#'  # 2\n")]
+    assert len({first, *edited}) == 7
+
+
+def test_the_fingerprint_drops_nothing_but_comments():
+    for path in (ROOT / "architectures").rglob("*.py"):
+        source = path.read_bytes()
+        # Python's own tokenizer is the reference.
+        tokens = list(tokenize.tokenize(io.BytesIO(source).readline))[1:]
+        for before, each in itertools.pairwise(tokens):  # Only docstrings have three quotation marks.
+            assert not each.string.startswith('"""') or not before.string.strip() or before.type == tokenize.COMMENT
+        kept = [each.string for each in tokens if each.type != tokenize.COMMENT and not each.string.startswith('"""')]
+        assert without_comments(source).decode().replace(" ", "").replace("\n", "") == re.sub(
+            "[ \n]", "", "".join(kept)
+        )

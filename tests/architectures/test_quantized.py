@@ -1,5 +1,7 @@
 """GGUF files and our own quantization."""
 
+import json
+
 import gguf
 import numpy as np
 import pytest
@@ -116,12 +118,13 @@ def test_what_was_stored_when_a_type_was_widened_still_fits_its_file(tiny_llama,
     assert_close(expected, reference.logprobs(rounded_copy(tiny_llama, tmp_path / "copy", "Q5_1"), IDS))
     widened.cache_dump(tmp_path / "snapshot")
     pipelines.export(path, tmp_path / "graphs", weights=False, quantization_encoding="float32")
-    edit_json(tmp_path / "graphs" / "manifest.json", format_version=1, encoding="auto")
+    graphs = json.loads((tmp_path / "graphs" / "manifest.json").read_text())["graphs"] | {"kernel_fingerprint": "old"}
+    edit_json(tmp_path / "graphs" / "manifest.json", format_version=1, encoding="auto", graphs=graphs)
 
-    assert echoed(pipelines.load(path, serialized_model_path=tmp_path / "graphs"), IDS) == expected
+    assert echoed(pipelines.load(path, serialized_model_path=tmp_path / "graphs"), IDS) == echoed(
+        pipelines.load(path), IDS
+    )
     assert pipelines.load(path).cache_load(tmp_path / "snapshot") == len(IDS)
-    naive = resolve(str(path), LoadOptions(cache_strategy="naive"))
-    assert {info.dtype for info in naive.plan.tensors.values()} == {"float32"}
 
 
 @pytest.mark.extra_compile

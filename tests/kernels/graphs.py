@@ -90,8 +90,8 @@ def compile_all(target, path, *weight_types):
         _add(module, kernels, f"linear_{name}", "linear", inputs, settings)
         if name == "float16":
             _add(module, kernels, "stops_early", "linear", inputs, settings, stops_early=True)
-        inputs = [_vector("ids"), _matrix("table", "uint8"), _matrix("base")]
-        settings = {"weight_type": name, "shift": 2, "scale": 0.5, "adds": True}
+        inputs = [_vector("ids"), _matrix("table", "uint8"), _matrix("media"), _matrix("base")]
+        settings = {"weight_type": name, "shift": 2, "scale": 0.5, "has_media": True, "adds": True}
         _add(module, kernels, f"embedding_{name}", "embedding", inputs, settings)
     for name, pieces in JOINED.items():
         inputs = [_matrix("x"), *(_matrix(dtype, "uint8") for dtype in pieces)]

@@ -153,8 +153,10 @@ def test_embedding(call, dtype):
     rng = np.random.default_rng(0)
     packed, table = random_matrix(rng, dtype, 75, 300)
     ids, base = rng.permutation(73).astype(np.int32), normal(rng, 73, 300)
-    found = call(f"embedding_{dtype}", base.shape, ids, packed, base)
-    np.testing.assert_allclose(found, table[ids + 2] * 0.5 + base, atol=1e-6)
+    media, expected = normal(rng, 3, 300), table[ids + 2] * 0.5 + base
+    ids[[4, 70]], expected[[4, 70]] = (-3, -1), media[[2, 0]]
+    found = call(f"embedding_{dtype}", base.shape, ids, packed, media, base)
+    np.testing.assert_allclose(found, expected, atol=1e-6)
 
 
 def test_a_kernel_that_the_stop_does_not_wait_for_still_ends(call):

@@ -3,19 +3,32 @@
 import contextlib
 import http.client
 import json
+import logging
 import os
 import re
 import signal
 import subprocess
 import sys
 import tempfile
+import threading
 import time
 import urllib.error
 import urllib.request
 from pathlib import Path
 
 import openai
+import uvicorn
+from click.testing import CliRunner
 from prometheus_client.parser import text_string_to_metric_families
+
+from pipelines.cli.main import main
+from pipelines.options import LoadOptions
+from pipelines.runtime.host import Host, find
+from pipelines.serve import listener
+from pipelines.serve.app import create_app
+from pipelines.serve.loading import load_models
+from pipelines.serve.service import Service
+from pipelines.serve.settings import ServerSettings
 
 COMMAND = (sys.executable, "-m", "pipelines")
 
@@ -28,6 +41,22 @@ def start(*arguments, env=None, **settings):
 
 
 def run(*arguments, stdin=b"", status=0, **settings):
+    """In this process, unless the command needs an environment or a folder of its own."""
+    if settings:
+        return run_process(*arguments, stdin=stdin, status=status, **settings)
+    logger = logging.getLogger("pipelines")
+    before = logger.handlers, logger.propagate, logger.level
+    try:
+        done = CliRunner().invoke(main, list(map(str, arguments)), stdin, catch_exceptions=False, prog_name="pipelines")
+    finally:
+        logger.handlers, logger.propagate, level = before
+        logger.setLevel(level)
+    out, err = done.stdout_bytes.decode(), done.stderr_bytes.decode()
+    assert done.exit_code == status, err
+    return subprocess.CompletedProcess(arguments, status, out, err)
+
+
+def run_process(*arguments, stdin=b"", status=0, **settings):
     process = start(*arguments, stdin=subprocess.PIPE, **settings)
     out, err = (each.decode() for each in process.communicate(stdin, timeout=900))
     assert process.returncode == status, err
@@ -47,17 +76,10 @@ def wait_for(condition, seconds=120):
     return found
 
 
-class Server:
-    def __init__(self, process, log, key):
-        self.process, self._log, self._key = process, log, key
-        wait_for(lambda: "Serving" in self.log or process.poll() is not None, 900)
-        assert process.poll() is None, self.log
-        self.name, self.url = re.findall(r"Serving (.*) at (http://\S+)", self.log)[0]
-        self.client = openai.OpenAI(base_url=f"{self.url}/v1", api_key=key or "none", max_retries=0, timeout=120)
-
-    @property
-    def log(self):
-        return self._log.read_text()
+class Client:
+    def __init__(self, name, url, key=None):
+        self.name, self.url, self._key = name, url, key
+        self.client = openai.OpenAI(base_url=f"{url}/v1", api_key=key or "none", max_retries=0, timeout=120)
 
     def complete(self, prompt, extra=None, **options):
         options.setdefault("temperature", 0)
@@ -93,6 +115,42 @@ class Server:
 
     def wait_until_idle(self):
         wait_for(lambda: not any(map(self.metric, ("running_sequences", "queue_length", "kv_pages_in_use"))))
+
+
+class Server(Client):
+    def __init__(self, process, log, key):
+        self.process, self._log = process, log
+        wait_for(lambda: "Serving" in self.log or process.poll() is not None, 900)
+        assert process.poll() is None, self.log
+        super().__init__(*re.findall(r"Serving (.*) at (http://\S+)", self.log)[0], key)
+
+    @property
+    def log(self):
+        return self._log.read_text()
+
+
+@contextlib.contextmanager
+def serving_here(model, **options):
+    """In this process, for tests that need neither the server's flags, nor its log, nor its signals."""
+    name, loading = str(model), LoadOptions(**options)
+    service = Service(Host(), ServerSettings(model_name=name))
+    load_models(service, {name: find(name, loading)}, loading)
+    config = uvicorn.Config(
+        create_app(service), interface="asgi3", lifespan="off", log_config=None, timeout_keep_alive=75
+    )
+    server = uvicorn.Server(config)
+    with listener.bind("127.0.0.1", 0, only_loopback=True) as bound:
+        thread = threading.Thread(target=server.run, args=[[bound]], daemon=True)
+        client = Client(name, f"http://127.0.0.1:{bound.getsockname()[1]}")
+        client.service = service
+        service.start()
+        thread.start()
+        try:
+            yield client
+        finally:
+            service.stop()
+            server.should_exit = True
+            thread.join()
 
 
 def send(server, body, headers=None, path="/v1/completions"):

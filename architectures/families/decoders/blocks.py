@@ -1,17 +1,13 @@
 """The blocks of the families whose layers are not all Llama's. Each adds its result to the residual stream."""
 
-from __future__ import annotations
-
 from collections.abc import Callable
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from architectures.errors import CheckpointError
 from architectures.families.decoders.llama import LlamaConfig
+from architectures.layers.net import Net, Value
 from architectures.layers.specs import Attention, Layers, Recurrent
 from architectures.weights.specs import Spec, linear
-
-if TYPE_CHECKING:
-    from architectures.layers.net import Net, Value
 
 
 def parse_experts(count: int, chosen: int, size: int) -> dict[str, Any]:

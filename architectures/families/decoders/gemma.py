@@ -3,20 +3,16 @@
 EmbeddingGemma is a Gemma 3 that looks both ways.
 """
 
-from __future__ import annotations
-
 from dataclasses import dataclass, field, replace
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from architectures.config import NOT_IN_GRAPH, HubConfig, full_layers, parse_activation, parse_sizes, require
 from architectures.families.decoders import blocks, llama
 from architectures.family import Architecture, decoder_names
+from architectures.layers.net import Net, Value
 from architectures.layers.specs import Attention, Layers
 from architectures.weights.positions import Rope, parse_rope, rope_table
 from architectures.weights.specs import Spec, stacked
-
-if TYPE_CHECKING:
-    from architectures.layers.net import Net, Value
 
 _NORMS = {
     "attention_norm": "input_layernorm",

@@ -1,9 +1,6 @@
 """Gemma 4: Gemma 3's blocks, with embeddings for each layer, and late layers that read earlier ones' keys."""
 
-from __future__ import annotations
-
 from dataclasses import dataclass, replace
-from typing import TYPE_CHECKING
 
 import numpy as np
 
@@ -11,12 +8,10 @@ from architectures.config import HubConfig, check_head_dim, require
 from architectures.errors import CheckpointError
 from architectures.families.decoders import blocks, gemma, llama
 from architectures.family import Architecture, decoder_names
+from architectures.layers.net import Net, Value
 from architectures.layers.specs import Attention, Layers
 from architectures.weights.positions import rope_table
 from architectures.weights.specs import Array, Matrix, Spec, linear, stacked
-
-if TYPE_CHECKING:
-    from architectures.layers.net import Net, Value
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -1,18 +1,13 @@
 """GPT-2."""
 
-from __future__ import annotations
-
 from collections.abc import Collection
 from dataclasses import dataclass
-from typing import TYPE_CHECKING
 
 from architectures.config import HubConfig, ModelConfig, parse_activation, require
 from architectures.family import Architecture
+from architectures.layers.net import Net, Value
 from architectures.layers.specs import Attention, Layers
 from architectures.weights.specs import Spec, layer_norm, linear, table, vocabulary
-
-if TYPE_CHECKING:
-    from architectures.layers.net import Net, Value
 
 
 @dataclass(frozen=True, kw_only=True)

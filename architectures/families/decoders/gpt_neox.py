@@ -1,19 +1,14 @@
 """GPT-NeoX and Pythia: RoPE on a part of each head, and attention beside the MLP rather than before it."""
 
-from __future__ import annotations
-
 from collections.abc import Collection
 from dataclasses import dataclass, field
-from typing import TYPE_CHECKING
 
 from architectures.config import NOT_IN_GRAPH, HubConfig, ModelConfig, parse_activation, parse_sizes, require
 from architectures.family import Architecture
+from architectures.layers.net import Net, Value
 from architectures.layers.specs import Attention, Layers
 from architectures.weights.positions import Rope, parse_rope, rope_table
 from architectures.weights.specs import Spec, layer_norm, linear, vocabulary
-
-if TYPE_CHECKING:
-    from architectures.layers.net import Net, Value
 
 
 @dataclass(frozen=True, kw_only=True)

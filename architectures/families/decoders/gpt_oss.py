@@ -1,17 +1,12 @@
 """gpt-oss: experts with biases and a clamped SwiGLU, attention sinks, and a window in every other layer."""
 
-from __future__ import annotations
-
 from dataclasses import dataclass, replace
-from typing import TYPE_CHECKING
 
 from architectures.config import HubConfig, require
 from architectures.families.decoders import blocks, llama
+from architectures.layers.net import Net, Value
 from architectures.layers.specs import Attention, Layers
 from architectures.weights.specs import Spec, stacked
-
-if TYPE_CHECKING:
-    from architectures.layers.net import Net, Value
 
 
 @dataclass(frozen=True, kw_only=True)

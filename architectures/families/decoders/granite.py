@@ -1,20 +1,16 @@
 """Granite: Llama with four multipliers. It may have experts beside its MLP or in place of it, and Mamba2 layers."""
 
-from __future__ import annotations
-
 import math
 from dataclasses import dataclass, replace
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from architectures.config import HubConfig, recurrent_layers, require
 from architectures.errors import CheckpointError
 from architectures.families.decoders import blocks, llama
 from architectures.family import Architecture, decoder_names
+from architectures.layers.net import Net, Value
 from architectures.layers.specs import Attention, Layers, Recurrent
 from architectures.weights.specs import Spec, convolution, linear, stacked
-
-if TYPE_CHECKING:
-    from architectures.layers.net import Net, Value
 
 
 @dataclass(frozen=True, kw_only=True)

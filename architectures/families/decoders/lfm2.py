@@ -1,22 +1,17 @@
 """LFM2: most layers have a short, gated convolution in place of attention."""
 
-from __future__ import annotations
-
 import math
 import re
 from collections.abc import Collection
 from dataclasses import dataclass, replace
-from typing import TYPE_CHECKING
 
 from architectures.config import HubConfig, check_positive, parse_sizes, recurrent_layers, require
 from architectures.families.decoders import blocks, llama
 from architectures.family import decoder_names
+from architectures.layers.net import Net, Value
 from architectures.layers.specs import Attention, Layers, Recurrent
 from architectures.weights.positions import parse_rope
 from architectures.weights.specs import Spec, convolution, linear
-
-if TYPE_CHECKING:
-    from architectures.layers.net import Net, Value
 
 _AS_IN_LLAMA = {
     "embedding_norm": "norm",

@@ -1,9 +1,7 @@
 """Llama, and the families that differ from it by a setting: Mistral, Qwen2, Qwen3 and SmolLM3."""
 
-from __future__ import annotations
-
 from dataclasses import dataclass, field
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from architectures.config import (
     NOT_IN_GRAPH,
@@ -19,12 +17,10 @@ from architectures.config import (
 )
 from architectures.errors import CheckpointError
 from architectures.family import Architecture, decoder_names
+from architectures.layers.net import Net, Value
 from architectures.layers.specs import Attention, Layers
 from architectures.weights.positions import Rope, parse_rope, rope_table
 from architectures.weights.specs import Spec, host_linear, linear, stacked, vocabulary
-
-if TYPE_CHECKING:
-    from architectures.layers.net import Net, Value
 
 _WITH_WINDOWS = ("mistral", "qwen2", "qwen3", "smollm3", "gpt_oss")
 

@@ -1,18 +1,14 @@
 """Qwen3.5: three layers in four are gated delta nets, and attention is gated. Its MLP may be a mixture of experts."""
 
-from __future__ import annotations
-
 from dataclasses import dataclass, replace
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from architectures.config import HubConfig, parse_sizes, recurrent_layers, require
 from architectures.families.decoders import blocks, llama
+from architectures.layers.net import Net, Value
 from architectures.layers.specs import Attention, Layers, Recurrent
 from architectures.weights.positions import parse_rope
 from architectures.weights.specs import Array, Spec, convolution, linear, stacked
-
-if TYPE_CHECKING:
-    from architectures.layers.net import Net, Value
 
 
 @dataclass(frozen=True, kw_only=True)

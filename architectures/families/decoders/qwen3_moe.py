@@ -1,16 +1,11 @@
 """Qwen3 with a mixture of experts in place of the MLP, in all its layers or in most."""
 
-from __future__ import annotations
-
 from dataclasses import dataclass, replace
-from typing import TYPE_CHECKING
 
 from architectures.config import HubConfig
 from architectures.families.decoders import blocks, llama
+from architectures.layers.net import Net, Value
 from architectures.weights.specs import Spec
-
-if TYPE_CHECKING:
-    from architectures.layers.net import Net, Value
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -1,18 +1,13 @@
 """BART."""
 
-from __future__ import annotations
-
 from collections.abc import Collection
 from dataclasses import dataclass
-from typing import TYPE_CHECKING
 
 from architectures.config import HubConfig, ModelConfig, parse_activation, require
 from architectures.family import Architecture, with_own_tensors
+from architectures.layers.net import Net, Value
 from architectures.layers.specs import Attention, Layers
 from architectures.weights.specs import Array, Spec, layer_norm, linear, table, untied_vocabularies, vocabulary
-
-if TYPE_CHECKING:
-    from architectures.layers.net import Net, Value
 
 _FIRST_POSITION = 2
 _TIED = {

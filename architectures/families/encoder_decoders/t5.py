@@ -1,10 +1,7 @@
 """T5: the original with its scaled, tied head, the gated and untied Flan form, and the encoder alone."""
 
-from __future__ import annotations
-
 from collections.abc import Collection
 from dataclasses import dataclass, field, replace
-from typing import TYPE_CHECKING
 
 from architectures.config import (
     NOT_IN_GRAPH,
@@ -14,12 +11,10 @@ from architectures.config import (
     parse_activation,
 )
 from architectures.family import Architecture, with_own_tensors
+from architectures.layers.net import Net, Value
 from architectures.layers.specs import Attention, Layers
 from architectures.weights.positions import relative_bias
 from architectures.weights.specs import Spec, linear, stacked, untied_vocabularies, vocabulary
-
-if TYPE_CHECKING:
-    from architectures.layers.net import Net, Value
 
 _TIED = {
     "encoder.embed_tokens.weight": "encoder.embeddings",

@@ -1,11 +1,9 @@
 """BERT, and the encoders that share its blocks: RoBERTa, XLM-RoBERTa, DistilBERT and MPNet."""
 
-from __future__ import annotations
-
 import re
 from collections.abc import Collection, Sequence
 from dataclasses import dataclass, field, replace
-from typing import TYPE_CHECKING, Self
+from typing import Self
 
 import numpy as np
 
@@ -19,12 +17,10 @@ from architectures.config import (
     require,
 )
 from architectures.family import Architecture
+from architectures.layers.net import Net, Value
 from architectures.layers.specs import Attention, Layers
 from architectures.weights.positions import relative_bias
 from architectures.weights.specs import Spec, host_linear, layer_norm, linear, table, vocabulary
-
-if TYPE_CHECKING:
-    from architectures.layers.net import Net, Value
 
 # The other families' tensor names, as BERT spells them.
 _RESPELLINGS = (

@@ -1,10 +1,7 @@
 """ModernBERT: an encoder with RoPE and gated MLPs, most of whose layers see only a window to either side."""
 
-from __future__ import annotations
-
 from collections.abc import Collection
 from dataclasses import dataclass, field
-from typing import TYPE_CHECKING
 
 from architectures.config import (
     NOT_IN_GRAPH,
@@ -18,12 +15,10 @@ from architectures.config import (
     require,
 )
 from architectures.family import Architecture
+from architectures.layers.net import Net, Value
 from architectures.layers.specs import Attention, Layers
 from architectures.weights.positions import Rope, parse_rope, rope_table
 from architectures.weights.specs import HOST_PREFIX, Spec, host_linear, layer_norm, linear, vocabulary
-
-if TYPE_CHECKING:
-    from architectures.layers.net import Net, Value
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -1,20 +1,15 @@
 """Nomic's BERT: RoPE in place of a table of positions, gated MLPs, and no biases in its matrices."""
 
-from __future__ import annotations
-
 from collections.abc import Collection
 from dataclasses import dataclass, field
-from typing import TYPE_CHECKING
 
 from architectures.config import NOT_IN_GRAPH, HubConfig, parse_activation, parse_labels, parse_sizes, require
 from architectures.families.encoders import bert
 from architectures.family import Architecture
+from architectures.layers.net import Net, Value
 from architectures.layers.specs import Attention, Layers
 from architectures.weights.positions import Rope, parse_rope, rope_table
 from architectures.weights.specs import Spec, layer_norm, linear, table, vocabulary
-
-if TYPE_CHECKING:
-    from architectures.layers.net import Net, Value
 
 _OWN_SPELLINGS = {
     "n_embd": "hidden_size",

@@ -1,13 +1,12 @@
 """The attention op and its jobs, which `attention/cuts.mojo` chooses."""
 
 import extensibility
-from extensibility import InputTensor, OutputTensor
-from extensibility import _MutableInputTensor as MutableInputTensor
 from std.benchmark import keep
 from std.math import ceildiv
 
-from ..common import FloatPtr, Scratch, on_stack, raw
+from ..common import FloatPtr, Scratch, on_stack
 from ..norm import Norm, norm_named
+from ..tensors import Handle, IntMatrix, IntVector, Matrix, OutMatrix, PagePool, data
 from ..threads.pool import Jobs, Ranges, ThreadPool
 from .cuts import Cut, Queries, merge_work
 from .pages import Heads, Pages
@@ -113,34 +112,34 @@ struct AttentionOp:
         has_sinks: Bool,
         gated: Bool,
     ](
-        result: OutputTensor[dtype=DType.float32, rank=2, ...],
-        pool: MutableInputTensor[dtype=DType.uint8, rank=5, ...],
-        rows: InputTensor[dtype=DType.float32, rank=2, ...],
-        offsets: InputTensor[dtype=DType.int32, rank=1, ...],
-        lengths: InputTensor[dtype=DType.int32, rank=1, ...],
-        table: InputTensor[dtype=DType.int32, rank=2, ...],
-        rotation: InputTensor[dtype=DType.float32, rank=2, ...],
-        norm_weights: InputTensor[dtype=DType.float32, rank=2, ...],
-        bias: InputTensor[dtype=DType.float32, rank=2, ...],
-        sinks: InputTensor[dtype=DType.float32, rank=2, ...],
-        layer: InputTensor[dtype=DType.int32, rank=1, ...],
-        threads: InputTensor[dtype=DType.int64, rank=1, ...],
+        result: OutMatrix,
+        pool: PagePool,
+        rows: Matrix,
+        offsets: IntVector,
+        lengths: IntVector,
+        table: IntMatrix,
+        rotation: Matrix,
+        norm_weights: Matrix,
+        bias: Matrix,
+        sinks: Matrix,
+        layer: IntVector,
+        threads: Handle,
     ):
         var pages = Pages(pool, table, Int(layer[0]), dim)
         var heads = Heads(
-            raw[DType.float32](rows.unsafe_ptr()),
+            data(rows),
             rows.dim_size(1),
             result.dim_size(1) * (2 if gated else 1),
             dim,
-            raw[DType.int32](offsets.unsafe_ptr()),
-            raw[DType.int32](lengths.unsafe_ptr()),
-            raw[DType.float32](rotation.unsafe_ptr()),
+            data(offsets),
+            data(lengths),
+            data(rotation),
             rotation.dim_size(1) if rotates else 0,
-            Norm(norm_named[norm](), raw[DType.float32](norm_weights.unsafe_ptr()), eps),
+            Norm(norm_named[norm](), data(norm_weights), eps),
             norms_values,
         )
         var attention = Attention(
-            raw[DType.float32](result.unsafe_ptr()),
+            data(result),
             heads,
             pages,
             result.dim_size(1) // dim // pages.kv_heads,
@@ -148,9 +147,9 @@ struct AttentionOp:
             cap,
             causal,
             window,
-            Optional(raw[DType.float32](bias.unsafe_ptr())) if biased else None,
+            Optional(data(bias)) if biased else None,
             bias.dim_size(1) // 2,
-            Optional(raw[DType.float32](sinks.unsafe_ptr())) if has_sinks else None,
+            Optional(data(sinks)) if has_sinks else None,
             gated,
         )
         _parallelize(attention, lengths.dim_size(0), stores, ThreadPool(threads))

@@ -5,13 +5,12 @@ head size rounded up to 32. Their count tells which type of `attention/cache_typ
 """
 
 import extensibility
-from extensibility import InputTensor
-from extensibility import _MutableInputTensor as MutableInputTensor
 from std.benchmark import keep
 from std.math import align_up
 
-from ..common import BytePtr, FloatPtr, IntPtr, copy, prefetch_l2, prefetch_l1, on_stack, raw
+from ..common import BytePtr, FloatPtr, IntPtr, copy, prefetch_l2, prefetch_l1, on_stack
 from ..norm import NO_NORM, Norm
+from ..tensors import Handle, IntMatrix, IntVector, Matrix, PagePool, ThreadMemory, data
 from ..threads.pool import Ranges, ThreadPool
 from ..threads.sharing import NUMBER_WORK
 from ..weights.formats import BLOCK
@@ -37,20 +36,14 @@ struct Pages(ImplicitlyCopyable):
     var table_width: Int
 
     @always_inline
-    def __init__(
-        out self,
-        pool: MutableInputTensor[dtype=DType.uint8, rank=5, ...],
-        table: InputTensor[dtype=DType.int32, rank=2, ...],
-        layer: Int,
-        dim: Int,
-    ):
+    def __init__(out self, pool: PagePool, table: IntMatrix, layer: Int, dim: Int):
         var layer_size = pool.dim_size(2) * 2 * pool.dim_size(4)
-        self.layer = raw[DType.uint8](pool.unsafe_ptr()).unsafe_offset(layer * layer_size)
+        self.layer = data(pool).unsafe_offset(layer * layer_size)
         self.page_stride = pool.dim_size(1) * layer_size
         self.kv_heads = pool.dim_size(2)
         self.width = align_up(dim, BLOCK)
         self.size = pool.dim_size(4)
-        self.table = raw[DType.int32](table.unsafe_ptr())
+        self.table = data(table)
         self.table_width = table.dim_size(1)
 
     @always_inline
@@ -191,23 +184,23 @@ struct StoreOp:
     def execute[
         dim: Int
     ](
-        pool: MutableInputTensor[dtype=DType.uint8, rank=5, ...],
-        rows: InputTensor[dtype=DType.float32, rank=2, ...],
-        offsets: InputTensor[dtype=DType.int32, rank=1, ...],
-        lengths: InputTensor[dtype=DType.int32, rank=1, ...],
-        table: InputTensor[dtype=DType.int32, rank=2, ...],
-        layer: InputTensor[dtype=DType.int32, rank=1, ...],
-        threads: InputTensor[dtype=DType.int64, rank=1, ...],
-        thread_memory: MutableInputTensor[dtype=DType.int64, rank=1, ...],
+        pool: PagePool,
+        rows: Matrix,
+        offsets: IntVector,
+        lengths: IntVector,
+        table: IntMatrix,
+        layer: IntVector,
+        threads: Handle,
+        thread_memory: ThreadMemory,
     ):
-        var source = raw[DType.float32](rows.unsafe_ptr())
+        var source = data(rows)
         Heads(
             source,
             rows.dim_size(1),
             0,
             dim,
-            raw[DType.int32](offsets.unsafe_ptr()),
-            raw[DType.int32](lengths.unsafe_ptr()),
+            data(offsets),
+            data(lengths),
             source,
             0,
             Norm(NO_NORM, source, 0),

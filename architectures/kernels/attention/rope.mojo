@@ -1,10 +1,10 @@
 """Rotary position embedding."""
 
 import extensibility
-from extensibility import InputTensor, OutputTensor
 from std.math import cos, fma, sin
 
 from ..common import FloatPtr, W, load_up_to, store_up_to
+from ..tensors import IntVector, Matrix, OutMatrix
 
 
 @always_inline
@@ -26,9 +26,9 @@ struct RotationOp:
 
     @staticmethod
     def execute(
-        result: OutputTensor[dtype=DType.float32, rank=2, ...],  # [tokens, dim]
-        positions: InputTensor[dtype=DType.int32, rank=1, ...],
-        rope: InputTensor[dtype=DType.float32, rank=2, ...],  # [frequency or magnitude, dim / 2]
+        result: OutMatrix,  # [tokens, dim]
+        positions: IntVector,
+        rope: Matrix,  # [frequency or magnitude, dim / 2]
     ):
         var half = rope.dim_size(1)
         for token in range(positions.dim_size(0)):

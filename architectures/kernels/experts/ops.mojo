@@ -1,16 +1,16 @@
 """A mixture of experts as two grouped matmuls, in which each chosen expert runs once for all its tokens."""
 
 import extensibility
-from extensibility import InputTensor, OutputTensor
 from std.sys import size_of
 
 from ..activations import IDENTITY, activation_named
-from ..common import Scratch, raw
+from ..common import Scratch
 from ..matmul.cuts import ExpertSlices
 from ..matmul.driver import Matmul
 from ..matmul.epilogue import Epilogue
 from ..norm import Norm, norm_named
 from ..routing import Choice, ChoicePtr, Router
+from ..tensors import Handle, Matrix, OutMatrix, PackedMatrix, data
 from ..threads.pool import Ranges, ThreadPool
 from ..threads.sharing import NUMBER_WORK
 from .fused import run_fused
@@ -66,23 +66,23 @@ struct ExpertsOp:
         scale: Float32,
         adds: Bool,
     ](
-        result: OutputTensor[dtype=DType.float32, rank=2, ...],
-        x: InputTensor[dtype=DType.float32, rank=2, ...],
-        logits: InputTensor[dtype=DType.float32, rank=2, ...],
-        up_weights: InputTensor[dtype=DType.uint8, rank=2, ...],
-        down_weights: InputTensor[dtype=DType.uint8, rank=2, ...],
-        norm_weights: InputTensor[dtype=DType.float32, rank=2, ...],
-        up_bias: InputTensor[dtype=DType.float32, rank=2, ...],
-        down_bias: InputTensor[dtype=DType.float32, rank=2, ...],
-        factors: InputTensor[dtype=DType.float32, rank=2, ...],
-        residual: InputTensor[dtype=DType.float32, rank=2, ...],
-        threads: InputTensor[dtype=DType.int64, rank=1, ...],
+        result: OutMatrix,
+        x: Matrix,
+        logits: Matrix,
+        up_weights: PackedMatrix,
+        down_weights: PackedMatrix,
+        norm_weights: Matrix,
+        up_bias: Matrix,
+        down_bias: Matrix,
+        factors: Matrix,
+        residual: Matrix,
+        threads: Handle,
     ):
         var experts = logits.dim_size(1)
         var last = Epilogue(
-            result=raw[DType.float32](result.unsafe_ptr()),
-            bias=raw[DType.float32](down_bias.unsafe_ptr()),
-            residual=raw[DType.float32](residual.unsafe_ptr()),
+            result=data(result),
+            bias=data(down_bias),
+            residual=data(residual),
             biased=biased,
             adds=adds,
             activation=IDENTITY,
@@ -94,16 +94,16 @@ struct ExpertsOp:
             shrunk=None,
         )
         var first = last
-        first.bias = raw[DType.float32](up_bias.unsafe_ptr())
+        first.bias = data(up_bias)
         first.adds = False
         first.activation = activation_named[activation]()
         first.scale = bound
         first.gated = True
         first.outputs = inner
-        var normalize = Norm(norm_named[norm](), raw[DType.float32](norm_weights.unsafe_ptr()), eps)
+        var normalize = Norm(norm_named[norm](), data(norm_weights), eps)
         var up = Matmul[up_type](
-            raw[DType.float32](x.unsafe_ptr()),
-            raw[DType.uint8](up_weights.unsafe_ptr()),
+            data(x),
+            data(up_weights),
             normalize,
             first,
             x.dim_size(0),
@@ -113,7 +113,7 @@ struct ExpertsOp:
         )
         var down = Matmul[down_type](
             up.x,
-            raw[DType.uint8](down_weights.unsafe_ptr()),
+            data(down_weights),
             normalize,
             last,
             up.rows,
@@ -121,6 +121,6 @@ struct ExpertsOp:
             down_weights.dim_size(0) // experts,
             down_weights.dim_size(1),
         )
-        var weighting = Optional(raw[DType.float32](factors.unsafe_ptr())) if has_factors else None
-        var router = Router(raw[DType.float32](logits.unsafe_ptr()), experts, chosen, normalizes, weighting)
+        var weighting = Optional(data(factors)) if has_factors else None
+        var router = Router(data(logits), experts, chosen, normalizes, weighting)
         _run_experts(up, down, router, ThreadPool(threads))

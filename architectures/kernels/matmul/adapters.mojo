@@ -12,6 +12,7 @@ from std.os import abort
 
 from ..common import BytePtr, FEW_REGISTERS, FloatPtr, Floats, IntPtr, Raw, Scratch, W, clear, copy, prefetch_l2, raw
 from ..norm import NO_NORM, Norm
+from ..tensors import Handle
 from ..threads.pool import Jobs, ThreadPool
 from ..threads.sharing import READ_ROWS
 from ..weights.panels import HALF, STRIPS
@@ -78,8 +79,8 @@ struct WithAdaptersOp:
     def execute(
         handle: OutputTensor[dtype=DType.int64, rank=1, ...],
         runs: InputTensor[dtype=DType.int64, rank=2, ...],
-        matrices: InputTensor[dtype=DType.int64, rank=1, ...],
-        threads: InputTensor[dtype=DType.int64, rank=1, ...],
+        matrices: Handle,
+        threads: Handle,
     ):
         for word in range(_OWN):
             handle[word] = threads[word]
@@ -105,7 +106,7 @@ struct Adapters(TrivialRegisterPassable):
     var matrix: Int
 
     @always_inline
-    def __init__(out self, handle: InputTensor[dtype=DType.int64, rank=1, ...], weights: BytePtr):
+    def __init__(out self, handle: Handle, weights: BytePtr):
         self.runs = Pointer[_Run, MutUntrackedOrigin](unsafe_from_address=Int(handle[_OWN]))
         self.count = Int(handle[_OWN + 1])
         self.matrix = 0

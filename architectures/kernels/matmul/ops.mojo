@@ -4,12 +4,12 @@ The `handle` is `pipelines_with_adapters`'s, for the threads and the batch's ada
 """
 
 import extensibility
-from extensibility import InputTensor, OutputTensor
 from std.sys import size_of
 
 from ..activations import activation_named
-from ..common import FloatPtr, Scratch, raw
+from ..common import FloatPtr, Scratch
 from ..norm import Norm, norm_named
+from ..tensors import Handle, Matrix, OutMatrix, PackedMatrix, data
 from ..threads.pool import ThreadPool
 from .adapters import Adapters, Shrunk, ShrunkPtr, shrink
 from .driver import Matmul
@@ -34,16 +34,10 @@ def _run_adapted[weight_type: StaticString](var matmul: Matmul[weight_type], ada
 @always_inline
 def _multiply[
     weight_type: StaticString
-](
-    x: InputTensor[dtype=DType.float32, rank=2, ...],
-    weights: InputTensor[dtype=DType.uint8, rank=2, ...],
-    norm: Norm,
-    epilogue: Epilogue,
-    handle: InputTensor[dtype=DType.int64, rank=1, ...],
-):
+](x: Matrix, weights: PackedMatrix, norm: Norm, epilogue: Epilogue, handle: Handle):
     var matmul = Matmul[weight_type](
-        raw[DType.float32](x.unsafe_ptr()),
-        raw[DType.uint8](weights.unsafe_ptr()),
+        data(x),
+        data(weights),
         norm,
         epilogue,
         x.dim_size(0),
@@ -71,18 +65,18 @@ struct LinearOp:
         gated: Bool,
         adds: Bool,
     ](
-        result: OutputTensor[dtype=DType.float32, rank=2, ...],
-        x: InputTensor[dtype=DType.float32, rank=2, ...],
-        weights: InputTensor[dtype=DType.uint8, rank=2, ...],
-        norm_weights: InputTensor[dtype=DType.float32, rank=2, ...],
-        bias: InputTensor[dtype=DType.float32, rank=2, ...],
-        residual: InputTensor[dtype=DType.float32, rank=2, ...],
-        handle: InputTensor[dtype=DType.int64, rank=1, ...],
+        result: OutMatrix,
+        x: Matrix,
+        weights: PackedMatrix,
+        norm_weights: Matrix,
+        bias: Matrix,
+        residual: Matrix,
+        handle: Handle,
     ):
         var epilogue = Epilogue(
-            result=raw[DType.float32](result.unsafe_ptr()),
-            bias=raw[DType.float32](bias.unsafe_ptr()),
-            residual=raw[DType.float32](residual.unsafe_ptr()),
+            result=data(result),
+            bias=data(bias),
+            residual=data(residual),
             biased=biased,
             adds=adds,
             activation=activation_named[activation](),
@@ -93,7 +87,7 @@ struct LinearOp:
             tokens=None,
             shrunk=None,
         )
-        var normalize = Norm(norm_named[norm](), raw[DType.float32](norm_weights.unsafe_ptr()), eps)
+        var normalize = Norm(norm_named[norm](), data(norm_weights), eps)
         _multiply[weight_type](x, weights, normalize, epilogue, handle)
 
 
@@ -114,22 +108,22 @@ struct JoinedLinearOp:
         biased: Bool,
         activation: StaticString,
     ](
-        result: OutputTensor[dtype=DType.float32, rank=2, ...],
-        x: InputTensor[dtype=DType.float32, rank=2, ...],
-        weights0: InputTensor[dtype=DType.uint8, rank=2, ...],
-        weights1: InputTensor[dtype=DType.uint8, rank=2, ...],
-        weights2: InputTensor[dtype=DType.uint8, rank=2, ...],
-        bias0: InputTensor[dtype=DType.float32, rank=2, ...],
-        bias1: InputTensor[dtype=DType.float32, rank=2, ...],
-        bias2: InputTensor[dtype=DType.float32, rank=2, ...],
-        norm_weights: InputTensor[dtype=DType.float32, rank=2, ...],
-        handle: InputTensor[dtype=DType.int64, rank=1, ...],
+        result: OutMatrix,
+        x: Matrix,
+        weights0: PackedMatrix,
+        weights1: PackedMatrix,
+        weights2: PackedMatrix,
+        bias0: Matrix,
+        bias1: Matrix,
+        bias2: Matrix,
+        norm_weights: Matrix,
+        handle: Handle,
     ):
-        var normalize = Norm(norm_named[norm](), raw[DType.float32](norm_weights.unsafe_ptr()), eps)
+        var normalize = Norm(norm_named[norm](), data(norm_weights), eps)
         var epilogue = Epilogue(
-            result=raw[DType.float32](result.unsafe_ptr()),
-            bias=raw[DType.float32](bias0.unsafe_ptr()),
-            residual=raw[DType.float32](result.unsafe_ptr()),
+            result=data(result),
+            bias=data(bias0),
+            residual=data(result),
             biased=biased,
             adds=False,
             activation=activation_named[activation](),
@@ -141,8 +135,8 @@ struct JoinedLinearOp:
             shrunk=None,
         )
         _multiply[type0](x, weights0, normalize, epilogue, handle)
-        epilogue.move_on(outputs1, raw[DType.float32](bias1.unsafe_ptr()))
+        epilogue.move_on(outputs1, data(bias1))
         _multiply[type1](x, weights1, normalize, epilogue, handle)
         comptime if outputs2:
-            epilogue.move_on(outputs2, raw[DType.float32](bias2.unsafe_ptr()))
+            epilogue.move_on(outputs2, data(bias2))
             _multiply[type2](x, weights2, normalize, epilogue, handle)

@@ -4,13 +4,13 @@ The pool is [page, layer, kv head, key or value, bytes], and holds float32 as `a
 """
 
 import extensibility
-from extensibility import InputTensor, OutputTensor
-from extensibility import _MutableInputTensor as MutableInputTensor
+from extensibility import OutputTensor
 from max.gpu.host import DeviceContext
 from std.math import fma, tanh
 
 from ..attention.cache_types import PAGE
 from ..common import FloatPtr, IntPtr, raw
+from ..tensors import IntMatrix, IntVector, Matrices, Matrix, OutMatrices, PagePool, data
 from .items import Items, run_items
 
 comptime _MASKED = Float32(-1e30)
@@ -50,14 +50,14 @@ struct SpansOp:
         target: StaticString, causal: Bool, window: Int
     ](
         result: OutputTensor[dtype=DType.int32, rank=2, ...],
-        offsets: InputTensor[dtype=DType.int32, rank=1, ...],
-        lengths: InputTensor[dtype=DType.int32, rank=1, ...],
+        offsets: IntVector,
+        lengths: IntVector,
         context: DeviceContext,
     ) raises:
         var spans = _Spans[causal, window](
-            raw[DType.int32](result.unsafe_ptr()),
-            raw[DType.int32](offsets.unsafe_ptr()),
-            raw[DType.int32](lengths.unsafe_ptr()),
+            data(result),
+            data(offsets),
+            data(lengths),
             lengths.dim_size(0),
         )
         run_items[target](spans, result.dim_size(0), context)
@@ -74,21 +74,15 @@ struct _Pages(TrivialRegisterPassable):
     var spans: IntPtr  # [rows, 4]
 
     @always_inline
-    def __init__(
-        out self,
-        pool: MutableInputTensor[dtype=DType.uint8, rank=5, ...],
-        table: InputTensor[dtype=DType.int32, rank=2, ...],
-        layer: InputTensor[dtype=DType.int32, rank=1, ...],
-        spans: InputTensor[dtype=DType.int32, rank=2, ...],
-    ):
-        self.pool = raw[DType.float32](pool.unsafe_ptr())
-        self.layer = raw[DType.int32](layer.unsafe_ptr())
+    def __init__(out self, pool: PagePool, table: IntMatrix, layer: IntVector, spans: IntMatrix):
+        self.pool = raw[DType.float32](data(pool))
+        self.layer = data(layer)
         self.layers = pool.dim_size(1)
         self.kv_heads = pool.dim_size(2)
         self.width = pool.dim_size(4) // (4 * PAGE)
-        self.table = raw[DType.int32](table.unsafe_ptr())
+        self.table = data(table)
         self.table_width = table.dim_size(1)
-        self.spans = raw[DType.int32](spans.unsafe_ptr())
+        self.spans = data(spans)
 
     @always_inline
     def span(self, row: Int, column: Int) -> Int:
@@ -133,18 +127,18 @@ struct StoreOp:
     def execute[
         target: StaticString
     ](
-        pool: MutableInputTensor[dtype=DType.uint8, rank=5, ...],
-        table: InputTensor[dtype=DType.int32, rank=2, ...],
-        layer: InputTensor[dtype=DType.int32, rank=1, ...],
-        spans: InputTensor[dtype=DType.int32, rank=2, ...],
-        keys: InputTensor[dtype=DType.float32, rank=3, ...],
-        values: InputTensor[dtype=DType.float32, rank=3, ...],
+        pool: PagePool,
+        table: IntMatrix,
+        layer: IntVector,
+        spans: IntMatrix,
+        keys: Matrices,
+        values: Matrices,
         context: DeviceContext,
     ) raises:
         var store = _Store(
             _Pages(pool, table, layer, spans),
-            raw[DType.float32](keys.unsafe_ptr()),
-            raw[DType.float32](values.unsafe_ptr()),
+            data(keys),
+            data(values),
             keys.dim_size(2),
         )
         run_items[target](store, keys.size(), context)
@@ -189,20 +183,20 @@ struct AttentionScoresOp:
     def execute[
         target: StaticString, scale: Float32, cap: Float32, biased: Bool
     ](
-        result: OutputTensor[dtype=DType.float32, rank=3, ...],
-        pool: MutableInputTensor[dtype=DType.uint8, rank=5, ...],
-        table: InputTensor[dtype=DType.int32, rank=2, ...],
-        layer: InputTensor[dtype=DType.int32, rank=1, ...],
-        spans: InputTensor[dtype=DType.int32, rank=2, ...],
-        queries: InputTensor[dtype=DType.float32, rank=3, ...],
-        bias: InputTensor[dtype=DType.float32, rank=2, ...],
+        result: OutMatrices,
+        pool: PagePool,
+        table: IntMatrix,
+        layer: IntVector,
+        spans: IntMatrix,
+        queries: Matrices,
+        bias: Matrix,
         context: DeviceContext,
     ) raises:
         var scores = _Scores[scale, cap, biased](
-            raw[DType.float32](result.unsafe_ptr()),
+            data(result),
             _Pages(pool, table, layer, spans),
-            raw[DType.float32](queries.unsafe_ptr()),
-            raw[DType.float32](bias.unsafe_ptr()),
+            data(queries),
+            data(bias),
             bias.dim_size(1) // 2,
             result.dim_size(1),
             result.dim_size(2),
@@ -245,18 +239,18 @@ struct PartialValuesOp:
     def execute[
         target: StaticString
     ](
-        result: OutputTensor[dtype=DType.float32, rank=3, ...],
-        pool: MutableInputTensor[dtype=DType.uint8, rank=5, ...],
-        table: InputTensor[dtype=DType.int32, rank=2, ...],
-        layer: InputTensor[dtype=DType.int32, rank=1, ...],
-        spans: InputTensor[dtype=DType.int32, rank=2, ...],
-        weights: InputTensor[dtype=DType.float32, rank=3, ...],
+        result: OutMatrices,
+        pool: PagePool,
+        table: IntMatrix,
+        layer: IntVector,
+        spans: IntMatrix,
+        weights: Matrices,
         context: DeviceContext,
     ) raises:
         var mix = _Mix(
-            raw[DType.float32](result.unsafe_ptr()),
+            data(result),
             _Pages(pool, table, layer, spans),
-            raw[DType.float32](weights.unsafe_ptr()),
+            data(weights),
             result.dim_size(0),
             weights.dim_size(0),
             weights.dim_size(1),

@@ -4,32 +4,16 @@ Each weight is widened as it is read, and all arithmetic is float32.
 """
 
 import extensibility
-from extensibility import InputTensor, OutputTensor
 from max.gpu.host import DeviceContext
 from std.math import ceildiv, fma
 
-from ..common import BytePtr, FloatPtr, Floats, IntPtr, W, raw
-from ..weights.blocks import Packed
-from ..weights.formats import BLOCK, WORDS, format_of
+from ..common import BytePtr, FloatPtr, Floats, IntPtr, W
+from ..tensors import IntVector, Matrices, Matrix, OutMatrices, OutMatrix, PackedMatrix, data
+from ..weights.blocks import read_weights
 from ..weights.panels import HALF, PANEL, STRIPS, Strip
 from .items import Items, run_items
 
 comptime _TILE_ROWS = 4
-
-
-@always_inline
-def _four_weights[weight_type: StaticString, half: Int](strip: Strip, word: Int) -> Array[Floats, 4]:
-    """For inputs 4 * word to 4 * word + 3. Rows are padded to whole blocks, so all four are there."""
-    comptime FORMAT = format_of[weight_type]()
-    comptime if FORMAT.quantized:
-        comptime SPAN = FORMAT.span
-        var span, block = divmod(word // WORDS, SPAN)
-        return Packed[weight_type](strip).span[0](span).four_weights[half](block, word % WORDS)
-    else:
-        var weights = Array[Floats, 4](fill=0)
-        comptime for i in range(4):
-            weights[i] = strip.floats[weight_type, half](4 * word + i)
-        return weights^
 
 
 @fieldwise_init
@@ -57,8 +41,8 @@ struct _Products[weight_type: StaticString, gated: Bool, ROWS: Int](Items):
         var sums = Array[Floats, 2 * Self.ROWS](fill=0)
         var words = ceildiv(self.inputs, 4)
         for word in range(words * part // self.parts, words * (part + 1) // self.parts):
-            var low = _four_weights[Self.weight_type, 0](strip, word)
-            var high = _four_weights[Self.weight_type, 1](strip, word)
+            var low = read_weights[Self.weight_type, 0](strip, word)
+            var high = read_weights[Self.weight_type, 1](strip, word)
             comptime for i in range(4):
                 var input = 4 * word + i
                 comptime for r in range(Self.ROWS):
@@ -95,18 +79,13 @@ struct PartialProductsOp:
     @staticmethod
     def execute[
         target: StaticString, weight_type: StaticString, gated: Bool
-    ](
-        result: OutputTensor[dtype=DType.float32, rank=3, ...],
-        x: InputTensor[dtype=DType.float32, rank=2, ...],
-        weights: InputTensor[dtype=DType.uint8, rank=2, ...],
-        context: DeviceContext,
-    ) raises:
+    ](result: OutMatrices, x: Matrix, weights: PackedMatrix, context: DeviceContext) raises:
         comptime for ROWS in [1, _TILE_ROWS]:
             if (x.dim_size(0) > 2) == (ROWS > 1):
                 var products = _Products[weight_type, gated, ROWS](
-                    raw[DType.float32](result.unsafe_ptr()),
-                    raw[DType.float32](x.unsafe_ptr()),
-                    raw[DType.uint8](weights.unsafe_ptr()),
+                    data(result),
+                    data(x),
+                    data(weights),
                     weights.dim_size(0),
                     weights.dim_size(1),
                     result.dim_size(0),
@@ -138,17 +117,8 @@ struct AddPartsOp:
     @staticmethod
     def execute[
         target: StaticString
-    ](
-        result: OutputTensor[dtype=DType.float32, rank=2, ...],
-        sums: InputTensor[dtype=DType.float32, rank=3, ...],
-        context: DeviceContext,
-    ) raises:
-        var totals = _Totals(
-            raw[DType.float32](result.unsafe_ptr()),
-            raw[DType.float32](sums.unsafe_ptr()),
-            sums.dim_size(0),
-            result.size(),
-        )
+    ](result: OutMatrix, sums: Matrices, context: DeviceContext) raises:
+        var totals = _Totals(data(result), data(sums), sums.dim_size(0), result.size())
         run_items[target](totals, totals.size, context)
 
 
@@ -177,7 +147,7 @@ struct _Lookup[weight_type: StaticString](Items):
         var strip = Strip.at(self.table, self.panel_bytes, id // PANEL * STRIPS + id % HALF // W)
         comptime for half in range(2):
             if id % PANEL // HALF == half:
-                var weights = _four_weights[Self.weight_type, half](strip, input // 4)
+                var weights = read_weights[Self.weight_type, half](strip, input // 4)
                 self.result[unsafe_offset=index] = weights[input % 4][id % W] * self.scale
 
 
@@ -189,19 +159,19 @@ struct LookUpOp:
     def execute[
         target: StaticString, weight_type: StaticString, shift: Int, scale: Float32, has_media: Bool
     ](
-        result: OutputTensor[dtype=DType.float32, rank=2, ...],
-        ids: InputTensor[dtype=DType.int32, rank=1, ...],
-        table: InputTensor[dtype=DType.uint8, rank=2, ...],
-        media: InputTensor[dtype=DType.float32, rank=2, ...],
+        result: OutMatrix,
+        ids: IntVector,
+        table: PackedMatrix,
+        media: Matrix,
         context: DeviceContext,
     ) raises:
         var lookup = _Lookup[weight_type](
-            raw[DType.float32](result.unsafe_ptr()),
-            raw[DType.int32](ids.unsafe_ptr()),
-            raw[DType.uint8](table.unsafe_ptr()),
+            data(result),
+            data(ids),
+            data(table),
             table.dim_size(0),
             table.dim_size(1),
-            raw[DType.float32](media.unsafe_ptr()),
+            data(media),
             media.dim_size(0) if has_media else 0,
             result.dim_size(1),
             shift,

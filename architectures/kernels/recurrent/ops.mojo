@@ -10,13 +10,12 @@ A state is the scan's panels, then the convolution's history.
 """
 
 import extensibility
-from extensibility import InputTensor, OutputTensor
-from extensibility import _MutableInputTensor as MutableInputTensor
 from std.math import ceildiv, exp, fma, log1p, sqrt
 
 from ..activations import SIGMOID, SILU, activate
-from ..common import FloatPtr, Floats, Scratch, W, exp_nonpositive, load_up_to, raw, store_up_to
+from ..common import FloatPtr, Floats, Scratch, W, exp_nonpositive, load_up_to, store_up_to
 from ..norm import Norm, RMS_NORM
+from ..tensors import Handle, IntVector, Matrix, OutMatrix, SlotPool, data
 from ..threads.pool import Jobs, Ranges, ThreadPool
 from ..threads.sharing import NUMBER_WORK, part
 from ..weights.panels import PANEL
@@ -153,34 +152,34 @@ struct RecurrentOp:
     def execute[
         rule: StaticString, head_dim: Int, key_heads: Int, key_dim: Int, tiled: Bool, biased: Bool, eps: Float32
     ](
-        result: OutputTensor[dtype=DType.float32, rank=2, ...],
-        pool: MutableInputTensor[dtype=DType.float32, rank=3, ...],
-        rows: InputTensor[dtype=DType.float32, rank=2, ...],
-        offsets: InputTensor[dtype=DType.int32, rank=1, ...],
-        table: InputTensor[dtype=DType.int32, rank=1, ...],
-        saves: InputTensor[dtype=DType.int32, rank=1, ...],
-        filters: InputTensor[dtype=DType.float32, rank=2, ...],
-        filter_bias: InputTensor[dtype=DType.float32, rank=2, ...],
-        dynamics: InputTensor[dtype=DType.float32, rank=2, ...],
-        norm_weights: InputTensor[dtype=DType.float32, rank=2, ...],
-        layer: InputTensor[dtype=DType.int32, rank=1, ...],
-        threads: InputTensor[dtype=DType.int64, rank=1, ...],
+        result: OutMatrix,
+        pool: SlotPool,
+        rows: Matrix,
+        offsets: IntVector,
+        table: IntVector,
+        saves: IntVector,
+        filters: Matrix,
+        filter_bias: Matrix,
+        dynamics: Matrix,
+        norm_weights: Matrix,
+        layer: IntVector,
+        threads: Handle,
     ):
         var workers = ThreadPool(threads)
         var slots = Slots(
-            raw[DType.float32](pool.unsafe_ptr()).unsafe_offset(Int(layer[0]) * pool.dim_size(2)),
+            data(pool).unsafe_offset(Int(layer[0]) * pool.dim_size(2)),
             pool.dim_size(1) * pool.dim_size(2),
-            raw[DType.int32](table.unsafe_ptr()),
-            raw[DType.int32](offsets.unsafe_ptr()),
-            raw[DType.int32](saves.unsafe_ptr()),
+            data(table),
+            data(offsets),
+            data(saves),
         )
         var sequences = table.dim_size(0)
         var tokens = rows.dim_size(0)
-        var output = raw[DType.float32](result.unsafe_ptr())
-        var inputs = raw[DType.float32](rows.unsafe_ptr())
+        var output = data(result)
+        var inputs = data(rows)
         var stride = rows.dim_size(1)
-        var weights = raw[DType.float32](filters.unsafe_ptr())
-        var bias = Optional(raw[DType.float32](filter_bias.unsafe_ptr())) if biased else None
+        var weights = data(filters)
+        var bias = Optional(data(filter_bias)) if biased else None
         var taps = filters.dim_size(0)
         var channels = filters.dim_size(1)
         comptime if rule == "convolution":
@@ -196,7 +195,7 @@ struct RecurrentOp:
             var heads = width // head_dim
             var scratch = Scratch(tokens * (channels + 2 * heads) * 4)
             var mixed = scratch.start[DType.float32]()
-            var constants = raw[DType.float32](dynamics.unsafe_ptr())
+            var constants = data(dynamics)
             var scan = Scan[DELTA](
                 result=output,
                 queries=mixed.unsafe_offset(0 if DELTA else width + KEYS),
@@ -223,7 +222,7 @@ struct RecurrentOp:
             workers.run_ranges(_Prepare(convolution, scan, steps, constants, parts), tokens * parts, row_work // parts)
             var assignment = assign_scan(scan.panels(), key_dim * PANEL, tokens, sequences, sharing)
             workers.run(_Scan(convolution, scan, assignment.jobs // sequences), assignment)
-            var norm = Norm(RMS_NORM, raw[DType.float32](norm_weights.unsafe_ptr()), eps)
+            var norm = Norm(RMS_NORM, data(norm_weights), eps)
             var gates = inputs.unsafe_offset(channels if DELTA else 0)
             var size = head_dim if DELTA else width // key_heads
             workers.run_ranges(_Finish[DELTA](output, gates, stride, norm, size, width), tokens, width * _CHANNEL_WORK)

@@ -9,8 +9,7 @@ absent delays nothing: the submitter takes whatever is unclaimed, and a graph en
 """
 
 import extensibility
-from extensibility import InputTensor, OutputTensor
-from extensibility import _MutableInputTensor as MutableInputTensor
+from extensibility import OutputTensor
 from std.atomic import Atomic, Ordering
 from std.ffi import external_call
 from std.math import align_up, ceildiv
@@ -18,6 +17,7 @@ from std.runtime import parallelism_level
 from std.runtime._asyncrt import TaskGroup
 from std.sys import CompilationTarget, llvm_intrinsic, size_of
 
+from ..tensors import Handle, Matrix, ThreadMemory
 from .lookahead import HISTORY, Lookahead, Region
 from .sharing import Assignment, Sharing
 
@@ -140,7 +140,7 @@ struct _Memory(TrivialRegisterPassable):
     var address: Int
 
     @always_inline
-    def __init__(out self, memory: MutableInputTensor[dtype=DType.int64, rank=1, ...]):
+    def __init__(out self, memory: ThreadMemory):
         """After the caller's two words."""
         self.address = align_up(Int(memory.unsafe_ptr()) + 16, _LINE)
 
@@ -245,7 +245,7 @@ struct ThreadPool(TrivialRegisterPassable):
     var sharing: Sharing
 
     @always_inline
-    def __init__(out self, handle: InputTensor[dtype=DType.int64, rank=1, ...]):
+    def __init__(out self, handle: Handle):
         self._memory = _Memory(Int(handle[0]))
         self.sharing = Sharing(Int(handle[1]), Int(handle[2]))
 
@@ -325,10 +325,7 @@ struct StartThreadsOp:
     """
 
     @staticmethod
-    def execute(
-        handle: OutputTensor[dtype=DType.int64, rank=1, ...],
-        words: MutableInputTensor[dtype=DType.int64, rank=1, ...],
-    ) raises:
+    def execute(handle: OutputTensor[dtype=DType.int64, rank=1, ...], words: ThreadMemory) raises:
         var memory = _Memory(words)
         var threads = min(min(Int(words[0]), parallelism_level()), _MOST_THREADS)
         if Int(memory.lane(threads - 1)) + _LINE > Int(words.unsafe_ptr()) + 8 * words.dim_size(0):
@@ -355,10 +352,7 @@ struct StopThreadsOp:
     """
 
     @staticmethod
-    def execute(
-        words: MutableInputTensor[dtype=DType.int64, rank=1, ...],
-        last: InputTensor[dtype=DType.float32, rank=2, ...],
-    ):
+    def execute(words: ThreadMemory, last: Matrix):
         var memory = _Memory(words)
         var free = Int64(0)
         var spins = 0
@@ -374,10 +368,7 @@ struct JoinThreadsOp:
     """Must run before the memory or the graphs' code is freed. Gives the number of threads that the last graph had."""
 
     @staticmethod
-    def execute(
-        threads: OutputTensor[dtype=DType.int64, rank=1, ...],
-        words: MutableInputTensor[dtype=DType.int64, rank=1, ...],
-    ):
+    def execute(threads: OutputTensor[dtype=DType.int64, rank=1, ...], words: ThreadMemory):
         var memory = _Memory(words)
         threads[0] = Int64(memory.header()[].threads)
         memory.join()

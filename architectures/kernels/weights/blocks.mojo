@@ -7,7 +7,7 @@ from std.memory import bitcast
 
 from ..common import FEW_REGISTERS, Floats, Ints, W, Words, opaque
 from .dots import as_multiplier, look_up
-from .formats import BLOCK, Format, WORDS, format_of
+from .formats import Format, WORDS, format_of
 from .panels import Strip
 
 comptime _Table = SIMD[DType.int16, 16]
@@ -156,25 +156,6 @@ struct Packed[name: StaticString](Blocks):
             return -self._float16[half](2) * self._six_bits[half, 1](block).cast[DType.float32]()
 
     @always_inline
-    def weights[half: Int](self, block: Int, lane: Int) -> SIMD[DType.float32, BLOCK]:
-        """One output's weights in a block."""
-        comptime FORMAT = Self.FORMAT
-        comptime CODE = DType.int8 if FORMAT.signed else DType.uint8
-        comptime SIZE = BLOCK // FORMAT.groups
-        var words = SIMD[DType.uint32, WORDS](0)
-        comptime for word in range(WORDS):
-            words[word] = self.codes[half](block, word)[lane]
-        var codes = (bitcast[CODE, BLOCK](words).cast[DType.int32]() - Int32(FORMAT.offset)).cast[DType.float32]()
-        var weights = SIMD[DType.float32, BLOCK](0)
-        comptime for group in range(FORMAT.groups):
-            var scale = self.scale[half]()[lane] * Float32(self.factor[half](block, group)[lane])
-            var part = scale * codes.slice[SIZE, offset=group * SIZE]()
-            comptime if FORMAT.has_minimum:
-                part += self.minimum[half](block, group)[lane]
-            weights = weights.insert[offset=group * SIZE](part)
-        return weights
-
-    @always_inline
     def four_weights[half: Int](self, block: Int, word: Int) -> Array[Floats, 4]:
         """Each output's weights for inputs 4 * word to 4 * word + 3."""
         comptime FORMAT = Self.FORMAT
@@ -234,3 +215,18 @@ struct Packed[name: StaticString](Blocks):
         else:
             four &= Words(63 * _EACH_BYTE)
         return bitcast[DType.int32, W]((four >> Words(8 * (block & 3))) & 255)
+
+
+@always_inline
+def read_weights[weight_type: StaticString, half: Int](strip: Strip, word: Int) -> Array[Floats, 4]:
+    """Of any type, as floats, for inputs 4 * word to 4 * word + 3. Rows are padded to whole blocks."""
+    comptime FORMAT = format_of[weight_type]()
+    comptime if FORMAT.quantized:
+        comptime SPAN = FORMAT.span
+        var span, block = divmod(word // WORDS, SPAN)
+        return Packed[weight_type](strip).span[0](span).four_weights[half](block, word % WORDS)
+    else:
+        var weights = Array[Floats, 4](fill=0)
+        comptime for i in range(4):
+            weights[i] = strip.floats[weight_type, half](4 * word + i)
+        return weights^

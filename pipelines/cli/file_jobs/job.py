@@ -180,8 +180,10 @@ class FileJob(contextlib.ExitStack):
         for row, second in itertools.zip_longest(self.rows, self._seconds or ()):
             if problem := row.problem or (second and second.problem):
                 yield row, PipelinesError(problem)
+            elif second:
+                yield row, (row.text, second.text)
             else:
-                yield row, (row.text, second.text) if second else row.messages or row.text
+                yield row, row.messages or row.text
 
     def _begin_journal(self, output: Path, identity: Identity) -> Journal:
         content = b""

@@ -85,10 +85,11 @@ class Proposer:
         if price is None:
             self._odds.rest()
             return
-        for job in () if self._always_looks_up else jobs:  # Where a text repeats itself, this is free and goes further.
-            found = self._look_up(job)
-            if found and job.reserve([1 + len(found)]):
-                _context(job).draft = found
+        if not self._always_looks_up:
+            for job in jobs:  # Where a text repeats itself, this is free and goes further.
+                found = self._look_up(job)
+                if found and job.reserve([1 + len(found)]):
+                    _context(job).draft = found
         rows = sum(1 + len(_context(job).draft) for job in jobs)
         limits = {job: min(_single(job).longest_guess, job.room_for_guesses()) for job in jobs}
         open_jobs = [job for job in jobs if not _context(job).draft and limits[job]]

@@ -8,7 +8,14 @@ from dataclasses import dataclass
 from starlette.responses import Response
 from starlette.types import Receive, Scope, Send
 
-from pipelines.errors import ContextLengthError, InterruptedRequestError, InvalidReplyError, OptionError, PipelinesError
+from pipelines.errors import (
+    ContextLengthError,
+    InterruptedRequestError,
+    InvalidReplyError,
+    OptionError,
+    PipelinesError,
+    UnloadedError,
+)
 from pipelines.options import GenerationOptions
 from pipelines.serve.http.record import record_of
 from pipelines.serve.http.responses import ErrorDetail, json_response, route_of, sse_event
@@ -84,6 +91,8 @@ def as_api_error(error: Exception) -> ApiError:
         return ApiError(400, message, code="context_length_exceeded")
     if isinstance(error, InterruptedRequestError):
         return ApiError(500, WORKER_DIED)
+    if isinstance(error, UnloadedError):
+        return ApiError(503, str(error))
     if isinstance(error, InvalidReplyError):
         return ApiError(400, str(error), code="invalid_model_output")
     if isinstance(error, PipelinesError):

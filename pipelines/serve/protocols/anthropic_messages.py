@@ -11,28 +11,10 @@ from starlette.responses import Response
 
 from pipelines.engine.request import Request
 from pipelines.options import MESSAGES_ROUTE
-from pipelines.serve.blocks import (
-    TEXT_PARTS,
-    Block,
-    BlockWriter,
-    Conversation,
-    Format,
-    call_message,
-    joined_turns,
-    schema_of,
-    unreadable,
-)
+from pipelines.serve import blocks, fields
+from pipelines.serve.blocks import TEXT_PARTS, Block, BlockWriter, Conversation, Format
 from pipelines.serve.exchange import Exchange
-from pipelines.serve.fields import (
-    NOTHING_STORED,
-    WITHOUT_EFFECT,
-    Length,
-    Stop,
-    Strict,
-    refuse,
-    token_limit,
-    within_message_limit,
-)
+from pipelines.serve.fields import NOTHING_STORED, WITHOUT_EFFECT, Length, Stop, Strict
 from pipelines.serve.http.errors import ERROR_FORMATS, ApiError, ErrorFormat
 from pipelines.serve.http.responses import Json, documented, sse_event
 from pipelines.serve.settings import MAX_STOPS
@@ -106,13 +88,13 @@ class MessagesRequest(Conversation):
     output_config: OutputSettings = OutputSettings()
     cache_control: dict[str, Any] | None = WITHOUT_EFFECT
 
-    _few_enough = field_validator("messages", "system", mode="before")(within_message_limit)
+    _few_enough = field_validator("messages", "system", mode="before")(fields.within_message_limit)
 
     unsupported: ClassVar = {
-        **refuse("container", NOTHING_STORED),
-        **refuse("mcp_servers", "this server runs no tools itself"),
-        **refuse("output_format", "use output_config.format"),
-        **refuse("stop", "use stop_sequences"),
+        **fields.refuse("container", NOTHING_STORED),
+        **fields.refuse("mcp_servers", "this server runs no tools itself"),
+        **fields.refuse("output_format", "use output_config.format"),
+        **fields.refuse("stop", "use stop_sequences"),
     }
 
 
@@ -141,7 +123,7 @@ async def count_tokens(body: MessagesRequest, http: fastapi.Request) -> Response
 
 
 def _messages(body: MessagesRequest) -> list[Json]:
-    if not (messages := joined_turns(_pieces(body))):
+    if not (messages := blocks.joined_turns(_pieces(body))):
         raise ApiError(400, "messages has no content", param="messages")
     return messages
 
@@ -150,15 +132,15 @@ def _pieces(body: MessagesRequest) -> Iterator[tuple[str, Json]]:
     if body.system:
         yield "system", {"content": _joined_text(body.system)}
     for turn in body.messages:
-        blocks = [ContentBlock(type="text", text=turn.content)] if isinstance(turn.content, str) else turn.content
-        if not blocks and turn.role == "assistant" and turn is not body.messages[-1]:  # A reply may be empty.
+        content = [ContentBlock(type="text", text=turn.content)] if isinstance(turn.content, str) else turn.content
+        if not content and turn.role == "assistant" and turn is not body.messages[-1]:  # A reply may be empty.
             yield "assistant", {}
-        for block in blocks:
+        for block in content:
             match turn.role, block.type:
                 case "assistant", "thinking" | "redacted_thinking":
                     yield "assistant", {"reasoning_content": block.thinking}
                 case "assistant", "tool_use":
-                    yield "assistant", call_message(block.id, block.name, block.input)
+                    yield "assistant", blocks.call_message(block.id, block.name, block.input)
                 case "user", "tool_result":
                     result = ("Error: " if block.is_error else "") + _joined_text(block.content)
                     yield "tool", {"tool_call_id": block.tool_use_id, "content": result}
@@ -179,9 +161,9 @@ def _text_of(block: ContentBlock) -> str:
         case "document", DocumentSource(type="text" | "content") as source:
             parts = block.title, block.context, source.data or _joined_text(source.content)
         case "document", DocumentSource() as source:
-            raise unreadable(f"document ({source.media_type or source.type})")
+            raise blocks.unreadable(f"document ({source.media_type or source.type})")
         case _:
-            raise unreadable(block.type)
+            raise blocks.unreadable(block.type)
     return "\n".join(filter(None, parts))
 
 
@@ -198,12 +180,12 @@ def _options(exchange: Exchange, body: MessagesRequest) -> Json:
     ]
     named = {"type": "function", "function": {"name": choice.name}}
     return {name: getattr(body, name) for name in ("temperature", "top_p", "top_k", "seed")} | {
-        "max_new_tokens": token_limit(body.max_tokens),
+        "max_new_tokens": fields.token_limit(body.max_tokens),
         "stop": body.stop_sequences or None,
         "tools": tools,
         "tool_choice": {"any": "required", "tool": named}.get(choice.type, choice.type),
         "parallel_tool_calls": False if choice.disable_parallel_tool_use else None,
-        "json_schema": schema_of(body.output_config.format),
+        "json_schema": blocks.schema_of(body.output_config.format),
         "reasoning_effort": effort,
         "chat_template_kwargs": variables,
         "continue_final_message": body.messages[-1].role == "assistant" and bool(body.messages[-1].content),

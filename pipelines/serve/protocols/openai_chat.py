@@ -13,31 +13,16 @@ from pipelines.engine.request import Request
 from pipelines.options import CHAT_ROUTE, MAX_LOGPROBS, GenerationOptions
 from pipelines.runtime.replies import Reply
 from pipelines.runtime.results import token_label
-from pipelines.serve.choices import (
-    UNSUPPORTED_IN_GENERATION,
-    ChoiceWriter,
-    Envelope,
-    Generation,
-    generation_options,
-    samples,
-)
+from pipelines.serve import choices, fields
+from pipelines.serve.choices import UNSUPPORTED_IN_GENERATION, ChoiceWriter, Envelope, Generation
 from pipelines.serve.exchange import Exchange
-from pipelines.serve.fields import (
-    TEXT_ONLY,
-    WITHOUT_EFFECT,
-    Length,
-    Strict,
-    refuse,
-    token_limit,
-    with_options,
-    within_message_limit,
-)
+from pipelines.serve.fields import TEXT_ONLY, WITHOUT_EFFECT, Length, Strict
 from pipelines.serve.http.errors import ApiError
 from pipelines.serve.http.responses import Json, documented
 
 router = fastapi.APIRouter()
 
-_ChatOptions: Any = with_options(Generation, GenerationOptions, CHAT_ROUTE)
+_ChatOptions: Any = fields.with_options(Generation, GenerationOptions, CHAT_ROUTE)
 
 
 class TextPart(Strict):
@@ -57,9 +42,9 @@ class Message(Strict):
     parsed: Any = WITHOUT_EFFECT  # The official client adds this copy of the content to a reply.
 
     unsupported: ClassVar = {
-        **refuse("function_call", "use tool_calls"),
-        **refuse("audio images", TEXT_ONLY),
-        **refuse("prefix partial", "use continue_final_message"),
+        **fields.refuse("function_call", "use tool_calls"),
+        **fields.refuse("audio images", TEXT_ONLY),
+        **fields.refuse("prefix partial", "use continue_final_message"),
     }
 
 
@@ -74,12 +59,12 @@ class ChatRequest(_ChatOptions):
     service_tier: str | None = WITHOUT_EFFECT
     prompt_cache_key: str | None = WITHOUT_EFFECT
 
-    _few_enough = field_validator("messages", mode="before")(within_message_limit)
+    _few_enough = field_validator("messages", mode="before")(fields.within_message_limit)
 
     unsupported: ClassVar = {
         **UNSUPPORTED_IN_GENERATION,
-        **refuse("prompt echo suffix raw target truncate add_special_tokens", "use /v1/completions"),
-        **refuse("best_of", "ask for n choices with logprobs", idle=(1,)),
+        **fields.refuse("prompt echo suffix raw target truncate add_special_tokens", "use /v1/completions"),
+        **fields.refuse("best_of", "ask for n choices with logprobs", idle=(1,)),
     }
 
 
@@ -136,21 +121,22 @@ async def chat_completions(body: ChatRequest, http: fastapi.Request) -> Response
 
     def requests() -> Iterator[Request]:
         request = exchange.chat_request(list(map(_plain_message, body.messages)), _options(body) | {"tools": tools})
-        yield from samples([request], body.n, body.n, has_length=has_length)
+        yield from choices.samples([request], body.n, body.n, has_length=has_length)
 
     prepared = await exchange.prepare(body.n, requests(), has_schema=body.has_schema or bool(tools))
     return await exchange.generate(prepared, writer, streams=body.stream)
 
 
 def _options(body: ChatRequest) -> Json:
-    if body.top_logprobs and not body.logprobs:
+    alternatives = body.top_logprobs or 0
+    if alternatives and not body.logprobs:
         raise ApiError(400, "top_logprobs needs logprobs to be true", param="top_logprobs")
     lengths = {body.max_tokens, body.max_completion_tokens} - {None}
     if len(lengths) > 1:
         raise ApiError(400, "max_tokens and max_completion_tokens disagree; send one", param="max_tokens")
-    return generation_options(body, CHAT_ROUTE) | {
-        "max_new_tokens": token_limit(next(iter(lengths), None)),
-        "logprobs": (body.top_logprobs or 0) if body.logprobs else None,
+    return choices.generation_options(body, CHAT_ROUTE) | {
+        "max_new_tokens": fields.token_limit(next(iter(lengths), None)),
+        "logprobs": alternatives if body.logprobs else None,
     }
 
 

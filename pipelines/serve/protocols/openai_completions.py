@@ -13,15 +13,13 @@ from pipelines.engine.request import Request
 from pipelines.options import COMPLETIONS_ROUTE, GenerationOptions
 from pipelines.runtime.replies import Reply
 from pipelines.runtime.results import Logprobs, as_logprobs
+from pipelines.serve import choices
 from pipelines.serve.choices import (
     UNSUPPORTED_IN_GENERATION,
     USUAL_COMPLETION_LENGTH,
     ChoiceWriter,
     Envelope,
     Generation,
-    generation_options,
-    samples,
-    with_sampling,
 )
 from pipelines.serve.exchange import Exchange
 from pipelines.serve.fields import ONLY_IN_CHAT, ForModel, Inputs, as_list, refuse, with_options
@@ -72,7 +70,7 @@ async def completions(body: CompletionRequest, http: fastapi.Request) -> Respons
     if count > MAX_ITEMS:
         raise ApiError(400, f"{prompts} prompts times n = {body.n} is above the limit of {MAX_ITEMS}", param="n")
     writer = _Writer(body, exchange.served.name)
-    requests = samples(_requests(exchange, body), body.n, count, has_length=body.max_tokens not in (None, -1))
+    requests = choices.samples(_requests(exchange, body), body.n, count, has_length=body.max_tokens not in (None, -1))
     prepared = await exchange.prepare(count, requests, has_schema=body.has_schema)
     return await exchange.generate(prepared, writer, streams=body.stream)
 
@@ -89,12 +87,12 @@ def _requests(exchange: Exchange, body: CompletionRequest) -> Iterator[Request]:
             raise ApiError(400, "target needs an encoder-decoder, and a prompt that is text", param="target")
         yield from map(builder.with_target(body.target, body.logprobs or 0), prompts)
         return
-    options = builder.defaults.settle(generation_options(body, COMPLETIONS_ROUTE) | {"raw": True})
+    options = builder.defaults.settle(choices.generation_options(body, COMPLETIONS_ROUTE) | {"raw": True})
     usual = max(USUAL_COMPLETION_LENGTH, builder.defaults.pick(options, "min_new_tokens", 0))
     has_length = body.max_tokens is not None or "max_new_tokens" in builder.defaults.of_server
     for request in map(builder.with_options(options), prompts):
         if not has_length and not builder.has_encoder and options.answer_form is None:
-            request = with_sampling(request, max_new_tokens=min(request.sampling.max_new_tokens, usual))
+            request = choices.with_sampling(request, max_new_tokens=min(request.sampling.max_new_tokens, usual))
         yield request
 
 

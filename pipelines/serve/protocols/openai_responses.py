@@ -13,28 +13,10 @@ from starlette.responses import Response
 
 from pipelines.engine.request import Request
 from pipelines.options import RESPONSES_ROUTE
-from pipelines.serve.blocks import (
-    TEXT_PARTS,
-    Block,
-    BlockWriter,
-    Conversation,
-    Format,
-    call_message,
-    joined_turns,
-    schema_of,
-    unreadable,
-)
+from pipelines.serve import blocks, fields
+from pipelines.serve.blocks import TEXT_PARTS, Block, BlockWriter, Conversation, Format
 from pipelines.serve.exchange import Exchange
-from pipelines.serve.fields import (
-    NOTHING_STORED,
-    ONLY_IN_CHAT,
-    WITHOUT_EFFECT,
-    Length,
-    Strict,
-    refuse,
-    token_limit,
-    within_message_limit,
-)
+from pipelines.serve.fields import NOTHING_STORED, ONLY_IN_CHAT, WITHOUT_EFFECT, Length, Strict
 from pipelines.serve.http.errors import ERROR_FORMATS, ApiError, ErrorFormat
 from pipelines.serve.http.responses import Json, documented, sse_event
 
@@ -74,7 +56,7 @@ class Item(Strict):
 class TextSettings(Strict):
     format: Format | None = None
 
-    unsupported: ClassVar = refuse("verbosity", idle=("medium",))
+    unsupported: ClassVar = fields.refuse("verbosity", idle=("medium",))
 
 
 class ReasoningSettings(Strict):
@@ -93,13 +75,13 @@ class ResponsesRequest(Conversation):
     include: list[str] = Field([], description="There is nothing more to include; each is reported as ignored.")
     prompt_cache_key: str | None = WITHOUT_EFFECT
 
-    _few_enough = field_validator("input", mode="before")(within_message_limit)
+    _few_enough = field_validator("input", mode="before")(fields.within_message_limit)
 
     unsupported: ClassVar = {
-        **refuse("previous_response_id conversation prompt background", NOTHING_STORED),
-        **refuse("truncation", "shorten the input instead", idle=("disabled",)),
-        **refuse("top_logprobs stop presence_penalty frequency_penalty logit_bias", ONLY_IN_CHAT),
-        **refuse("max_tokens", "use max_output_tokens"),
+        **fields.refuse("previous_response_id conversation prompt background", NOTHING_STORED),
+        **fields.refuse("truncation", "shorten the input instead", idle=("disabled",)),
+        **fields.refuse("top_logprobs stop presence_penalty frequency_penalty logit_bias", ONLY_IN_CHAT),
+        **fields.refuse("max_tokens", "use max_output_tokens"),
     }
 
 
@@ -109,13 +91,13 @@ async def responses(body: ResponsesRequest, http: fastapi.Request) -> Response:
     exchange = Exchange(http, body, "generate")
     exchange.report_ignored(f"include.{name}" for name in body.include)
     tools = exchange.functions(body.tools, "function")
-    schema = schema_of(body.text.format)
+    schema = blocks.schema_of(body.text.format)
     if "parallel_tool_calls" not in body.model_fields_set:  # The reply repeats it.
         body.parallel_tool_calls = exchange.served.builder.defaults.of_server.get("parallel_tool_calls", True)
 
     def make() -> Iterator[Request]:
         options = _options(body) | {"tools": tools, "json_schema": schema}
-        yield exchange.chat_request(joined_turns(_pieces(body)), options)
+        yield exchange.chat_request(blocks.joined_turns(_pieces(body)), options)
 
     requests = await exchange.prepare(1, make(), has_schema=bool(tools) or schema is not None)
     return await exchange.generate(requests, _Writer(requests[0], body, exchange.served.name), streams=body.stream)
@@ -139,7 +121,7 @@ def _pieces(body: ResponsesRequest) -> Iterator[tuple[str, Json]]:
             case "reasoning":
                 yield "assistant", {"reasoning_content": _joined_text(item.content or item.summary)}
             case "function_call":
-                yield "assistant", call_message(item.call_id, item.name, item.arguments)
+                yield "assistant", blocks.call_message(item.call_id, item.name, item.arguments)
             case "function_call_output":
                 yield "tool", {"tool_call_id": item.call_id, "content": _joined_text(item.output)}
             case "item_reference" | "message" if item.id:
@@ -154,14 +136,14 @@ def _joined_text(content: str | Sequence[ItemPart]) -> str:
     if isinstance(content, str):
         return content
     if others := [part.type for part in content if part.type not in TEXT_PARTS]:
-        raise unreadable(others[0])
+        raise blocks.unreadable(others[0])
     return "\n".join(part.text for part in content)
 
 
 def _options(body: ResponsesRequest) -> Json:
     same = ("temperature", "top_p", "top_k", "seed", "chat_template_kwargs", "parallel_tool_calls")
     return {name: getattr(body, name) for name in same} | {
-        "max_new_tokens": token_limit(body.max_output_tokens),
+        "max_new_tokens": fields.token_limit(body.max_output_tokens),
         "reasoning_effort": body.reasoning.effort,
         "tool_choice": _tool_choice(body.tool_choice),
     }

@@ -72,6 +72,7 @@ async def rerank(body: RerankRequest, http: fastapi.Request) -> Response:
         {"index": each.index, "relevance_score": each.relevance_score, **cut_mark(each.truncated)}
         for each in ranking(scores, [request.truncated for request in requests], options.top_n)
     ]
-    for result in results if body.return_documents else ():
-        result["document"] = {"text": texts[result["index"]]}
+    if body.return_documents:
+        for result in results:
+            result["document"] = {"text": texts[result["index"]]}
     return exchange.pooled_response({"id": f"rerank-{uuid.uuid4().hex}", "results": results}, requests)

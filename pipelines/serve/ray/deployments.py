@@ -194,8 +194,9 @@ class Gateway:
         merged: dict[str, Metric] = {}
         with contextlib.suppress(TimeoutError, *_REPLICA_LOST):
             answers = self._replicas.broadcast("metrics")
-            for families in await answers.results_async(timeout_s=_HEALTH_PATIENCE, return_exceptions=True):
-                for family in families if isinstance(families, list) else ():
+            results = await answers.results_async(timeout_s=_HEALTH_PATIENCE, return_exceptions=True)
+            for families in (each for each in results if isinstance(each, list)):
+                for family in families:
                     if merged.setdefault(family.name, family) is not family:
                         merged[family.name].samples += family.samples
         text = prometheus_client.generate_latest(_Collected(list(merged.values())))

@@ -61,7 +61,7 @@ def test_threads_share_one_batch(model, monkeypatch):
         return stream.completion.token_ids
 
     alone = [sample(seed, wait=lambda: None) for seed in range(8)]
-    extend = model._model.execute
+    execute = model._model.execute
     monkeypatch.setattr(
         model._model, "execute", lambda inputs, rows: sizes.append(len(inputs.sequences)) or execute(inputs, rows)
     )
@@ -76,7 +76,7 @@ def test_speculation_is_exact_and_saves_passes(smol, options, monkeypatch):
     code = "def area(width, height):\n    return width * height\n\n"
     options = {"raw": True, "max_new_tokens": 40, "logprobs": 2, **options}
     loaded, passes = pipelines.load(SMOL, speculate=True), []
-    extend = loaded._model.execute
+    execute = loaded._model.execute
     monkeypatch.setattr(loaded._model, "execute", lambda *inputs: passes.append(1) or execute(*inputs))
     assert loaded.generate(code * 4, **options).logprobs == smol.generate(code * 4, **options).logprobs
     assert len(passes) < options["max_new_tokens"]

@@ -1,32 +1,39 @@
-"""What both kinds of loaded model offer: adapters, and embedding and reranking if their checkpoint says how."""
+"""What every loaded model has: a tokenizer, adapters, and embedding and reranking if its checkpoint says how."""
 
 import logging
 import os
 from collections.abc import Iterable, Mapping, Sequence
-from typing import TYPE_CHECKING, Self
+from typing import Self
 
 import numpy as np
 
 from pipelines.checkpoints.adapter_files import find_adapter
-from pipelines.checks import PathLike
+from pipelines.checks import PathLike, check_switch
 from pipelines.engine.request import PoolingRequest
 from pipelines.errors import OptionError, user_errors
+from pipelines.models.adapters import LoadedAdapter
 from pipelines.options import EmbeddingOptions, LoadOptions, RerankOptions
 from pipelines.prompts.pooling import PoolingBuilder
 from pipelines.runtime.hosted import HostedModel
 from pipelines.runtime.replies import all_finished
 from pipelines.runtime.results import Ranked, ranking
 
-if TYPE_CHECKING:
-    from pipelines.models.adapters import LoadedAdapter
-
 _log = logging.getLogger("pipelines")
 
 
-class Pooler:
-    def __init__(self, hosted: HostedModel, adapter: "LoadedAdapter | None") -> None:
+class LoadedModel:
+    def __init__(self, hosted: HostedModel, adapter: LoadedAdapter | None) -> None:
         self._hosted = hosted
         self._adapter = adapter
+
+    @property
+    def max_length(self) -> int:
+        return self._hosted.model.max_length
+
+    @user_errors()
+    def tokenize(self, text: str, *, add_special_tokens: bool = True) -> list[int]:
+        check_switch("add_special_tokens", add_special_tokens)
+        return self._hosted.model.tokenizer.encode(text, add_special_tokens=bool(add_special_tokens))
 
     @user_errors()
     def with_adapter(self, adapter: PathLike | None) -> Self:

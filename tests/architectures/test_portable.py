@@ -1,4 +1,4 @@
-"""The naive strategy, which is the GPU's, against the CPU kernels and transformers."""
+"""The portable kernels (the naive strategy, which is the GPU's) against the CPU kernels and transformers."""
 
 import gc
 import json
@@ -9,9 +9,12 @@ import torch
 from max import driver
 
 import pipelines
+from pipelines.bundle.resolve import resolve
+from pipelines.options import LoadOptions
 from tests.support import FLAN, GPT2, MINILM, SMOL, reference
 from tests.support.checkpoints import copy_of, edit_json, random_ids, tiny
-from tests.support.reference import assert_close
+from tests.support.gguf_files import mixed_gguf
+from tests.support.reference import assert_close, echoed
 
 slow = pytest.mark.slow
 PROMPTS = [random_ids(length, length) for length in (1, 70, 9, 600)]
@@ -70,9 +73,7 @@ def test_a_naive_bundle_runs_as_it_was_exported(tiny_llama, tmp_path):
     assert len({tuple(each.generate(PROMPTS[1], max_new_tokens=8).token_ids) for each in loaded}) == 1
 
 
-@pytest.mark.parametrize(
-    "option", [{"quantization_encoding": "q8_0"}, {"threads": 1}, {"speculate": True}, {"kv_cache_dtype": "q8_0"}]
-)
+@pytest.mark.parametrize("option", [{"threads": 1}, {"speculate": True}, {"kv_cache_dtype": "q8_0"}])
 def test_what_it_cannot_honour_is_refused(tiny_llama, option):
     with pytest.raises(pipelines.PipelinesError, match=next(iter(option))):
         pipelines.load(tiny_llama, cache_strategy="naive", **option)
@@ -111,8 +112,8 @@ def test_16_bit_weights_stay_at_their_size(tmp_path, dtype):
 @pytest.mark.extra_compile
 def test_greedy_tokens_go_back_without_the_host(naive, tiny_llama, monkeypatch):
     graphs, passes = naive._model.graphs, []
-    run = graphs.run
-    monkeypatch.setattr(graphs, "run", lambda graph, inputs: passes.append(inputs) or run(graph, inputs))
+    run = graphs._run
+    monkeypatch.setattr(graphs, "_run", lambda graph, inputs: passes.append(inputs) or run(graph, inputs))
     expected = [reference.generate(tiny_llama, prompt, max_new_tokens=40) for prompt in PROMPTS[:3]]
     assert [each.token_ids for each in naive.generate(PROMPTS[:3], max_new_tokens=40)] == expected
     decodes = [inputs for inputs in passes if "tokens" in inputs]
@@ -154,9 +155,9 @@ class Recorder:
 
 
 @pytest.mark.extra_compile
-def test_a_bucket_captures_its_graph_once(monkeypatch):
+def test_a_bucket_captures_its_graph_once():
     naive = pipelines.load(MINILM, cache_strategy="naive")
-    monkeypatch.setattr(type(naive._hosted.model), "captures_graphs", True)
+    naive._hosted.model.graphs.captures = True
     models = naive._hosted.model.graphs._models
     recorder = models["encode"] = Recorder(models["encode"])
     encoder = naive.text_encoder()
@@ -168,3 +169,48 @@ def test_a_bucket_captures_its_graph_once(monkeypatch):
     del encoder
     gc.collect()
     assert not recorder.captured
+
+
+@pytest.mark.extra_compile
+@pytest.mark.parametrize("on_device", [False, True])
+def test_prefixes_are_cached_and_copied_on_write(naive, tiny_llama, on_device):
+    if on_device:  # As on a GPU, the pages lie in a buffer that NumPy never sees.
+        naive._model.batcher._device = driver.CPU()
+    first, branch = PROMPTS[1], PROMPTS[1][:64] + PROMPTS[2]
+    for prompt, cached in ((first, 0), (branch, 64), (first, 69)):
+        reply = naive.generate(prompt, max_new_tokens=12)
+        assert reply.usage.cached_tokens == cached
+        assert reply.token_ids == reference.generate(tiny_llama, prompt, max_new_tokens=12)
+    beams = naive.generate(first, max_new_tokens=12, num_beams=3)
+    assert beams.token_ids == reference.generate(tiny_llama, first, max_new_tokens=12, num_beams=3)
+    assert naive._model.cache.primary.storage.any() != on_device
+
+
+@pytest.mark.extra_compile
+def test_a_snapshot_stays_with_its_kernels(naive, model, tmp_path):
+    expected = echoed(naive, PROMPTS[1])
+    naive.cache_dump(tmp_path / "snapshot")
+    naive.reset_cache()
+    assert naive.cache_load(tmp_path / "snapshot") == len(PROMPTS[1])
+    assert echoed(naive, PROMPTS[1]) == expected
+    with pytest.raises(pipelines.PipelinesError, match="was saved under other"):
+        model.cache_load(tmp_path / "snapshot")
+
+
+@pytest.mark.extra_compile
+def test_every_quantized_type_runs_at_its_size(tmp_path):
+    """The arithmetic is float32, so the reference has the same values in float32."""
+    path, widened = mixed_gguf(tmp_path)
+    loaded = pipelines.load(path, cache_strategy="naive")
+    assert_close(echoed(loaded, PROMPTS[1]), reference.logprobs(widened, PROMPTS[1]))
+    assert loaded.generate(PROMPTS[2], max_new_tokens=8).token_ids == reference.generate(
+        widened, PROMPTS[2], max_new_tokens=8
+    )
+    held = sum(array.nbytes for array in loaded._model.graphs._registry.values())
+    assert held == resolve(str(path), LoadOptions()).plan.weight_bytes < 1.2 * path.stat().st_size
+
+
+@slow
+def test_compiling_every_quantized_type_for_a_gpu(tmp_path):
+    pipelines.export(mixed_gguf(tmp_path)[0], tmp_path / "bundle", devices="gpu", target="sm_90a")
+    assert b"sm_90a" in (tmp_path / "bundle" / "model.mef").read_bytes()
