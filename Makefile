@@ -13,13 +13,16 @@ export RAY_USAGE_STATS_ENABLED ?= 0
 unexport PROMPT
 export PIPELINES_PROMPT := $(value PROMPT)
 
-.PHONY: run test test-all test-arm lint bench
+.PHONY: run test test-more test-all test-arm lint bench
 
 run: $(VENV)/.run
 	$(BIN)/pipelines generate --prompt "$$PIPELINES_PROMPT"
 
 test: $(VENV)/.dev
 	$(BIN)/pytest $(WORKERS) $(ARGS)
+
+test-more: $(VENV)/.dev
+	$(BIN)/pytest $(WORKERS) -m "(extra_compile or heavy) and not slow" $(ARGS)
 
 test-all: $(VENV)/.dev
 	$(BIN)/pytest -m "not emulated" $(ARGS)

@@ -17,7 +17,7 @@ _SHAPING_GRAPHS = (
     "kvcache/params.py",
     "kvcache/types.py",
 )
-_STRING_OR_COMMENT = re.compile(rb"""("(?:""(?s:.*?)""|(?:[^"\\\n]|\\.)*)"|'(?:[^'\\\n]|\\.)*')|#.*""")
+_STRING_OR_COMMENT = re.compile(rb'("{3}(?s:.*?)"{3}|"(?:[^"\\\n]|\\.)*"' rb"|'(?:[^'\\\n]|\\.)*')|#.*")
 
 
 def without_comments(source: bytes) -> bytes:

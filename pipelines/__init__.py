@@ -19,24 +19,25 @@ os.environ.setdefault("MODULAR_TELEMETRY_ENABLED", "0")
 os.environ.setdefault("MODULAR_CRASH_REPORTING_ENABLED", "0")
 
 if TYPE_CHECKING:
-    from pipelines.errors import PipelinesError
-    from pipelines.library.embedding_model import EmbeddingModel
-    from pipelines.library.language_model import LanguageModel, Stream
-    from pipelines.library.loading import export, load
-    from pipelines.library.sequence import ForwardResult, Sequence
-    from pipelines.library.text_encoder import TextEncoder
-    from pipelines.runtime.results import (
-        Classification,
-        Completion,
-        Delta,
-        Logprobs,
-        Ranked,
-        Score,
-        Timing,
-        ToolCall,
-        Usage,
-    )
-    from pipelines.serve.ray.replicas import ray_application
+    from pipelines.errors import PipelinesError as PipelinesError
+    from pipelines.library.embedding_model import EmbeddingModel as EmbeddingModel
+    from pipelines.library.language_model import LanguageModel as LanguageModel
+    from pipelines.library.language_model import Stream as Stream
+    from pipelines.library.loading import export as export
+    from pipelines.library.loading import load as load
+    from pipelines.library.sequence import ForwardResult as ForwardResult
+    from pipelines.library.sequence import Sequence as Sequence
+    from pipelines.library.text_encoder import TextEncoder as TextEncoder
+    from pipelines.runtime.results import Classification as Classification
+    from pipelines.runtime.results import Completion as Completion
+    from pipelines.runtime.results import Delta as Delta
+    from pipelines.runtime.results import Logprobs as Logprobs
+    from pipelines.runtime.results import Ranked as Ranked
+    from pipelines.runtime.results import Score as Score
+    from pipelines.runtime.results import Timing as Timing
+    from pipelines.runtime.results import ToolCall as ToolCall
+    from pipelines.runtime.results import Usage as Usage
+    from pipelines.serve.ray.replicas import ray_application as ray_application
 
 _HOMES = {
     "errors": "PipelinesError",
@@ -48,27 +49,7 @@ _HOMES = {
     "runtime.results": "Classification Completion Delta Logprobs Ranked Score Timing ToolCall Usage",
     "serve.ray.replicas": "ray_application",
 }
-__all__ = [
-    "Classification",
-    "Completion",
-    "Delta",
-    "EmbeddingModel",
-    "ForwardResult",
-    "LanguageModel",
-    "Logprobs",
-    "PipelinesError",
-    "Ranked",
-    "Score",
-    "Sequence",
-    "Stream",
-    "TextEncoder",
-    "Timing",
-    "ToolCall",
-    "Usage",
-    "export",
-    "load",
-    "ray_application",
-]
+__all__ = sorted(name for names in _HOMES.values() for name in names.split())
 
 
 def __getattr__(name: str) -> Any:

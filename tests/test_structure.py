@@ -123,6 +123,9 @@ class Question(ForModel):
 class Answer(Writer):
     media_type, text = "text/plain", ""
 
+    def __init__(self, streams):
+        self.streams = streams
+
     async def add(self, step):
         new = "".join(event.text for _, event in step if isinstance(event, Text))
         self.text += new
@@ -135,7 +138,7 @@ class Answer(Writer):
 async def ask(body: Question, http: fastapi.Request):
     exchange, options = Exchange(http, body, "generate"), {"max_new_tokens": 9, "temperature": 0}
     making = (exchange.chat_request([{"role": "user", "content": text}], options) for text in [body.text])
-    return await exchange.generate(await exchange.prepare(1, making), Answer(), streams=body.stream)
+    return await exchange.generate(await exchange.prepare(1, making), Answer(body.stream))
 """
 
 

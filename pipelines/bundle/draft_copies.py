@@ -26,7 +26,7 @@ class QuantizedCopy:
     """Its size is known at once; its weights and graphs are made by `build`."""
 
     def __init__(self, original: Bundle, weight_type: str, head_type: str = "q4_0") -> None:
-        """The head is up to a third of a small model. It may be coarse where `models/rescoring.py` corrects it."""
+        """The head is up to a third of a small model. It may be coarse where `speculative/rescoring.py` corrects it."""
         self._original = original
         old = original.weights
         recipes = {name: _shrunk(recipe, weight_type, head_type) for name, recipe in old.recipes.items()}

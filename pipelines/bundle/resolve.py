@@ -26,7 +26,7 @@ if TYPE_CHECKING:
     from pipelines.checkpoints.hub import Repository
 
 Task = Literal["generate", "embed", "rerank"]
-PACKING_VERSION = 2
+PACKING_VERSION = 3
 """Raised when a checkpoint would be packed differently, so that cached entries are built again."""
 _log = logging.getLogger("pipelines")
 

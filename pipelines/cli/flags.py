@@ -40,7 +40,7 @@ def flags(*wanted: Flag) -> Callable[[Function], Function]:
 
 
 def option_flags(options: type[Options], command: str | None = None) -> list[Flag]:
-    """One for each option that the command offers."""
+    """One for each option that the command accepts."""
     return [option_flag(name, option) for name, option in options.declared() if option.accepted_by(command)]
 
 

@@ -80,7 +80,8 @@ class Sequence:
     def close(self) -> None:
         """Empties the sequence and gives its pages back."""
         with self._hosted.between_steps():
-            self._hosted.model.cache.release(self._held())
+            if self._hosted.is_loaded:
+                self._hosted.model.cache.release(self._held())
             self._tokens = []
 
     def __enter__(self) -> "Sequence":

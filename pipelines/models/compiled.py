@@ -1,5 +1,6 @@
 """A bundle's MEF (MAX's file of compiled graphs), bound to weights. Each backend has a subclass that runs it."""
 
+import contextlib
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
@@ -87,14 +88,10 @@ class CompiledGraphs(ABC):
         """The hidden states of a batch that fits the bucket."""
         return self.forward(inputs).hidden
 
-    def _execute(self, call: Callable[[], list[Buffer]]) -> list[Buffer]:
-        if self._has_run:
-            return call()
-        # The first execution starts MAX's log thread, which polls every 100 µs for good, interrupting the kernels.
-        with relaxed_timers(0.5):
-            results = call()
-        self._has_run = True
-        return results
+    def _timers(self) -> contextlib.AbstractContextManager[None]:
+        """The first execution starts MAX's log thread, which would poll every 100 µs, interrupting the kernels."""
+        is_first, self._has_run = not self._has_run, True
+        return relaxed_timers(0.5) if is_first else contextlib.nullcontext()
 
 
 @dataclass(frozen=True, eq=False)

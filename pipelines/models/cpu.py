@@ -45,11 +45,13 @@ class CpuGraphs(CompiledGraphs):
     def forward(self, inputs: ModelInputs, head_rows: Sequence[int] = ()) -> ModelOutputs:
         """The graph ends with the output head, which saves a second execution for each token."""
         arrays = inputs.arrays | {"head_rows": np.array(head_rows, np.int32)}
-        hidden, *head = self._execute(self.prepare(inputs.graph, arrays))
+        with self._timers():
+            hidden, *head = self.prepare(inputs.graph, arrays)()
         return ModelOutputs(hidden.to_numpy(), _head_outputs(head) if head_rows else None)
 
     def head(self, hidden: np.ndarray) -> HeadOutputs:
-        return _head_outputs(self._execute(self.prepare("head", {"hidden": hidden, "adapters": NO_ADAPTERS})))
+        with self._timers():
+            return _head_outputs(self.prepare("head", {"hidden": hidden, "adapters": NO_ADAPTERS})())
 
     def run_greedily(self, inputs: ModelInputs, steps: int, accept: Accept, deadline: float) -> GreedyRun:
         """Each pass pushes Python out of the processor's caches, so the inputs are bound once and advanced in place."""

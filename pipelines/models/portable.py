@@ -1,6 +1,5 @@
 """Runs graphs that are built on the portable kernels, on a GPU or on the CPU."""
 
-import functools
 import itertools
 import time
 import weakref
@@ -80,7 +79,8 @@ class PortableGraphs(CompiledGraphs):
     def _run(self, graph: str, arrays: Mapping[str, Any]) -> list[Buffer]:
         values = [arrays[name] for name in self._input_names[graph]]
         buffers = [each if isinstance(each, Buffer) else Buffer.from_dlpack(each).to(self._device) for each in values]
-        return self._execute(functools.partial(self._models[graph].execute, *buffers))
+        with self._timers():
+            return self._models[graph].execute(*buffers)
 
 
 def _parts(rows: int) -> np.ndarray:

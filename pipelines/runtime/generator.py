@@ -6,6 +6,7 @@ from pathlib import Path
 
 import numpy as np
 
+from architectures.backends.backend import PORTABLE
 from kvcache.manager import KVCacheManager
 from kvcache.prefix import AnyAdapter
 from pipelines.bundle.drafts import find_draft
@@ -14,7 +15,7 @@ from pipelines.checkpoints.unsupported_settings import check_settings
 from pipelines.checks import PathLike, as_tuple
 from pipelines.engine.engine import Engine
 from pipelines.engine.speculative.draft_models import load_draft
-from pipelines.errors import InterruptedRequestError, OptionError, PipelinesError, user_errors
+from pipelines.errors import InterruptedRequestError, OptionError, PipelinesError, UnloadedError, user_errors
 from pipelines.models.base import Allowance
 from pipelines.models.decoder import DecoderModel, Seq2SeqModel
 from pipelines.options import LoadOptions
@@ -44,11 +45,9 @@ class HostedGenerator(HostedModel):
         self.weights = LiveWeights(self.model)
         super().__init__(self.model, wake_host)
 
-    def fingerprint(self, adapter: AnyAdapter | None) -> str:
-        """Of its weights, with this adapter on them."""
-        return f"{self.weights.fingerprint}:{adapter.key.hex()}" if adapter else self.weights.fingerprint
-
     def statistics(self) -> Statistics:
+        if not self.is_loaded:
+            return Statistics()
         engine, pool = self._engine, self.model.cache.primary.pool
         return Statistics(
             running=len(engine.scheduler.running),
@@ -62,12 +61,12 @@ class HostedGenerator(HostedModel):
     def configure(self, max_length: int | None = None, max_batch_size: int | None = None) -> None:
         """Starts over with an empty cache."""
         with self.between_steps():
-            self.check_loaded()
+            if not self.is_loaded:
+                raise UnloadedError(self.name)
             self._restart(InterruptedRequestError(_RESET), max_length, max_batch_size)
 
     def replace_weights(self, weights: Mapping[str, np.ndarray] | PathLike) -> None:
         with self.between_steps():
-            self.check_loaded()
             self.weights.replace(weights)
             self._restart(InterruptedRequestError(_RESET))
 
@@ -93,7 +92,7 @@ class HostedGenerator(HostedModel):
         self.check_snapshot_target(path)
         with self.between_steps(), staged_file(path, mode=PRIVATE) as staging:
             return snapshot.dump(
-                self._prefix_cache(), staging, self.fingerprint(adapter), max_position, adapter=adapter
+                self._prefix_cache(), staging, self._snapshot_name(adapter), max_position, adapter=adapter
             )
 
     @user_errors()
@@ -111,15 +110,24 @@ class HostedGenerator(HostedModel):
             added, dropped = snapshot.load(
                 self._prefix_cache(),
                 path,
-                self.fingerprint(adapter),
+                self._snapshot_name(adapter),
                 max_position,
-                former=() if adapter else self.weights.former_fingerprints,
+                former=() if adapter or self._is_portable else self.weights.former_fingerprints,
                 adapter=adapter,
                 served_to=served_to,
             )
         if dropped:
             _log.warning("%d tokens of %s found no room in the KV cache.", dropped, path)
         return added
+
+    @property
+    def _is_portable(self) -> bool:
+        return self.model.bundle.plan.backend == PORTABLE
+
+    def _snapshot_name(self, adapter: AnyAdapter | None) -> str:
+        """The two backends round differently, so neither takes the other's keys and values."""
+        name = self.weights.fingerprint + (f":{adapter.key.hex()}" if adapter else "")
+        return f"{name}:naive" if self._is_portable else name
 
     def _free(self) -> None:
         self.draft = None

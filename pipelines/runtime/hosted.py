@@ -12,9 +12,9 @@ import numpy as np
 
 from pipelines.engine.engine import Engine
 from pipelines.engine.events import Error, Event, is_last
+from pipelines.engine.long_texts import LongTexts
 from pipelines.engine.pooling import PoolingEngine
 from pipelines.engine.request import AnyRequest
-from pipelines.engine.windows import LongTexts
 from pipelines.errors import InterruptedRequestError, PipelinesError, UnloadedError
 from pipelines.models.base import PipelineModel
 from pipelines.models.compiled import Bucket
@@ -104,10 +104,6 @@ class HostedModel:
             self.is_loaded = False
             self._free()
             self._restart(UnloadedError(self.name))
-
-    def check_loaded(self) -> None:
-        if not self.is_loaded:
-            raise UnloadedError(self.name)
 
     def _free(self) -> None:
         self.model.unload()

@@ -3,11 +3,12 @@
 import hashlib
 import os
 from collections.abc import Iterable, Mapping
+from typing import Any
 
 import numpy as np
 
-from architectures.backends.backend import CPU
 from architectures.weights.recipes import Recipe
+from architectures.weights.types import WEIGHT_TYPES
 from pipelines.bundle.migrations import earlier_type_sets
 from pipelines.bundle.resolve import with_writable_types
 from pipelines.checks import PathLike, check_kind, checked_path
@@ -21,6 +22,7 @@ class LiveWeights:
         self._model = model
         self._origin = model.bundle.contents.fingerprint
         self._first_types = self._types
+        self._replaced: dict[str, Any] = {}  # Kept while the checkpoint may have to be packed again
         self.head = "head" if "head" in self._recipes else "embeddings"
 
     @property
@@ -44,8 +46,7 @@ class LiveWeights:
 
     def _fingerprint_with(self, types: Iterable[str]) -> str:
         rope = ":long" if self._model.long_context else ""
-        backend = "" if self._model.bundle.plan.backend == CPU else ":portable"  # Which rounds otherwise
-        return f"{self._origin}:{'+'.join(sorted(types))}{rope}{backend}"
+        return f"{self._origin}:{'+'.join(sorted(types))}{rope}"
 
     def source_name(self, name: str) -> str:
         return next(iter(self._recipes[name].spec.sources))
@@ -60,24 +61,30 @@ class LiveWeights:
         from pipelines.bundle.build import fingerprint
 
         model, bundle = self._model, self._model.bundle
+        may_repack = bundle.source is not None and not all(WEIGHT_TYPES[each].writable for each in self._types)
         if isinstance(given, Mapping):
             for name in given:
                 check_kind("weights", name, str, "keyed by names", optional=False)
-            tensors = repack.named_arrays(bundle.plan, self._recipes, given)
+            arrays = {name: np.array(array, copy=may_repack or None) for name, array in given.items()}
+            tensors = repack.named_arrays(bundle.plan, self._recipes, arrays)
+            digest = fingerprint(bundle.plan.config, self._recipes, tensors)
+            origin = hashlib.sha256((self._origin + digest).encode()).hexdigest()
         else:
             checked_path("weights", given)
             tensors = repack.matching_checkpoint(bundle.plan, os.fspath(given))
-        if bundle.source and not repack.can_write(self._recipes, tensors):
+            origin = fingerprint(bundle.plan.config, self._recipes, tensors)
+        current = model.graphs.weights
+        if may_repack and not repack.can_write(self._recipes, tensors):
             bundle = with_writable_types(bundle)
-        config, recipes = bundle.plan.config, bundle.weights.recipes
+            current, tensors = bundle.weights.map_weights(), {**self._replaced, **tensors}
+        recipes = bundle.weights.recipes
         if isinstance(given, Mapping):
-            current = model.graphs.weights if bundle is model.bundle else bundle.weights.map_weights()
             touched = {name: each for name, each in recipes.items() if each.spec.sources.keys() & tensors.keys()}
             packed = {**current, **repack.repack(touched, tensors, current)}
-            origin = hashlib.sha256((self._origin + fingerprint(config, touched, tensors)).encode()).hexdigest()
         else:
-            packed, origin = repack.repack(recipes, tensors, None), fingerprint(config, recipes, tensors)
+            packed = repack.repack(recipes, tensors, None)
         if bundle is not model.bundle:
             model.change_bundle(bundle)
         model.graphs.bind(packed)
         self._origin = origin
+        self._replaced = {**self._replaced, **tensors} if may_repack else {}

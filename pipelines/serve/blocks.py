@@ -54,10 +54,10 @@ class Block:
 
 
 class BlockWriter(Writer):
-    """Writes one reply. Each abstract method gives a stream's events."""
+    """Writes one reply. Each method from `began` to `ended` gives a stream's events."""
 
     def __init__(self, request: Request, *, streams: bool) -> None:
-        self._streams = streams
+        self.streams = streams
         self.request = request
         self.blocks: list[Block] = []
         self.ending: End | None = None
@@ -82,7 +82,7 @@ class BlockWriter(Writer):
 
     async def add(self, step: StepEvents) -> bytes:
         events = [each for _, happened in step for each in self.absorb(happened)]
-        return self.encode(events) if self._streams else b""
+        return self.encode(events) if self.streams else b""
 
     def encode(self, events: Iterable[Json]) -> bytes:
         return b"".join(sse_event(each, each["type"]) for each in events)

@@ -202,7 +202,7 @@ def samples(requests: Iterable[Request], n: int, count: int, *, has_length: bool
             )
         if n > 1 and request.sampling.num_beams > 1:
             raise ApiError(400, "n above 1 does not go with beam search, which has one answer", param="n")
-        yield request  # It keeps the seed, so that it does not depend on `n`.
+        yield request  # The first sample keeps the seed, so that it does not depend on `n`.
         seed = request.sampling.seed
         yield from (with_sampling(request, seed=seed and f"{seed}/{i}") for i in range(1, n))
 
@@ -217,6 +217,7 @@ class ChoiceWriter(Writer):
     def __init__(self, body: Generation, model: str) -> None:
         if body.stream_options and not body.stream:
             raise ApiError(400, "stream_options needs stream to be true", param="stream_options")
+        self.streams = body.stream
         self._body = body
         self._replies: dict[int, Reply] = {}
         self._finished: dict[int, msgspec.Raw] = {}
@@ -246,9 +247,9 @@ class ChoiceWriter(Writer):
             self._replies[index].absorb(event)
             if isinstance(event, End):
                 self._ends[index] = event
-        ready = [index for index, reply in self._replies.items() if self._body.stream or reply.end]
+        ready = [index for index, reply in self._replies.items() if self.streams or reply.end]
         replies = {index: self._replies.pop(index) for index in ready}
-        if sum(len(reply.scored) for reply in replies.values()) > _QUICK_SCORES:  # They would hold the event loop.
+        if sum(len(reply.scored) for reply in replies.values()) > _QUICK_SCORES:  # Too slow for the event loop
             return await run_in_threadpool(self._encode, replies)
         return self._encode(replies)
 
@@ -261,7 +262,7 @@ class ChoiceWriter(Writer):
         return {**self._envelope, "choices": choices, "usage": self._usage()}
 
     def _encode(self, replies: Mapping[int, Reply]) -> bytes:
-        if self._body.stream:
+        if self.streams:
             return self.chunks(self.delta(index, part) for index, part in replies.items() if _has_news(part))
         for index, reply in replies.items():  # As objects, its scores take ten times the memory.
             self._finished[index] = msgspec.Raw(msgspec.json.encode(self.choice(index, reply)))

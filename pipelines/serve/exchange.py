@@ -41,6 +41,7 @@ _MEMORY_PER_BODY_BYTE = 6
 class Writer(ABC):
     """Turns the engine's events into a protocol's reply. The bytes that it gives are those of a stream."""
 
+    streams: bool
     media_type = "text/event-stream"
 
     def begin(self) -> bytes:
@@ -104,14 +105,14 @@ class Exchange:
 
         return (await self._off_loop(1, reply()))[0]
 
-    async def generate(self, requests: Sequence[Request], writer: Writer, *, streams: bool) -> Response:
+    async def generate(self, requests: Sequence[Request], writer: Writer) -> Response:
         scope = self._http.scope
         add_notice(scope, IGNORED_FIELDS, requests[0].ignored)
         if grammar := requests[0].sampling.grammar:
             add_notice(scope, UNENFORCED_SCHEMA, grammar.verdict.unenforced)
             hold(scope, grammar.verdict.size // _MEMORY_PER_BODY_BYTE)
         steps = self._submit(requests)
-        if streams:
+        if writer.streams:
             return StreamingResponse(
                 self._stream(steps, writer), media_type=writer.media_type, headers={"Cache-Control": "no-cache"}
             )
@@ -141,13 +142,14 @@ class Exchange:
         def collect() -> list[Item]:
             found: list[Item] = []
             while len(found) < count:
-                self._queue.check_open()
+                self._check_open()
                 if gone.done():
                     self.served.metrics.cancelled.inc(count)
                     raise ApiError(499, "the client left")
                 found.append(next(items))
             return found
 
+        self._check_open()
         self._queue.take_places(count)
         gone = asyncio.create_task(left(self._http.receive))
         try:
@@ -158,24 +160,29 @@ class Exchange:
 
     def _submit(self, requests: Sequence[AnyRequest]) -> EventStream:
         """The work is cancelled when one request fails, or when the client leaves."""
+        self._check_open()
         self._queue.take_places(len(requests))
         record = record_of(self._http.scope)
         record.prompt_tokens = sum(request.prompt_tokens for request in requests)
         self._meter = RequestMeter(self.served.metrics, record)
-        self._steps = self.served.hosted.stream([replace(request, caller=self._caller) for request in requests], self)
-        self._queue.follow(self._steps)
-        self._watcher = asyncio.create_task(self._watch_client())
-        return self._steps
+        requests = [replace(request, caller=self._caller) for request in requests]
+        steps = self._steps = self.served.hosted.stream(requests, self)
+        self._queue.streams.add(steps)
+        if self._service.refusal:  # Another thread has closed the service meanwhile.
+            steps.deliver(self._service.refusal)
+        self._watcher = asyncio.create_task(left(self._http.receive))
+        self._watcher.add_done_callback(lambda _: steps.deliver(ApiError(499, "the client left")))
+        return steps
 
-    async def _watch_client(self) -> None:
-        await left(self._http.receive)
-        self._steps.deliver(ApiError(499, "the client left"))
+    def _check_open(self) -> None:
+        if refusal := self._service.refusal:
+            raise ApiError(refusal.status, str(refusal))
 
     def observe(self, events: list[Event]) -> None:
         self._meter.observe(events)
         self._queue.load -= sum(map(is_last, events))
         if any(isinstance(event, Error) and isinstance(event.error, InterruptedRequestError) for event in events):
-            self._queue.close(ApiError(500, WORKER_DIED))  # Before the client hears of it, and asks about our health.
+            self._service.close(ApiError(500, WORKER_DIED))  # Before the client can ask about our health
 
     def closed(self, cancelled: int) -> None:
         self.served.metrics.cancelled.inc(cancelled)

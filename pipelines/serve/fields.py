@@ -7,7 +7,7 @@ in a header, and logged once.
 import math
 from collections.abc import Iterator
 from dataclasses import dataclass
-from typing import Annotated, Any, ClassVar
+from typing import Annotated, Any, ClassVar, TypeVar
 
 from pydantic import BaseModel, ConfigDict, Field, create_model, model_validator
 
@@ -17,8 +17,9 @@ from pipelines.serve.http.errors import ApiError
 from pipelines.serve.settings import MAX_ITEMS, MAX_MESSAGES, MAX_STOP_LENGTH
 
 Ids = Annotated[list[int], Field(min_length=1, fail_fast=True)]
-Texts = Annotated[list[str], Field(min_length=1, max_length=MAX_ITEMS, fail_fast=True)]
-Inputs = str | Texts | Ids | Annotated[list[Ids], Field(min_length=1, max_length=MAX_ITEMS, fail_fast=True)]
+_Item = TypeVar("_Item")
+Items = Annotated[list[_Item], Field(min_length=1, max_length=MAX_ITEMS, fail_fast=True)]
+Inputs = str | Items[str] | Ids | Items[Ids]
 Stop = Annotated[str, Field(min_length=1, max_length=MAX_STOP_LENGTH)]
 Length = Annotated[int, Field(ge=-1, description="The most tokens to generate; -1 for as many as fit.")]
 WITHOUT_EFFECT: Any = Field(None, description="Accepted; it has no bearing on the result.")

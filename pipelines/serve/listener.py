@@ -17,6 +17,7 @@ import uvicorn
 from starlette.types import ASGIApp, Receive, Scope, Send
 
 from pipelines.errors import PipelinesError
+from pipelines.serve import protocols
 from pipelines.serve.app import create_app
 from pipelines.serve.http.connections import Backlog
 from pipelines.serve.http.errors import ApiError
@@ -62,6 +63,8 @@ def _config(app: ASGIApp, patience: float, **settings: Any) -> uvicorn.Config:
 @contextlib.contextmanager
 def loading(bound: socket.socket, settings: ServerSettings) -> Iterator[None]:
     """Meanwhile a thread answers every request with 503. The socket stays open, so none is lost in the handover."""
+
+    protocols.routers()  # Each module says how its errors look.
 
     async def refuse(scope: Scope, receive: Receive, send: Send) -> None:
         await ApiError(503, "the server is loading its models; try again shortly")(scope, receive, send)

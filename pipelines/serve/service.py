@@ -17,7 +17,7 @@ from pipelines.prompts.requests import RequestBuilder
 from pipelines.runtime.generator import HostedGenerator
 from pipelines.runtime.host import Host
 from pipelines.runtime.hosted import HostedModel
-from pipelines.serve.admission import RequestQueue
+from pipelines.runtime.streams import EventStream
 from pipelines.serve.http.errors import WORKER_DIED, ApiError
 from pipelines.serve.http.record import record_of
 from pipelines.serve.http.responses import printable_name
@@ -27,6 +27,25 @@ from pipelines.serve.settings import MAX_REQUEST_TOKENS, ServerSettings
 Task = Literal["generate", "embed", "rerank", "classify"]
 _MOST_LOGGED = 256
 _log = logging.getLogger("pipelines")
+
+
+class RequestQueue:
+    """Bounds a model's unfinished work. For the event loop. A model shares its queue with its adapters."""
+
+    def __init__(self, hosted: HostedModel, max_queue: int) -> None:
+        self._hosted, self._max_queue = hosted, max_queue
+        self.streams: set[EventStream] = set()
+        self.load = 0
+        """Sequences or texts that are being prepared, or are submitted and have not ended."""
+
+    def figures(self) -> dict[str, int]:
+        statistics = self._hosted.statistics()
+        return {**vars(statistics), "waiting": max(self.load - statistics.running, 0)}
+
+    def take_places(self, count: int) -> None:
+        if self.load and self.load + count > self._max_queue:
+            raise ApiError(429, f"the queue is full ({self.load} of {self._max_queue}); try again shortly")
+        self.load += count
 
 
 @dataclass
@@ -89,15 +108,12 @@ class Service:
             "large": ThreadPoolExecutor(1, "pipelines-large"),
             "schemas": ThreadPoolExecutor(2, "pipelines-schemas"),
         }
+        self.refusal: ApiError | None = None
+        """Set once no more work is taken."""
         self.crashed = False
         self.on_crash: Callable[[], None] = lambda: None
         self._changing = threading.Lock()
         self._logged: set[str] = set()
-
-    @property
-    def refusal(self) -> ApiError | None:
-        """Set once no more work is taken."""
-        return next((each.queue.refusal for each in self.bases if each.queue.refusal), None)
 
     @property
     def bases(self) -> list[ServedModel]:
@@ -115,19 +131,27 @@ class Service:
             self.served = self.served | {name: served}
 
     def remove(self, name: str) -> None:
-        """Unloads a model with its adapters. Its requests in progress get an error."""
+        """An adapter; or a model, which is unloaded with its adapters, and whose requests get an error."""
         with self._changing:
-            hosted = self.served[name].hosted
-            self.served = {key: each for key, each in self.served.items() if each.hosted is not hosted}
-        hosted.unload()
+            removed = self.served[name]
+            self.served = {key: each for key, each in self.served.items() if name not in (key, each.parent)}
+        if not removed.parent:
+            removed.hosted.unload()
 
     def start(self) -> None:
         """Starts the host's thread, since the event loop cannot step a model itself."""
         self.host.start(on_failure=self._crash)
 
+    def close(self, error: ApiError) -> None:
+        """Ends the requests that are left with this error, and refuses new ones."""
+        self.refusal = self.refusal or error
+        for served in self.bases:
+            for stream in served.queue.streams.copy():
+                stream.deliver(error)
+
     def stop(self) -> None:
-        """Ends the requests that are left with an error, and waits for the step in progress."""
-        self._close(ApiError(503, "the server is shutting down"))
+        """Also waits for the step in progress."""
+        self.close(ApiError(503, "the server is shutting down"))
         self.host.stop()
 
     def find(self, name: str | None, http: fastapi.Request, task: Task) -> ServedModel:
@@ -147,13 +171,9 @@ class Service:
                 self._logged.add(name)
                 _log.warning("A request has the field %s, which is ignored.", name)
 
-    def _close(self, error: ApiError) -> None:
-        for served in self.bases:
-            served.queue.close(error)
-
     def _crash(self) -> None:
         self.crashed = True
-        self._close(ApiError(500, WORKER_DIED))
+        self.close(ApiError(500, WORKER_DIED))
         self.on_crash()
 
 

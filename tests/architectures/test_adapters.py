@@ -75,6 +75,7 @@ def test_real_weights(tmp_path, base, settings):
         *(pytest.param(family, "all-linear", marks=pytest.mark.extra_compile) for family in ("lfm2", "qwen3_5_text")),
     ],
 )
+@pytest.mark.extra_compile
 def test_families_that_join_or_reorder_their_matrices(tmp_path, family, targets):
     base = tiny(tmp_path / "base", family)
     folder = adapter(base, tmp_path / "adapter", r=5, target_modules=targets)
@@ -100,6 +101,7 @@ def test_an_embedder(minilm, tmp_path):
     assert np.abs(minilm.embed("A cat sits on the mat.", normalize=False) - states.mean(axis=0)).max() > 0.01
 
 
+@pytest.mark.extra_compile
 def test_on_quantized_weights_in_pieces(tmp_path):
     """What is left is the rounding of the activations, which the base has too."""
     file, dequantized = mixed_gguf(tmp_path)
@@ -111,10 +113,13 @@ def test_on_quantized_weights_in_pieces(tmp_path):
     assert np.abs(echoed(ours, ids) - expected).mean() < 2 * rounding < np.abs(expected - plain).mean() / 3
     assert echoed(pipelines.load(folder, weight_path=file), ids) == echoed(ours, ids)
     with pytest.raises(PipelinesError, match="only if it is loaded as float32"):
-        base.set_weights({"model.norm.weight": np.ones(256, np.float32)})
+        base.set_weights({"model.embed_tokens.weight": np.ones((300, 256), np.float32)})
 
 
-@pytest.mark.parametrize("options", [{}, {"kv_cache_tokens": 700, "speculate": True}, {"draft": "q8_0"}])
+@pytest.mark.parametrize(
+    "options",
+    [{}, {"kv_cache_tokens": 700, "speculate": True}, pytest.param({"draft": "q8_0"}, marks=pytest.mark.extra_compile)],
+)
 def test_same_bits_beside_other_adapters_and_the_base(tiny_llama, adapters, options):
     folders = [None, *(adapters[name] for name in ("all", "usual", "bfloat16", "stabilized"))]
     prompts = [IDS, IDS[:70], IDS[:3] * 9]

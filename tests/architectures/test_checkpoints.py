@@ -103,6 +103,7 @@ def test_unused_tensors_are_announced_at_every_start(tiny_llama, tmp_path, caplo
     assert [message.endswith("not used: v_head.weight.") for message in caplog.messages] == [True] * 3
 
 
+@pytest.mark.extra_compile
 def test_a_head_that_does_not_run_is_announced(tmp_path, caplog):
     pipelines.load(tiny(tmp_path, "distilbert", auto="AutoModelForTokenClassification"))
     assert "has a head or other tensors that are not used (classifier.bias, classifier.weight)" in caplog.text

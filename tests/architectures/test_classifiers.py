@@ -15,6 +15,8 @@ TEXTS = ["A fine film.", "Dull, and far too long.", PROSE[:4000]]
 PAIRS = [("It rains.", "The street is wet."), (PROSE[:3000], PROSE[3000:3100])]
 LABELS = {"id2label": {0: "no", 1: "maybe", 2: "yes"}}
 
+pytestmark = pytest.mark.extra_compile
+
 
 def assert_classifies_alike(name, *, pairs=True):
     loaded = pipelines.load(name, max_length=200)

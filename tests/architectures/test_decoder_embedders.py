@@ -14,7 +14,7 @@ from benchmarks.workloads import PROSE
 from pipelines.options import RerankOptions
 from tests.support import reference
 from tests.support.checkpoints import TEMPLATE, byte_tokenizer, edit_json, save_tokenizer, tiny
-from tests.support.processes import serving
+from tests.support.processes import serving_here
 from tests.support.reference import assert_close, assert_decoder_matches
 
 TEXTS = ["in the end", PROSE[:150], PROSE[:3000]]
@@ -24,6 +24,8 @@ JUDGING = (
     "<|im_start|>Judge.{% for m in messages %}\n<{{ m.role }}>: {{ m.content }}{% endfor %}"
     "{{ '' if messages[-1].role == 'document' else raise_exception('a pair is needed') }}<|im_end|><|im_start|>answer\n"
 )
+
+pytestmark = pytest.mark.extra_compile
 
 
 def saved(model, folder):
@@ -107,7 +109,7 @@ def test_a_document_cannot_close_the_rerankers_turn(judge):
 
 def test_one_server_reranks_and_generates(judge):
     folder, theirs = judge
-    with serving(folder) as server:
+    with serving_here(folder) as server:
         body = {"query": QUERY, "documents": [TEXTS[1]], "instruction": "Be strict.", "max_tokens_per_doc": 4}
         (result,) = server.http("/v1/rerank", body)[1]["results"]
         tokenizer = reference.tokenizer(folder)

@@ -49,8 +49,9 @@ def test_gpt2_to_the_end_of_its_context(name):
             {"attention_bias": True, "mlp_bias": True, "head_dim": 22, "tie_word_embeddings": False},
             marks=pytest.mark.extra_compile,
         ),
-        *WINDOWED.items(),
-        ("qwen3", {}),
+        ("qwen2", WINDOWED["qwen2"]),
+        pytest.param("mistral", WINDOWED["mistral"], marks=pytest.mark.extra_compile),
+        pytest.param("qwen3", {}, marks=pytest.mark.extra_compile),
     ],
 )
 def test_family(tmp_path, family, settings):

@@ -31,12 +31,14 @@ def load(folder, **options):
 
 
 @pytest.mark.parametrize("family", FAMILIES)
+@pytest.mark.extra_compile
 def test_family(checkpoint, family, caplog):
     assert_decoder_matches(load(checkpoint(family)), checkpoint(family), IDS)
     assert len(our_warnings(caplog)) == (family == "phi3")
 
 
 @pytest.mark.parametrize("family", FAMILIES)
+@pytest.mark.extra_compile
 def test_same_bits_under_load_and_from_a_bundle(checkpoint, family, tmp_path):
     options = {"max_new_tokens": 50, "logprobs": 2, "ignore_eos": True}
     alone = load(checkpoint(family), threads=1, prefix_cache=False).generate(IDS[:70], **options)
@@ -99,6 +101,7 @@ def test_other_settings(tmp_path, family, settings):
     assert_decoder_matches(load(tiny(tmp_path, family, **settings)), tmp_path, IDS)
 
 
+@pytest.mark.extra_compile
 def test_greedy_decoding_reads_no_logits_in_python(checkpoint, monkeypatch):
     """So a vocabulary's size costs only the kernels' time, even where its logits are capped."""
     loaded, options = load(checkpoint("gemma4_text")), {"max_new_tokens": 20}
@@ -108,6 +111,7 @@ def test_greedy_decoding_reads_no_logits_in_python(checkpoint, monkeypatch):
     assert loaded.generate(IDS[:9], **options).token_ids == expected
 
 
+@pytest.mark.extra_compile
 def test_long_rope_is_chosen_by_the_length_that_is_asked_for(checkpoint, tmp_path, caplog):
     folder = checkpoint("phi3")
     short, long = pipelines.load(folder), load(folder)
@@ -131,6 +135,7 @@ def test_long_rope_is_chosen_by_the_length_that_is_asked_for(checkpoint, tmp_pat
         ("gpt_neox", "gpt_neox.layers.1.attention.query_key_value.weight"),
     ],
 )
+@pytest.mark.extra_compile
 def test_one_new_weight(checkpoint, tmp_path, family, name):
     loaded = load(checkpoint(family))
 
@@ -143,6 +148,7 @@ def test_one_new_weight(checkpoint, tmp_path, family, name):
 
 
 @pytest.mark.parametrize("family", ["gemma3", "gemma4"])
+@pytest.mark.extra_compile
 def test_a_multimodal_checkpoint_runs_its_text_half(tmp_path, family, caplog):
     vision = {"hidden_size": 16, "intermediate_size": 16, "num_hidden_layers": 1, "num_attention_heads": 2}
     vision |= {"image_size": 32, "patch_size": 16} if family == "gemma3" else {"num_key_value_heads": 2, "head_dim": 8}

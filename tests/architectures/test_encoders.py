@@ -50,6 +50,7 @@ def test_hidden_states(name):
 @pytest.mark.parametrize(
     "family", ["roberta", "xlm-roberta", "distilbert", pytest.param("mpnet", marks=pytest.mark.extra_compile)]
 )
+@pytest.mark.extra_compile
 def test_a_masked_language_model_runs_as_its_encoder(tmp_path, family):
     loaded = pipelines.load(tiny(tmp_path, family, auto="AutoModelForMaskedLM"))
     segments = [random_ids(512), [0, 7, 1, 9, 2]]
@@ -61,6 +62,7 @@ def test_a_masked_language_model_runs_as_its_encoder(tmp_path, family):
 
 @pytest.mark.parametrize("strategy", ["continuous", *slow("naive")])
 @pytest.mark.parametrize("family", ["modernbert", "nomic_bert"])
+@pytest.mark.extra_compile
 def test_an_encoder_with_rope(tmp_path, family, strategy):
     loaded = pipelines.load(tiny(tmp_path, family, auto="AutoModelForMaskedLM"), cache_strategy=strategy)
     segments = [random_ids(1100), random_ids(24), [0]]
@@ -123,6 +125,7 @@ def test_the_limit_is_the_references(minilm):
 
 
 @pytest.mark.parametrize("mode", ["cls", "mean", "max", "lasttoken", "weightedmean", "mean_sqrt_len_tokens"])
+@pytest.mark.extra_compile
 def test_pooling_dense_layers_and_prompts(tiny_bert, tmp_path, mode):
     torch.manual_seed(0)
     pooling = modules.Pooling(64, mode, include_prompt=mode != "mean")
@@ -141,6 +144,7 @@ def test_pooling_dense_layers_and_prompts(tiny_bert, tmp_path, mode):
         loaded.embed([[5, 6]], prompt_name="query")
 
 
+@pytest.mark.extra_compile
 def test_overrides(tiny_bert):
     loaded = pipelines.load(tiny_bert)
     states = reference.hidden_states(tiny_bert, loaded.tokenize("in the end"))

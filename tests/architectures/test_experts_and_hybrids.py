@@ -39,12 +39,14 @@ def scores(replies):
 
 
 @pytest.mark.parametrize("family", FAMILIES)
+@pytest.mark.extra_compile
 def test_family(checkpoint, family, caplog):
     assert_decoder_matches(pipelines.load(checkpoint(family)), checkpoint(family), IDS)
     assert our_warnings(caplog) == []
 
 
 @pytest.mark.parametrize("family", FAMILIES)
+@pytest.mark.extra_compile
 def test_same_bits_batched_cached_preempted_and_guessed(checkpoint, family, tmp_path, monkeypatch):
     prompts = [IDS, IDS[:70], IDS[5:6], IDS[:490] + IDS[:9], IDS[:3] * 9]
     plain = pipelines.load(checkpoint(family), threads=1, prefix_cache=False, max_num_steps=1)
@@ -73,6 +75,7 @@ def test_same_bits_batched_cached_preempted_and_guessed(checkpoint, family, tmp_
 
 
 @pytest.mark.parametrize("family", FAMILIES)
+@pytest.mark.extra_compile
 def test_same_bits_in_any_chunks_and_after_a_rewind(checkpoint, family):
     whole = pipelines.load(checkpoint(family), prefix_cache=False).sequence().forward(IDS, all_logits=True).logits
     sequence, start = pipelines.load(checkpoint(family)).sequence(), 0
@@ -215,6 +218,7 @@ def test_packing_holds_one_expert_at_a_time(tmp_path):
         ("granite-mamba", "dt_bias"),
     ],
 )
+@pytest.mark.extra_compile
 def test_one_new_weight(checkpoint, tmp_path, family, ending):
     loaded = pipelines.load(checkpoint(family))
 
@@ -227,6 +231,7 @@ def test_one_new_weight(checkpoint, tmp_path, family, ending):
     assert_close(echoed(loaded, IDS[:50]), reference.logprobs(changed, IDS[:50]))
 
 
+@pytest.mark.extra_compile
 def test_beams_of_a_hybrid(checkpoint):
     folder, options = checkpoint("granite-mamba"), {"max_new_tokens": 12, "num_beams": 3}
     assert pipelines.load(folder).generate(IDS[:40], **options).token_ids == reference.generate(
@@ -234,6 +239,7 @@ def test_beams_of_a_hybrid(checkpoint):
     )
 
 
+@pytest.mark.extra_compile
 def test_a_hybrids_chat_keeps_its_prefix(checkpoint):
     loaded = pipelines.load(checkpoint("granite-mamba"))
     messages = [{"role": "user", "content": "Tell me about the weather. " * 30}]
@@ -242,6 +248,7 @@ def test_a_hybrids_chat_keeps_its_prefix(checkpoint):
     assert loaded.generate(messages, max_new_tokens=1).usage.cached_tokens >= first.usage.prompt_tokens - 1 > 600
 
 
+@pytest.mark.extra_compile
 def test_an_interrupted_pass_leaves_no_trace_in_the_state(checkpoint, monkeypatch):
     loaded = pipelines.load(checkpoint("granite-mamba"))
     sequence = loaded.sequence()

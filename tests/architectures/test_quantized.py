@@ -36,7 +36,10 @@ def rounded_copy(folder, target, kind, vocabulary_kind=None):
     return copy_of(folder, target, tensors=round_trip)
 
 
-@pytest.mark.parametrize("family", ["llama", "qwen3", pytest.param("qwen2", marks=pytest.mark.slow)])
+@pytest.mark.parametrize(
+    "family",
+    ["llama", pytest.param("qwen3", marks=pytest.mark.extra_compile), pytest.param("qwen2", marks=pytest.mark.slow)],
+)
 def test_gguf_equals_safetensors(tmp_path, family):
     folder = tiny(tmp_path / "checkpoint", family)
     assert echoed(pipelines.load(as_gguf(folder, tmp_path / "a.gguf")), IDS) == echoed(pipelines.load(folder), IDS)
@@ -50,7 +53,7 @@ def test_a_gguf_file_brings_its_tokenizer_and_template(smol, tmp_path):
     assert (ours.text, ours.logprobs) == (theirs.text, theirs.logprobs)
 
 
-@pytest.mark.parametrize("encoding", ["q8_0", "q4_0"])
+@pytest.mark.parametrize("encoding", ["q8_0", pytest.param("q4_0", marks=pytest.mark.extra_compile)])
 def test_own_quantization(tiny_llama, tmp_path, encoding):
     loaded = pipelines.load(tiny_llama, quantization_encoding=encoding, prefix_cache=False)
     assert_close_with_rounded_inputs(loaded, rounded_copy(tiny_llama, tmp_path / "copy", encoding.upper(), "Q8_0"))
@@ -61,6 +64,7 @@ def test_own_quantization(tiny_llama, tmp_path, encoding):
     assert batched[1].logprobs == alone.logprobs
 
 
+@pytest.mark.extra_compile
 def test_a_file_that_mixes_every_type(tmp_path, caplog):
     path, widened = mixed_gguf(tmp_path)
     loaded = pipelines.load(path)
@@ -136,8 +140,14 @@ def test_new_weights_are_not_rounded_to_a_files_type(tiny_llama, tmp_path):
     loaded.reset_cache()
     assert echoed(loaded, IDS) == before
 
+    norm = load_file(tiny_llama / "model.safetensors")["model.norm.weight"]
+    doubled = 2 * norm
+    loaded.set_weights({"model.norm.weight": doubled})  # This much needs no other types, and must outlast the change.
+    doubled[:] = 0
     loaded.set_input_embeddings(load_file(tiny_llama / "model.safetensors")["model.embed_tokens.weight"])
-    assert_close(echoed(loaded, IDS), reference.logprobs(rounded_copy(tiny_llama, tmp_path / "c", "Q5_1", "F32"), IDS))
+    rounded = rounded_copy(tiny_llama, tmp_path / "rounded", "Q5_1", "F32")
+    expected = copy_of(rounded, tmp_path / "c", tensors=lambda weights: weights.update({"model.norm.weight": 2 * norm}))
+    assert_close(echoed(loaded, IDS), reference.logprobs(expected, IDS))
 
 
 def test_new_weights_for_a_type_that_we_cannot_write_are_refused(tmp_path):

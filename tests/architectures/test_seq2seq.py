@@ -53,6 +53,7 @@ def test_beams(t5, options):
 
 
 @pytest.mark.parametrize("file", ["generation_config.json", "config.json"])
+@pytest.mark.extra_compile
 def test_bart_honours_its_generation_config(bart, file):
     """Like bart-large-cnn, it starts with its EOS id and a forced BOS."""
     settings = {"decoder_start_token_id": 2, "forced_bos_token_id": 0, "forced_eos_token_id": 2, "num_beams": 3}
@@ -65,6 +66,7 @@ def test_bart_honours_its_generation_config(bart, file):
     assert pipelines.load(bart).generate(ids).token_ids == expected
 
 
+@pytest.mark.extra_compile
 def test_bart_scores_a_token_that_it_may_not_generate(bart):
     banned = reference.tokenizer(bart).encode("the target")[1]
     edit_json(bart / "generation_config.json", bad_words_ids=[[banned]])

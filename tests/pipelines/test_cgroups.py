@@ -2,8 +2,7 @@
 
 import pytest
 
-from pipelines.system import cgroups, cores
-from pipelines.system import processor as machine
+from pipelines.system import cgroups, cores, memory
 
 GIB = 2**30
 V1 = "30 25 0:26 {0} /sys/fs/cgroup/{1} rw shared:9 - cgroup cgroup rw,{1}\n"
@@ -50,7 +49,7 @@ def test_the_limits_that_bind_the_process(tmp_path, monkeypatch, membership, mou
         (tmp_path / name).write_text(str(value))
     monkeypatch.setattr(cgroups, "_ROOT", tmp_path)
     assert (min(cgroups.memory_limits()), cgroups.cpu_limits()) == ((2 * GIB, GIB), [0.5])
-    assert machine.available_memory() <= GIB
+    assert memory.available_memory() <= GIB
     assert cores.most_threads() == cores.usual_threads() == 1
 
 

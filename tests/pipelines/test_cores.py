@@ -70,7 +70,7 @@ for _ in range(8 * (sys.argv[2] == "fork")):
         sys.exit(7)
     assert os.waitstatus_to_exitcode(os.wait()[1]) == 7
 for task in pathlib.Path("/proc/self/task").iterdir():
-    if (task / "comm").read_text().startswith(compiled._POOL_THREAD):  # They are to come late.
+    if (task / "comm").read_text().startswith(cpu._POOL_THREAD):  # They are to come late.
         os.sched_setscheduler(int(task.name), os.SCHED_IDLE, os.sched_param(0))
 step()
 """

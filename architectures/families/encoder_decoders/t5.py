@@ -3,13 +3,7 @@
 from collections.abc import Collection
 from dataclasses import dataclass, field, replace
 
-from architectures.config import (
-    NOT_IN_GRAPH,
-    UNBOUNDED,
-    HubConfig,
-    ModelConfig,
-    parse_activation,
-)
+from architectures.config import NOT_IN_GRAPH, UNBOUNDED, HubConfig, ModelConfig, parse_activation
 from architectures.family import Architecture, with_own_tensors
 from architectures.layers.net import Net, Value
 from architectures.layers.specs import Attention, Layers

@@ -65,7 +65,7 @@ struct Sharing(TrivialRegisterPassable):
 
     @always_inline
     def cut(self, units: Int, work: Int, most_each: Int = ENOUGH_JOBS) -> Assignment:
-        """For jobs that each take a `Assignment.part` of these units."""
+        """For jobs that each take an `Assignment.part` of these units."""
         var threads = self.assign(units, work).threads
         if threads == 1:
             return Assignment(1, 1)

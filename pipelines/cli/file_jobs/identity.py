@@ -4,12 +4,11 @@ import hashlib
 import json
 from collections.abc import Mapping
 from dataclasses import dataclass, field
-from typing import TYPE_CHECKING, Any, cast
+from typing import TYPE_CHECKING, Any
 
 from pipelines.declarations import Options
 
 if TYPE_CHECKING:
-    from pipelines.runtime.generator import HostedGenerator
     from pipelines.runtime.hosted import HostedModel
 
 
@@ -20,10 +19,6 @@ class Identity:
     options: Options | None = None
     flags: Mapping[str, Any] = field(default_factory=dict)
     """The command's own, which are no declared options."""
-
-    @property
-    def generator(self) -> "HostedGenerator":
-        return cast("HostedGenerator", self.hosted)
 
     def digest(self, reading: Mapping[str, Any], content: bytes) -> str:
         """Only what is set counts, so that a later release's new option leaves it as it is."""

@@ -8,11 +8,14 @@ import codecs
 import hashlib
 import itertools
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from typing import Any
+from typing import TYPE_CHECKING, Any, cast
 
 from pipelines.cli.file_jobs.identity import Identity
 from pipelines.cli.file_jobs.journal import Journal
 from pipelines.options import ClassifyOptions, EmbeddingOptions, GenerationOptions
+
+if TYPE_CHECKING:
+    from pipelines.runtime.generator import HostedGenerator
 
 _SAMPLING = """max_new_tokens min_new_tokens ignore_eos stop temperature top_k top_p min_p seed repetition_penalty
     presence_penalty frequency_penalty logit_bias no_repeat_ngram_size num_beams length_penalty early_stopping
@@ -86,7 +89,7 @@ def _run_names(identity: Identity, reading: Mapping[str, Any], texts: Sequence[s
     if reading["encoding"] and codecs.lookup(reading["encoding"]).name in ("cp1252", "utf-16-le", "utf-16-be"):
         readings.append({**reading, "encoding": None})  # It guessed these.
     for each in readings:
-        forms = [(_later(identity), each)]
+        forms = [(run, each) for run in _later(identity)]
         if each["template"] is None:
             early_reading = {name: each[name] for name in ("input_format", "column", "encoding")}
             forms += [(run, early_reading) for run in _early(identity)]
@@ -101,38 +104,32 @@ def _early(identity: Identity) -> Iterator[tuple[Any, ...]]:
     if identity.command == "embed":
         given = {name: getattr(options, name) for name in ("dimensions", "normalize", "pooling", "prompt_name")}
         manifest, refuses = model.bundle.weights.manifest, vars(options)["truncate"] is False
-        yield (
-            "embed",
-            _as_it_was(manifest.contents, _EARLY),
-            manifest.encoding,
-            model.max_length,
-            refuses,
-            [*given.items()],
-        )
+        contents = _as_it_was(manifest.contents, _EARLY)
+        yield "embed", contents, manifest.encoding, model.max_length, refuses, [*given.items()]
     elif identity.command != "classify":
-        weights = identity.generator.weights
         rest = [_as_it_was(options, _EARLY)] if options else identity.flags.values()
-        for fingerprint in (weights.fingerprint, *weights.former_fingerprints):
+        for fingerprint in _fingerprints(identity):
             yield identity.command, fingerprint, model.max_length, *rest
 
 
-def _later(identity: Identity) -> tuple[Any, ...]:
+def _later(identity: Identity) -> Iterator[tuple[Any, ...]]:
     model, options = identity.hosted.model, _as_it_was(identity.options, _LATER)
     if identity.command in ("embed", "classify"):
         manifest, adapter = model.bundle.weights.manifest, model.adapter and model.adapter.key
+        contents = _as_it_was(manifest.contents, _LATER)
         task = (options, *identity.flags.values()) if identity.flags else options
-        return (
-            identity.command,
-            _as_it_was(manifest.contents, _LATER),
-            manifest.encoding,
-            adapter,
-            model.max_length,
-            task,
-        )
-    numbers = identity.generator.fingerprint(model.adapter), model.options.kv_cache_dtype
+        yield identity.command, contents, manifest.encoding, adapter, model.max_length, task
+        return
+    suffix = f":{model.adapter.key.hex()}" if model.adapter else ""
     template = model.template_with(model.adapter), model.options.chat_template_kwargs
     rest = (options, template) if options else identity.flags.values()
-    return identity.command, numbers, model.max_length, *rest
+    for fingerprint in _fingerprints(identity):
+        yield identity.command, (fingerprint + suffix, model.options.kv_cache_dtype), model.max_length, *rest
+
+
+def _fingerprints(identity: Identity) -> list[str]:
+    weights = cast("HostedGenerator", identity.hosted).weights
+    return [weights.fingerprint, *weights.former_fingerprints]
 
 
 def _as_it_was(value: Any, fields: Mapping[str, str]) -> Any:

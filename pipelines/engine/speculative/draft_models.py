@@ -44,8 +44,7 @@ class DraftModel(ABC):
     def begin(self, contexts: Sequence[TextContext]) -> tuple[HeadOutputs, NextPass]:
         """Runs the first pass. Each pass gives a row for each sequence."""
 
-    @abstractmethod
-    def finish(self) -> None:
+    def finish(self) -> None:  # noqa: B027
         """After the last pass."""
 
 
@@ -162,9 +161,6 @@ class SeparateDraft(DraftModel):
             return self._run(inputs)
 
         return self._run(inputs), next_pass
-
-    def finish(self) -> None:
-        pass
 
     def _run(self, inputs: ModelInputs) -> HeadOutputs:
         head = self._own.execute(inputs, (inputs.row_offsets[1:] - 1).tolist()).head

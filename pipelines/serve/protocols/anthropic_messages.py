@@ -109,7 +109,7 @@ async def messages(body: MessagesRequest, http: fastapi.Request) -> Response:
 
     has_schema = bool(options["tools"]) or options["json_schema"] is not None
     requests = await exchange.prepare(1, make(), has_schema=has_schema)
-    return await exchange.generate(requests, _Writer(requests[0], body, exchange.served.name), streams=body.stream)
+    return await exchange.generate(requests, _Writer(requests[0], body, exchange.served.name))
 
 
 @router.post(f"{MESSAGES_ROUTE}/count_tokens", **documented(dict))

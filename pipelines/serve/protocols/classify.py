@@ -11,9 +11,8 @@ from typing_extensions import TypedDict
 from pipelines.options import CLASSIFY_ROUTE, ClassifyOptions
 from pipelines.runtime.results import classification
 from pipelines.serve.exchange import Exchange
-from pipelines.serve.fields import ForModel, as_list, given_options, refuse, with_options
+from pipelines.serve.fields import ForModel, Items, as_list, given_options, refuse, with_options
 from pipelines.serve.http.responses import Json, documented
-from pipelines.serve.settings import MAX_ITEMS
 from pipelines.serve.vectors import UNSUPPORTED_IN_POOLING, PooledUsage, indexed
 
 router = fastapi.APIRouter()
@@ -24,7 +23,7 @@ _ClassifyOptions: Any = with_options(ForModel, ClassifyOptions, CLASSIFY_ROUTE)
 
 
 class ClassifyRequest(_ClassifyOptions):
-    input: str | Annotated[list[str | Pair], Field(min_length=1, max_length=MAX_ITEMS, fail_fast=True)]
+    input: str | Items[str | Pair]
 
     unsupported: ClassVar = {
         **UNSUPPORTED_IN_POOLING,

@@ -11,7 +11,7 @@ from starlette.responses import Response
 from pipelines.engine.request import PoolingRequest
 from pipelines.options import EmbeddingOptions
 from pipelines.serve.exchange import Exchange
-from pipelines.serve.fields import WITHOUT_EFFECT, ForModel, Texts, refuse
+from pipelines.serve.fields import WITHOUT_EFFECT, ForModel, Items, refuse
 from pipelines.serve.http.responses import Json, documented, route_of
 from pipelines.serve.vectors import PURPOSE, encoded, prompt_for
 
@@ -21,7 +21,7 @@ _FIRST_VERSION = "/v1/embed"
 
 
 class CohereEmbedRequest(ForModel):
-    texts: Texts
+    texts: Items[str]
     input_type: str | None = Field(None, description=PURPOSE)
     embedding_types: list[Literal["float", "base64"]] | None = None
     output_dimension: int | None = Field(None, ge=1)

@@ -124,7 +124,7 @@ async def chat_completions(body: ChatRequest, http: fastapi.Request) -> Response
         yield from choices.samples([request], body.n, body.n, has_length=has_length)
 
     prepared = await exchange.prepare(body.n, requests(), has_schema=body.has_schema or bool(tools))
-    return await exchange.generate(prepared, writer, streams=body.stream)
+    return await exchange.generate(prepared, writer)
 
 
 def _options(body: ChatRequest) -> Json:

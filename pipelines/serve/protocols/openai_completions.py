@@ -72,7 +72,7 @@ async def completions(body: CompletionRequest, http: fastapi.Request) -> Respons
     writer = _Writer(body, exchange.served.name)
     requests = choices.samples(_requests(exchange, body), body.n, count, has_length=body.max_tokens not in (None, -1))
     prepared = await exchange.prepare(count, requests, has_schema=body.has_schema)
-    return await exchange.generate(prepared, writer, streams=body.stream)
+    return await exchange.generate(prepared, writer)
 
 
 def _requests(exchange: Exchange, body: CompletionRequest) -> Iterator[Request]:

@@ -1,7 +1,7 @@
 """OpenAI's Embeddings protocol, with the fields that Jina's and Voyage's clients add."""
 
 from collections.abc import Iterator
-from typing import Annotated, Any, ClassVar, Literal, NotRequired
+from typing import Any, ClassVar, Literal, NotRequired
 
 import fastapi
 import numpy as np
@@ -13,10 +13,9 @@ from pipelines.engine.request import PoolingRequest
 from pipelines.options import EMBEDDINGS_ROUTE, EmbeddingOptions
 from pipelines.prompts.pooling import PoolingBuilder
 from pipelines.serve.exchange import Exchange
-from pipelines.serve.fields import ForModel, Inputs, as_list, given_options, refuse, with_options
+from pipelines.serve.fields import ForModel, Inputs, Items, as_list, given_options, refuse, with_options
 from pipelines.serve.http.errors import ApiError
 from pipelines.serve.http.responses import Json, documented
-from pipelines.serve.settings import MAX_ITEMS
 from pipelines.serve.vectors import PURPOSE, UNSUPPORTED_IN_POOLING, Document, PooledUsage, encoded, indexed, prompt_for
 
 router = fastapi.APIRouter()
@@ -27,7 +26,7 @@ _FLOATS = ("float", "float32", ["float"])
 
 
 class EmbeddingRequest(_EmbeddingOptions):
-    input: Inputs | Annotated[list[Document], Field(min_length=1, max_length=MAX_ITEMS, fail_fast=True)]
+    input: Inputs | Items[Document]
     encoding_format: Literal["float", "base64"] = "float"
     task: str | None = Field(None, description=PURPOSE)
     input_type: str | None = Field(None, description=PURPOSE)

@@ -100,7 +100,7 @@ async def responses(body: ResponsesRequest, http: fastapi.Request) -> Response:
         yield exchange.chat_request(blocks.joined_turns(_pieces(body)), options)
 
     requests = await exchange.prepare(1, make(), has_schema=bool(tools) or schema is not None)
-    return await exchange.generate(requests, _Writer(requests[0], body, exchange.served.name), streams=body.stream)
+    return await exchange.generate(requests, _Writer(requests[0], body, exchange.served.name))
 
 
 @router.api_route(f"{RESPONSES_ROUTE}/{{rest:path}}", methods=["GET", "POST", "DELETE"], include_in_schema=False)

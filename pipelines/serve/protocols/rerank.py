@@ -14,9 +14,8 @@ from pipelines.engine.request import PoolingRequest
 from pipelines.options import RERANK_ROUTE, RerankOptions
 from pipelines.runtime.results import cut_mark, ranking
 from pipelines.serve.exchange import Exchange
-from pipelines.serve.fields import ForModel, given_options, refuse, with_options
+from pipelines.serve.fields import ForModel, Items, given_options, refuse, with_options
 from pipelines.serve.http.responses import Json, documented
-from pipelines.serve.settings import MAX_ITEMS
 from pipelines.serve.vectors import UNSUPPORTED_IN_POOLING, Document, PooledUsage
 
 router = fastapi.APIRouter()
@@ -26,7 +25,7 @@ _RerankOptions: Any = with_options(ForModel, RerankOptions, RERANK_ROUTE)
 
 class RerankRequest(_RerankOptions):
     query: str
-    documents: list[str | Document] = Field(min_length=1, max_length=MAX_ITEMS, fail_fast=True)
+    documents: Items[str | Document]
     return_documents: bool = False
     max_tokens_per_doc: int | None = Field(None, ge=1, description="Cut each document to this many tokens first.")
 

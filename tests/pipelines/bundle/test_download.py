@@ -20,6 +20,8 @@ from tests.support.processes import records, run, start, wait_for
 
 NAME = "owner/tiny"
 
+pytestmark = pytest.mark.heavy
+
 
 class Handler(BaseHTTPRequestHandler):
     def do_GET(self):

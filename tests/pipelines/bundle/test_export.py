@@ -190,6 +190,7 @@ def test_version_1_files_still_open():
     assert_close(warm.logprobs.token_logprobs[1:-4], expected["logprobs"])
 
 
+@pytest.mark.extra_compile
 def test_version_2_files_still_open(caplog):
     """Never regenerate this either. It has each setting that version 2 added; the values are sentence-transformers'."""
     expected = json.loads((FIXTURES / "expected-v2.json").read_text())
@@ -201,6 +202,7 @@ def test_version_2_files_still_open(caplog):
     assert "sets query_length = 8, which is not applied" in caplog.text
 
 
+@pytest.mark.extra_compile
 def test_version_3_files_still_open():
     """Nor this. It has each quantized type; the values are transformers', with inputs rounded as the kernels do."""
     expected = json.loads((FIXTURES / "expected-v3.json").read_text())
@@ -212,6 +214,7 @@ def test_version_3_files_still_open():
     assert errors.max() < 0.2
 
 
+@pytest.mark.extra_compile
 def test_version_4_files_still_open():
     """Nor these: a Gemma 4 that reranks, and a ModernBERT that classifies. The values are the references'."""
     expected = json.loads((FIXTURES / "expected-v4.json").read_text())

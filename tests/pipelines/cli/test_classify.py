@@ -6,10 +6,12 @@ import pytest
 
 import pipelines
 from tests.support.checkpoints import tiny
-from tests.support.processes import records, run, serving
+from tests.support.processes import records, run, serving_here
 
 TEXTS = ["A fine film.", "Dull, and long."]
 PAIRS = [(TEXTS[0], "It is good."), (TEXTS[1], "It is bad.")]
+
+pytestmark = pytest.mark.extra_compile
 
 
 @pytest.fixture(scope="module")
@@ -52,7 +54,7 @@ def test_pairs_that_do_not_line_up_are_refused(flags):
 
 
 def test_the_route(folder, classify):
-    with serving(folder) as server:
+    with serving_here(folder) as server:
         for given, items in ((TEXTS[0], TEXTS[:1]), (TEXTS, TEXTS), ([*PAIRS, TEXTS[0]], [*PAIRS, TEXTS[0]])):
             _, body, _ = server.http("/classify", {"model": server.name, "input": given})
             assert body["labels"] == ["no", "maybe", "yes"]

@@ -108,7 +108,9 @@ def test_a_journal_is_private_and_outlives_sigterm(tiny_llama, tmp_path):
     assert (process.returncode, mode(journal)) == (143, 0o600)
 
 
-@pytest.mark.parametrize("command", journals.JOBS)
+@pytest.mark.parametrize(
+    "command", [pytest.param(each, marks=[pytest.mark.extra_compile] * (each == "classify")) for each in journals.JOBS]
+)
 def test_stored_journals_resume(tmp_path, command):
     """Never regenerate these. The two of format 1 are from the two releases that wrote it."""
     shutil.copy(journals.INPUT, tmp_path)

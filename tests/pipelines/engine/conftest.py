@@ -45,7 +45,7 @@ def say(monkeypatch):
             return choose(sampler, replace(head, logits=logits), row, context)
 
         monkeypatch.setattr(Sampler, "choose", scripted)
-        options = {"temperature": 0.01, "max_new_tokens": 200, **options}
+        options = {"temperature": 0.01, "seed": 0, "max_new_tokens": 200, **options}
         return (model.stream if stream else model.generate)(prompt, **options)
 
     return say

@@ -100,8 +100,6 @@ def test_a_snapshot_says_what_found_no_slot(tokenizer, tmp_path):
 @pytest.mark.parametrize(("spare", "slots"), [(2**40, 4 * 64 + 16 + 256), (2**33, 16), (2**29, 2)])
 def test_slots_stay_within_the_memory(spare, slots):
     params = KVCacheParams(64, PageSpec((0,), 1, 32), (SlotSpec(tuple(range(16)), (2**20,)),))
-    capacity = usual_capacity(
-        params, params.size_in_bytes, sequence_pages=4096, max_batch_size=64, spare=spare, promised=0
-    )
+    capacity = usual_capacity(params, sequence_pages=4096, max_batch_size=64, spare=spare, promised=0)
     assert (capacity.slots, capacity.pages >= 4096) == (slots, True)
     assert params.size_in_bytes(Capacity(0, slots=slots)) < params.size_in_bytes(capacity) <= spare * 3 // 4

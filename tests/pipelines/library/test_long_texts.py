@@ -47,6 +47,7 @@ def test_text_that_makes_no_tokens_may_be_of_any_length(minilm):
     )
 
 
+@pytest.mark.extra_compile
 def test_a_classifier_gives_the_mean_of_its_scores():
     model, text = pipelines.load(SENTIMENT), REVIEW + ENDINGS[1]
     parts, lengths = windows_of(SENTIMENT, text, 510)

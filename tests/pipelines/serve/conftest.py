@@ -1,7 +1,7 @@
 import pytest
 
 from tests.support import GPT2, SMOL
-from tests.support.processes import serving
+from tests.support.processes import serving, serving_here
 
 
 @pytest.fixture(scope="module")
@@ -12,5 +12,5 @@ def server():
 
 @pytest.fixture(scope="module")
 def gpt2_server():
-    with serving(GPT2, "--kv-cache-tokens", 512) as running:
+    with serving_here(GPT2, kv_cache_tokens=512) as running:
         yield running

@@ -103,6 +103,7 @@ def messages_turn(server, streams, history):
 
 @pytest.mark.parametrize("streams", [False, True])
 @pytest.mark.parametrize("turn", [chat_turn, responses_turn, messages_turn])
+@pytest.mark.heavy
 def test_a_task_with_two_tools_runs_to_its_answer_from_the_cache(granite, turn, streams):
     history, earlier = [{"role": "user", "content": TASK}], 0
     for step in [*STEPS, None]:
@@ -114,6 +115,7 @@ def test_a_task_with_two_tools_runs_to_its_answer_from_the_cache(granite, turn, 
 
 
 @pytest.mark.parametrize("streams", [False, True])
+@pytest.mark.heavy
 def test_a_cut_call_is_reported_as_cut(granite, streams):
     task = [{"role": "user", "content": TASK}]
     choice = chat(granite, streams, messages=task, tools=TOOLS, max_tokens=16).choices[0]
@@ -124,6 +126,7 @@ def test_a_cut_call_is_reported_as_cut(granite, streams):
     assert said.stop_reason == "max_tokens" and (streams or said.content == [])
 
 
+@pytest.mark.heavy
 def test_forced_calls_and_structured_output(granite):
     choice = {"type": "function", "name": "get_temperature"}
     (call,) = respond(granite, False, input="Hi from Oslo", tools=FLAT_TOOLS, tool_choice=choice).output

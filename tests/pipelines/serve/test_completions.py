@@ -10,7 +10,7 @@ import pytest
 
 from tests.support import SMOL, T5, reference
 from tests.support.checkpoints import random_ids
-from tests.support.processes import serving
+from tests.support.processes import serving, serving_here
 
 
 def streamed(server, prompt, **options):
@@ -215,7 +215,7 @@ def test_the_openapi_page_describes_the_answers(server):
 
 def test_an_encoder_decoder():
     source = "translate English to German: Good morning."
-    with serving(T5) as t5:
+    with serving_here(T5) as t5:
         assert streamed(t5, source) == t5.complete(source, {"num_beams": 3}).choices[0].text == "Guten Morgen."
         scores = t5.http("/v1/completions", {"prompt": source, "target": "Hallo"})[1]["choices"][0]["logprobs"]
         with pytest.raises(openai.BadRequestError, match="echo"):

@@ -8,7 +8,7 @@ from sentence_transformers import SentenceTransformer
 import pipelines
 from benchmarks.workloads import PROSE, mixed_texts
 from tests.support import MINILM, RERANKER
-from tests.support.processes import as_results, serving
+from tests.support.processes import as_results, serving, serving_here
 from tests.support.reference import assert_close
 
 
@@ -59,7 +59,7 @@ def test_routes_that_do_not_fit(server):
 
 def test_rerank():
     query, documents = "How many people live in Berlin?", [PROSE[:3000], "Berlin has 3.7 million people.", "Berlin."]
-    with serving(RERANKER) as server:
+    with serving_here(RERANKER) as server:
         results = server.http("/v1/rerank", {"query": query, "documents": documents, "top_n": 2})[1]["results"]
         body = {"query": query, "documents": [{"text": text} for text in documents], "return_documents": True}
         others = [server.http(path, body | {"top_n": 2})[1]["results"] for path in ("/v2/rerank", "/rerank")]
@@ -77,7 +77,7 @@ def test_coheres_and_jinas_fields_choose_the_models_prompts(tmp_path):
     theirs = SentenceTransformer(MINILM, prompts={"query": "query: ", "document": "passage: "})
     theirs.save(str(tmp_path), create_model_card=False)
     query, document, plain = theirs.encode_query(["Hi"]), theirs.encode_document(["Hi"]), theirs.encode(["Hi"])
-    with serving(tmp_path) as server:
+    with serving_here(tmp_path) as server:
         for purpose, expected in (("search_query", query), ("search_document", document), ("clustering", plain)):
             body = {"texts": ["Hi"], "input_type": purpose}
             assert_close(server.http("/v1/embed", body)[1]["embeddings"], expected, 1e-5)

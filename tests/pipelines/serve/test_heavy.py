@@ -20,6 +20,8 @@ HUGE = (PROSE[:10000] * 790)[:7_500_000]
 EVERY_TOKEN = dict.fromkeys(map(str, range(49152)), 1)
 REFERENCES = {"$ref": "#/$defs/0", "$defs": {str(i): {"$ref": f"#/$defs/{i + 1}"} for i in range(3000)} | {"3000": {}}}
 
+pytestmark = pytest.mark.heavy
+
 
 def following(schema):
     return {"response_format": {"type": "json_schema", "json_schema": {"schema": schema}}}

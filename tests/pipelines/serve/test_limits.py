@@ -16,7 +16,7 @@ import pipelines
 from pipelines.serve.http.guard import json_shape
 from tests.support import SMOL
 from tests.support.checkpoints import copy_of, edit_json, random_ids
-from tests.support.processes import run, send, serving, wait_for
+from tests.support.processes import run, send, serving, serving_here, wait_for
 
 ENDLESS = {"max_tokens": 4000, "ignore_eos": True}
 
@@ -41,7 +41,7 @@ def test_an_empty_prompt(gpt2_server, tiny_llama, tmp_path):
     folder = copy_of(tiny_llama, tmp_path / "copy")
     edit_json(folder / "tokenizer_config.json", bos_token=None)
     edit_json(folder / "generation_config.json", bos_token_id=None)
-    with serving(folder) as without_bos, pytest.raises(openai.BadRequestError, match="empty"):
+    with serving_here(folder) as without_bos, pytest.raises(openai.BadRequestError, match="empty"):
         without_bos.complete("")
 
 
@@ -104,7 +104,7 @@ def test_clients_that_leave_stop_their_work_and_a_full_queue_says_so():
 def test_a_small_request_is_answered_while_large_ones_fill_the_batch(tiny_llama, model):
     many = {"prompt": [random_ids(3, i) for i in range(2048)], "max_tokens": 1000, "ignore_eos": True}
     wide = {"prompt": "Hi", "num_beams": 64, "max_tokens": 20, "ignore_eos": True}
-    with serving(tiny_llama) as server, contextlib.closing(send(server, many)):
+    with serving_here(tiny_llama) as server, contextlib.closing(send(server, many)):
         wait_for(lambda: server.metric("running_sequences") == 64)
         beams = send(server, wide)
         assert server.complete([5], max_tokens=9).choices[0].text == model.generate([5], max_new_tokens=9).text

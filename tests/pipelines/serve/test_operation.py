@@ -15,7 +15,7 @@ import pipelines
 from pipelines.bundle import cache
 from tests.support import MINILM
 from tests.support.checkpoints import copy_of, edit_json, random_ids
-from tests.support.processes import run, send, serving, start, wait_for
+from tests.support.processes import Client, run, send, serving, start, wait_for
 
 CHAT, COMPLETIONS = "/v1/chat/completions", "/v1/completions"
 QUOTING = "{% if messages[0].role == 'system' %}{{ raise_exception(messages[0].content) }}{% endif %}{{ messages }}"
@@ -101,6 +101,7 @@ def test_503_while_it_loads_and_flags_from_the_environment(tiny_llama, minilm, t
         try:
             assert wait_for(lambda: status_of(f"{url}/health")) == 503
             assert status_of(f"{url}/v1/models") == 503
+            assert Client("a", url).http("/v1/messages", {})[1]["error"]["type"] == "overloaded_error"
             if stopped_early:
                 process.send_signal(signal.SIGINT)
                 assert process.wait(60) == 130

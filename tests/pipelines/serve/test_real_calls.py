@@ -48,6 +48,8 @@ PROMPTS = [
     (HEADERS, "Set the headers DNT to 1 and From to José."),
 ]
 
+pytestmark = pytest.mark.heavy
+
 
 @pytest.fixture(scope="module")
 def server():

@@ -20,7 +20,7 @@ from pipelines.serve.ray.routing import OVERLOAD_MARGIN, preference, prefix_key
 from tests.support import ROOT, SMOL
 from tests.support.adapters import adapter
 from tests.support.checkpoints import random_ids
-from tests.support.processes import run, serving, wait_for
+from tests.support.processes import run, serving, serving_here, wait_for
 
 BUNDLE_VARIABLE = "PIPELINES_TEST_BUNDLE"
 ISOLATE = ["unshare", "--net", "--map-root-user", "sh", "-c", 'ip link set lo up && exec "$@"', "sh"]
@@ -28,6 +28,7 @@ isolated = pytest.mark.skipif(BUNDLE_VARIABLE not in os.environ, reason="runs in
 
 
 @pytest.mark.parametrize("marks", ["not slow", pytest.param("slow", marks=pytest.mark.slow)])
+@pytest.mark.heavy
 def test_in_a_network_of_their_own(tmp_path, marks):
     if subprocess.run(["sh", "-c", '"$@"', "sh", *ISOLATE, "true"], check=False).returncode:
         pytest.skip("needs unshare and ip, and leave to make a network namespace")
@@ -92,7 +93,7 @@ def test_isolated_adapters_and_the_log(replicas, bundle, lora):
 def test_isolated_same_bits_as_one_server_and_cache_hits(replicas, bundle):
     prompts = [random_ids(50, seed) for seed in range(16)]
     options = {"echo": True, "logprobs": 2, "temperature": 1.0, "seed": 1, "max_tokens": 6}
-    with serving(bundle) as single, ThreadPoolExecutor(4) as pool:
+    with serving_here(bundle) as single, ThreadPoolExecutor(4) as pool:
         expected = [single.complete(prompt, **options).choices for prompt in prompts]
         assert list(pool.map(lambda prompt: replicas.complete(prompt, **options).choices, prompts)) == expected
         chunks = replicas.chat("Hi", max_tokens=9, stream=True)

@@ -120,6 +120,7 @@ def test_serving_beyond_loopback_needs_a_key_or_a_flag(tiny_llama):
     assert "does not go with" in run("serve", "--no-api-key", "--api-key", "a", status=2).stderr
 
 
+@pytest.mark.heavy
 def test_clients_that_never_read_are_dropped(tiny_llama):
     body = {"prompt": random_ids(380), "n": 128, "echo": True, "logprobs": 20, "max_tokens": 1, "stream": True}
     with serving(tiny_llama) as server:

@@ -14,7 +14,7 @@ IDS = random_ids(700)
 OPTIONS = {"max_new_tokens": 70, "ignore_eos": True, "echo": True, "logprobs": 2}
 
 
-@pytest.fixture(scope="module", params=WINDOWED)
+@pytest.fixture(scope="module", params=["qwen2", pytest.param("mistral", marks=pytest.mark.extra_compile)])
 def folder(request, tmp_path_factory):
     return tiny(tmp_path_factory.mktemp(request.param), request.param, **WINDOWED[request.param])
 
@@ -104,7 +104,7 @@ def test_a_short_rewind_computes_nothing_again(folder, monkeypatch):
 def test_windows_let_a_long_context_fit_in_little_memory():
     params = KVCacheParams(64, PageSpec((5,), 4, 256), (PageSpec((0, 1, 2, 3, 4), 4, 256, window=1024),))
     room = {"sequence_pages": 4096, "max_batch_size": 64, "spare": 2**31, "promised": 0}
-    capacity = usual_capacity(params, params.size_in_bytes, **room)
+    capacity = usual_capacity(params, **room)
     assert capacity.pages == 4096
     assert params.windowed[0].most_pages <= capacity.window_pages < 500
     assert params.size_in_bytes(capacity) <= 2**31 * 3 // 4
