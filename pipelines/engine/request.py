@@ -36,7 +36,8 @@ class Request:
     new_parser: "Callable[[], ReplyParser] | None" = None
     """For a reply that may have reasoning or tool calls."""
     check: "ReplyCheck | None" = None
-    visible_special_ids: frozenset[int] = frozenset()
+    visible_ids: frozenset[int] = frozenset()
+    """The special tokens that show in the text."""
     choices: tuple[str, ...] = ()
     """If any, a reply that is none of them is an error."""
     ignored: tuple[str, ...] = ()

@@ -55,7 +55,7 @@ class Transcript:
             if scored and not self._scores:
                 break
             token, generated = tokens[self._next], self._next >= len(request.tokens)
-            hidden = generated and self._tokenizer.is_special(token) and token not in request.visible_special_ids
+            hidden = generated and self._tokenizer.is_special(token) and token not in request.visible_ids
             if generated:
                 silent = hidden or sampling.ends(token)
                 piece = b"" if silent else self._tokenizer.piece(token, self._at_start)

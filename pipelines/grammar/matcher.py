@@ -131,10 +131,10 @@ class _Pieces:
 
     tokenizer: Tokenizer
     matched: LLTokenizer
-    visible_special_ids: Collection[int]
+    visible_ids: Collection[int]
 
     def text(self, token: int) -> str:
-        is_silent = self.tokenizer.is_special(token) and token not in self.visible_special_ids
+        is_silent = self.tokenizer.is_special(token) and token not in self.visible_ids
         return "" if is_silent else self.tokenizer.piece(token).decode("latin-1")
 
     def tokens(self, text: str) -> list[int]:
@@ -168,7 +168,7 @@ class GrammarCompiler:
         self._matched = vocabulary.matched = LLTokenizer(TokenizerWrapper(vocabulary), eos_token=sorted(eos_ids))
         self._compiled = functools.lru_cache(2)(self._compile)  # Sequences advance only their copies.
 
-    def compile(self, shape: ReplyShape, visible_special_ids: Collection[int]) -> Grammar:
+    def compile(self, shape: ReplyShape, visible_ids: Collection[int]) -> Grammar:
         option, markup = constraining_option(shape), shape.markup
         ids = {marker: self._tokenizer.token_id(marker) for marker in markup.markers}
         tokens = {marker: i for marker, i in ids.items() if i is not None and self._tokenizer.is_special(i)}
@@ -182,7 +182,7 @@ class GrammarCompiler:
             raise OptionError(option, f"has about {size} bytes, but the limit is {MAX_SCHEMA_BYTES}")
         grammar = Grammar(*self._compiled(text, option), _Allowance())
         if markup.calls and not markup.bound:
-            return WaitingGrammar(grammar, markup, _Pieces(self._tokenizer, self._matched, visible_special_ids))
+            return WaitingGrammar(grammar, markup, _Pieces(self._tokenizer, self._matched, visible_ids))
         return grammar
 
     def _compile(self, shape: str, option: str) -> tuple[LLMatcher, Verdict]:

@@ -31,12 +31,7 @@ class Constraints:
         self._grammars: dict[object, Grammar] = {}  # By the tokens that may end the text, and by how it may start
 
     def grammar(
-        self,
-        markup: "Markup | None",
-        eos_ids: frozenset[int],
-        visible_special_ids: frozenset[int],
-        *,
-        starts_text: bool,
+        self, markup: "Markup | None", eos_ids: frozenset[int], visible_ids: frozenset[int], *, starts_text: bool
     ) -> "Grammar | None":
         if self._schema is None and self._regex is None and not self._choices and not (markup and markup.calls):
             return None
@@ -58,7 +53,7 @@ class Constraints:
             self._compilers[eos_ids] = GrammarCompiler(self._tokenizer, self._vocab_size, eos_ids, option)
         key = eos_ids, shape.starts_with_space, markup.thinking, markup.starts_in_reasoning
         if key not in self._grammars:
-            self._grammars[key] = self._compilers[eos_ids].compile(shape, visible_special_ids)
+            self._grammars[key] = self._compilers[eos_ids].compile(shape, visible_ids)
         return self._grammars[key]
 
     @functools.cached_property

@@ -126,10 +126,10 @@ class RequestBuilder:
         sampling = self._sampling(shared, len(tokens), len(source), endings)
         tokens = self.model.checked_ids(tokens)
         parsed = chat if chat and not options.echo else None  # An echo is the text as it stands.
-        visible_special_ids = self._visible_special_ids(parsed, options)
+        visible_ids = self._visible_ids(parsed, options)
         starts_text = self.has_encoder or (bool(conversation) and not options.echo)
         markup = chat.markup if chat else None
-        grammar = shared.constraints.grammar(markup, sampling.eos_ids, visible_special_ids, starts_text=starts_text)
+        grammar = shared.constraints.grammar(markup, sampling.eos_ids, visible_ids, starts_text=starts_text)
         return Request(
             tokens=tokens,
             source=source,
@@ -138,7 +138,7 @@ class RequestBuilder:
             sampling=replace(sampling, grammar=grammar),
             new_parser=parsed.new_parser if parsed else None,
             check=shared.constraints.check,
-            visible_special_ids=visible_special_ids,
+            visible_ids=visible_ids,
             choices=options.choices,
             ignored=chat.ignored if chat else (),
             logprobs=options.logprobs,
@@ -247,7 +247,7 @@ class RequestBuilder:
         """Of those that the tokenizer has."""
         return [found for found in map(self.tokenizer.token_id, filter(None, tokens)) if found is not None]
 
-    def _visible_special_ids(self, chat: "ChatPrompt | None", options: GenerationOptions) -> frozenset[int]:
+    def _visible_ids(self, chat: "ChatPrompt | None", options: GenerationOptions) -> frozenset[int]:
         markers = chat.markers if chat else ()
         if markers is None or not options.skip_special_tokens:
             return self.tokenizer.special_ids

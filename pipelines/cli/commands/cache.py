@@ -5,6 +5,7 @@ import click
 from pipelines.cli.flags import flag, flags
 from pipelines.cli.terminal import note, write
 from pipelines.errors import PipelinesError
+from pipelines.system.memory import human_size
 
 
 @click.group("cache")
@@ -22,7 +23,6 @@ def command() -> None:
 def show() -> None:
     """Shows each entry and its size."""
     from pipelines.bundle import cache
-    from pipelines.system.memory import human_size
 
     entries = cache.entries()
     for entry in entries:
@@ -39,7 +39,6 @@ def show() -> None:
 def clear(model: str | None) -> None:
     """Removes entries. Downloaded checkpoints and exported bundles stay."""
     from pipelines.bundle import cache
-    from pipelines.system.memory import human_size
 
     entries = cache.entries() if model is None else cache.entries_of(model)
     if model is not None and not entries:

@@ -9,6 +9,7 @@ from pipelines.cli import flags as shared
 from pipelines.cli.flags import FOLDER, flag, flags, option_flag
 from pipelines.cli.terminal import note
 from pipelines.options import LoadOptions
+from pipelines.system.memory import human_size
 
 
 @click.command("export")
@@ -30,7 +31,6 @@ def command(model: str | None, output: Path, no_weights: bool, target: str | Non
       pipelines generate --model smol --prompt "Hello"
     """
     from pipelines.library.loading import export
-    from pipelines.system.memory import human_size
 
     export(model, output, weights=not no_weights, target=target, **given)
     size = sum(path.stat().st_size for path in output.expanduser().rglob("*"))

@@ -4,6 +4,7 @@ import click
 
 from pipelines.cli.terminal import write
 from pipelines.options import ENCODINGS
+from pipelines.system.memory import human_size
 
 _COMMANDS = {
     "decoder": "generate, chat, score, serve",
@@ -18,7 +19,6 @@ def command() -> None:
     from architectures.registry import ARCHITECTURES
     from architectures.weights.types import WEIGHT_TYPES
     from pipelines.bundle.inventory import local_models
-    from pipelines.system.memory import human_size
 
     click.echo(f"{'Architecture':<21}{'Kind':<10}Commands")
     for name, architecture in ARCHITECTURES.items():

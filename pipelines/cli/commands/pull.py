@@ -8,6 +8,7 @@ from pipelines.cli import flags as shared
 from pipelines.cli.flags import flags, option_flag, take
 from pipelines.cli.terminal import note
 from pipelines.options import LoadOptions
+from pipelines.system.memory import available_memory, human_size
 
 
 @click.command("pull")
@@ -31,7 +32,6 @@ def command(name: str | None, model: str | None, **given: Any) -> None:
     from pipelines.bundle.drafts import find_draft
     from pipelines.bundle.lora import read_factors
     from pipelines.bundle.resolve import chosen_adapter, resolve
-    from pipelines.system.memory import available_memory, human_size
 
     bundle = resolve(name or model, options)
     if adapter := chosen_adapter(bundle, options):

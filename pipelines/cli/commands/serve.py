@@ -16,6 +16,8 @@ from pipelines.cli.loading import prepare_snapshots, save_snapshot
 from pipelines.errors import PipelinesError
 from pipelines.options import DEFAULT_MODEL, LoadOptions
 from pipelines.serve.settings import ServerSettings
+from pipelines.system.atomic import workspace
+from pipelines.system.memory import available_memory
 
 if TYPE_CHECKING:
     from pipelines.bundle.resolve import Bundle
@@ -139,8 +141,6 @@ def _serve_replicas(
     from pipelines.bundle.export import export_bundle
     from pipelines.checkpoints.adapter_files import find_adapter
     from pipelines.serve.ray.replicas import run_replicas
-    from pipelines.system.atomic import workspace
-    from pipelines.system.memory import available_memory
 
     # The replicas may start in another folder. A bundle holds no adapter, so each loads that itself.
     if settings.adapters and not address:
