@@ -67,22 +67,22 @@ class LiveWeights:
                 check_kind("weights", name, str, "keyed by names", optional=False)
             arrays = {name: np.array(array, copy=may_repack or None) for name, array in given.items()}
             tensors = repack.named_arrays(bundle.plan, self._recipes, arrays)
-            digest = fingerprint(bundle.plan.config, self._recipes, tensors)
-            origin = hashlib.sha256((self._origin + digest).encode()).hexdigest()
         else:
             checked_path("weights", given)
             tensors = repack.matching_checkpoint(bundle.plan, os.fspath(given))
-            origin = fingerprint(bundle.plan.config, self._recipes, tensors)
-        current = model.graphs.weights
+        current, all_new = model.graphs.weights, tensors
         if may_repack and not repack.can_write(self._recipes, tensors):
             bundle = with_writable_types(bundle)
-            current, tensors = bundle.weights.map_weights(), {**self._replaced, **tensors}
+            current, all_new = bundle.weights.map_weights(), {**self._replaced, **tensors}
         recipes = bundle.weights.recipes
         if isinstance(given, Mapping):
-            touched = {name: each for name, each in recipes.items() if each.spec.sources.keys() & tensors.keys()}
-            packed = {**current, **repack.repack(touched, tensors, current)}
+            touched = {name: each for name, each in recipes.items() if each.spec.sources.keys() & all_new.keys()}
+            packed = {**current, **repack.repack(touched, all_new, current)}
         else:
             packed = repack.repack(recipes, tensors, None)
+        origin = fingerprint(bundle.plan.config, self._recipes, tensors)  # Packing has checked them.
+        if isinstance(given, Mapping):
+            origin = hashlib.sha256((self._origin + origin).encode()).hexdigest()
         if bundle is not model.bundle:
             model.change_bundle(bundle)
         model.graphs.bind(packed)

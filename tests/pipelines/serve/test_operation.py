@@ -120,7 +120,7 @@ def test_503_while_it_loads_and_flags_from_the_environment(tiny_llama, minilm, t
         finally:
             process.terminate()
             log = process.communicate()[1].decode()
-    assert [line.split()[4] for line in log.splitlines()] == ["status=503", "status=404"]
+    assert [line.split()[4] for line in log.splitlines()] == ["status=503", "status=503", "status=404"]
 
 
 def test_a_wrong_value_in_the_environment_is_named():
