@@ -35,7 +35,7 @@ class Tool:
 
 
 @dataclass(frozen=True)
-class Offer:
+class Toolset:
     """What one reply may call."""
 
     shown: tuple[Tool, ...] = ()
@@ -44,7 +44,7 @@ class Offer:
     parallel: bool = True
 
 
-def read_offer(tools: Sequence[Any], choice: Any, *, parallel: bool) -> Offer:
+def read_toolset(tools: Sequence[Any], choice: Any, *, parallel: bool) -> Toolset:
     by_name: dict[str, Tool] = {}
     for index, given in enumerate(tools):
         tool = _read_tool(given, f"tools[{index}]")
@@ -54,7 +54,7 @@ def read_offer(tools: Sequence[Any], choice: Any, *, parallel: bool) -> Offer:
     shown = tuple(by_name.values())
     match choice:
         case "none":
-            return Offer()
+            return Toolset()
         case None | "auto" | "required":
             allowed, required = shown, choice == "required"
         case {"type": "allowed_tools", "allowed_tools": {"mode": "auto" | "required" as mode, "tools": [*named]}}:
@@ -68,7 +68,7 @@ def read_offer(tools: Sequence[Any], choice: Any, *, parallel: bool) -> Offer:
             )
     if required and not allowed:
         raise InputError("tool_choice requires a call, but there is no tool to call")
-    return Offer(shown, allowed, required, parallel)
+    return Toolset(shown, allowed, required, parallel)
 
 
 def _read_tool(given: Any, place: str) -> Tool:

@@ -7,7 +7,7 @@ from typing import Any
 from dataprocessing.errors import InputError
 from dataprocessing.replies.cursor import Part
 from dataprocessing.replies.formats import CallFormat, Thinking
-from dataprocessing.tools import Offer
+from dataprocessing.tools import Toolset
 
 _REASONING = ("reasoning_content", "reasoning", "thinking")
 _CALLS = "tool_calls"
@@ -35,12 +35,12 @@ def has_calls(template: Mapping[str, Any]) -> bool:
 class TemplateParser:
     """No grammar holds these calls. Each is checked when it ends, and one that does not fit its schema stays text."""
 
-    def __init__(self, template: Mapping[str, Any], prompt: str, offer: Offer) -> None:
+    def __init__(self, template: Mapping[str, Any], prompt: str, toolset: Toolset) -> None:
         from transformers.utils.chat_parsing import ResponseParser
 
-        self._offer = offer
+        self._toolset = toolset
         try:
-            self._parser = ResponseParser(template, prompt, tools=[tool.declaration() for tool in offer.shown])
+            self._parser = ResponseParser(template, prompt, tools=[tool.declaration() for tool in toolset.shown])
         except ValueError as error:
             raise InputError(f"the model's response_template cannot be used: {error}") from error
         self._field: str | None = None
@@ -89,8 +89,8 @@ class TemplateParser:
         return parts
 
     def _call(self, call: Any) -> list[Part]:
-        schemas = {tool.name: tool.parameters for tool in self._offer.allowed}
-        has_room = self._offer.parallel or not self._calls
+        schemas = {tool.name: tool.parameters for tool in self._toolset.allowed}
+        has_room = self._toolset.parallel or not self._calls
         match call.get("function", call) if isinstance(call, dict) else None:
             case {"name": str(name), "arguments": dict(arguments)} if has_room and _fits(arguments, schemas.get(name)):
                 self._calls += 1
@@ -99,10 +99,10 @@ class TemplateParser:
         return [Part("text", json.dumps(call, ensure_ascii=False))]
 
 
-def check_tools(offer: Offer) -> None:
+def check_tools(toolset: Toolset) -> None:
     from jsonschema import Draft202012Validator, SchemaError
 
-    for tool in offer.allowed:
+    for tool in toolset.allowed:
         try:
             Draft202012Validator.check_schema(tool.parameters, format_checker=None)
         except SchemaError as error:

@@ -14,7 +14,7 @@ from dataprocessing.replies import response_template
 from dataprocessing.replies.formats import MESSAGE, NEXT_MESSAGE, PLAIN_JSON, call_format, thinking_format
 from dataprocessing.replies.parser import MarkupParser, ReplyParser
 from dataprocessing.replies.sections import Markup
-from dataprocessing.tools import Offer
+from dataprocessing.tools import Toolset
 from pipelines.errors import OptionError, PipelinesError
 from pipelines.models.base import PipelineModel
 from pipelines.options import GenerationOptions
@@ -69,16 +69,16 @@ class ChatFormat:
     def read(self, messages: Sequence[Any]) -> list[Message]:
         return conversation.read_messages(messages, short_ids=bool(self._calls and self._calls.short_ids))
 
-    def prompt(self, messages: list[Message], options: GenerationOptions, offer: Offer) -> ChatPrompt:
-        markup = self._markup(offer, has_schema=options.answer_form is not None)
+    def prompt(self, messages: list[Message], options: GenerationOptions, toolset: Toolset) -> ChatPrompt:
+        markup = self._markup(toolset, has_schema=options.answer_form is not None)
         as_text = self._control_tokens.as_text
         variables = {
             name: value if name.endswith("_token") else as_text(value)
             for name, value in self._variables(options).items()
         }
-        tools = [as_text(tool.declaration()) for tool in offer.shown]
+        tools = [as_text(tool.declaration()) for tool in toolset.shown]
         settings: dict[str, Any] = {"tools": tools, "variables": variables}
-        messages = self._as_template_takes(list(map(self._as_text, messages)), offer)
+        messages = self._as_template_takes(list(map(self._as_text, messages)), toolset)
         try:
             messages = self._with_none_dropped(messages, settings)
         except RefusedMessagesError:
@@ -100,8 +100,8 @@ class ChatFormat:
         for name in ignored:
             _warn_once(self._name, name)
         if (own := self._response_template) and not markup.bound:
-            parser = functools.partial(response_template.TemplateParser, own, unmarked(text), offer)
-            response_template.check_tools(offer)
+            parser = functools.partial(response_template.TemplateParser, own, unmarked(text), toolset)
+            response_template.check_tools(toolset)
             parser()  # A broken template is found here, and transformers is not imported during a step.
             return ChatPrompt(text, self._control_tokens, Markup(), parser, None, ignored)
         has_parts = markup.thinking or markup.calls
@@ -114,13 +114,13 @@ class ChatFormat:
             ignored,
         )
 
-    def _markup(self, offer: Offer, *, has_schema: bool) -> Markup:
-        markup = Markup(tools=offer.allowed, bound=offer.required or has_schema)
-        if not offer.allowed:
+    def _markup(self, toolset: Toolset, *, has_schema: bool) -> Markup:
+        markup = Markup(tools=toolset.allowed, bound=toolset.required or has_schema)
+        if not toolset.allowed:
             return markup
-        if self._calls and has_schema and not offer.required:  # Only the marker tells a call from the answer's JSON.
+        if self._calls and has_schema and not toolset.required:  # Only the marker tells a call from the answer's JSON.
             return replace(markup, calls=replace(self._calls, bare=False))
-        if self._calls or offer.required:
+        if self._calls or toolset.required:
             return replace(markup, calls=self._calls or PLAIN_JSON)
         if not self._shows_tools:
             fault = "has no place for tools"
@@ -155,7 +155,7 @@ class ChatFormat:
             messages = conversation.with_dropped_ones_joined(messages, dropped)
         return messages
 
-    def _as_template_takes(self, messages: list[Message], offer: Offer) -> list[Message]:
+    def _as_template_takes(self, messages: list[Message], toolset: Toolset) -> list[Message]:
         if "tool_calls" not in self._source:
             written = self._calls if self._calls and self._calls.notation in ("json", "python") else PLAIN_JSON
             messages = conversation.with_calls_as_text(messages, written)
@@ -163,8 +163,8 @@ class ChatFormat:
             messages = conversation.with_thinking(messages)
         if self._has_channels:
             messages = conversation.with_one_call_a_message(conversation.with_one_system_message(messages))
-        if offer.shown and not self._shows_tools:
-            declared = [self._control_tokens.as_text(tool.declaration()) for tool in offer.allowed]
+        if toolset.shown and not self._shows_tools:
+            declared = [self._control_tokens.as_text(tool.declaration()) for tool in toolset.allowed]
             messages = conversation.with_tools_as_text(messages, declared)
         if any("tool_call_id" in message for message in messages) and "tool" not in self._source:
             messages = conversation.with_results_as_text(messages)

@@ -4,7 +4,7 @@ import functools
 from typing import TYPE_CHECKING
 
 from dataprocessing.tokenizer import Tokenizer
-from dataprocessing.tools import Offer
+from dataprocessing.tools import Toolset
 from pipelines.options import GenerationOptions
 
 if TYPE_CHECKING:
@@ -19,13 +19,13 @@ class Constraints:
     def __init__(
         self,
         options: GenerationOptions,
-        offer: Offer,
+        toolset: Toolset,
         tokenizer: Tokenizer,
         vocab_size: int,
         compilers: dict[frozenset[int], "GrammarCompiler"],
     ) -> None:
-        self._schema = None if offer.required else options.json_schema
-        self._choices, self._offer = options.choices, offer
+        self._schema = None if toolset.required else options.json_schema
+        self._choices, self._toolset = options.choices, toolset
         self._regex = None if options.regex is None else rf"\A(?:{options.regex})\Z"
         self._tokenizer, self._vocab_size, self._compilers = tokenizer, vocab_size, compilers
         self._grammars: dict[object, Grammar] = {}  # By the tokens that may end the text, and by how it may start
@@ -46,7 +46,7 @@ class Constraints:
             regex=self._regex,
             starts_with_space=starts_text and not markup.thinking and self._starts_with_space(),
             markup=markup,
-            parallel=self._offer.parallel,
+            parallel=self._toolset.parallel,
         )
         if eos_ids not in self._compilers:
             option = constraining_option(shape)
@@ -58,11 +58,11 @@ class Constraints:
 
     @functools.cached_property
     def check(self) -> "ReplyCheck | None":
-        if self._schema is None and self._regex is None and not self._offer.allowed:
+        if self._schema is None and self._regex is None and not self._toolset.allowed:
             return None
         from pipelines.grammar.validation import ReplyCheck
 
-        return ReplyCheck(self._schema, self._regex, self._offer.allowed)
+        return ReplyCheck(self._schema, self._regex, self._toolset.allowed)
 
     def _starts_with_space(self) -> bool:
         """Some tokenizers start a text with a space that does not show. The model expects to write it."""

@@ -12,7 +12,7 @@ import numpy as np
 from dataprocessing.infill import infill_frame
 from dataprocessing.long_texts import PART_CHARACTERS, tokenized_parts
 from dataprocessing.tokenizer import check_text, readable_bytes
-from dataprocessing.tools import Offer, read_offer
+from dataprocessing.tools import Toolset, read_toolset
 from kvcache.prefix import Caller, scope_of
 from pipelines.checkpoints.unsupported_settings import followed_generation
 from pipelines.checks import as_tuple, is_list
@@ -46,7 +46,7 @@ class _Shared:
     options: GenerationOptions
     logit_bias: LogitBias | None
     infill: tuple[list[int], list[int], list[int]] | None
-    offer: Offer
+    toolset: Toolset
     constraints: Constraints
     caller: Caller
 
@@ -81,10 +81,10 @@ class RequestBuilder:
             bias = LogitBias(ids, np.array(list(options.logit_bias.values()), np.float32))
         if options.suffix is not None:
             infill = infill_frame(self.tokenizer, self._encode(options.suffix, "suffix", add_special_tokens=False))
-        offer = _offer(options)
-        constraints = Constraints(options, offer, self.tokenizer, self.model.config.vocab_size, self._compilers)
+        toolset = _toolset(options)
+        constraints = Constraints(options, toolset, self.tokenizer, self.model.config.vocab_size, self._compilers)
         caller = Caller(scope_of(options.cache_salt))
-        return functools.partial(self._build, _Shared(options, bias, infill, offer, constraints, caller))
+        return functools.partial(self._build, _Shared(options, bias, infill, toolset, constraints, caller))
 
     @user_errors()
     def _build(self, shared: _Shared, prompt: Prompt) -> Request:
@@ -93,7 +93,7 @@ class RequestBuilder:
         text = prompt if isinstance(prompt, str) else None
         chat, endings = None, []
         if conversation:
-            chat = self._render(conversation, options, shared.offer)
+            chat = self._render(conversation, options, shared.toolset)
             text, endings = chat.text, self._turn_ends(chat)
         ids: list[Any]
         if shared.infill:
@@ -173,7 +173,7 @@ class RequestBuilder:
     @user_errors()
     def count_tokens(self, conversation: Sequence[Any], options: GenerationOptions) -> int:
         """Of its prompt, even if that is past the context."""
-        chat = self._render(conversation, options, _offer(options))
+        chat = self._render(conversation, options, _toolset(options))
         text = chat.text
         if len(text.encode(errors="replace")) > readable_bytes(self._input_limit):
             raise _far_too_long("conversation", len(text), self._input_limit)
@@ -216,8 +216,8 @@ class RequestBuilder:
             raise _far_too_long("prompt", len(text), limit)
         return chat.ids()
 
-    def _render(self, conversation: Sequence[Any], options: GenerationOptions, offer: Offer) -> "ChatPrompt":
-        source = self.model.template_with(self.adapter, tools=bool(offer.shown))
+    def _render(self, conversation: Sequence[Any], options: GenerationOptions, toolset: Toolset) -> "ChatPrompt":
+        source = self.model.template_with(self.adapter, tools=bool(toolset.shown))
         if source is None:
             raise PipelinesError(f"{self.model.bundle.name} has no chat template, so it takes plain prompts only")
         from dataprocessing.chat import PromptTooLongError
@@ -228,7 +228,7 @@ class RequestBuilder:
         if size > readable_bytes(self._input_limit) and not self.has_encoder:
             raise _far_too_long("conversation", size, self._input_limit)
         try:
-            return chat_format.prompt(messages, options, offer)
+            return chat_format.prompt(messages, options, toolset)
         except PromptTooLongError as error:
             raise ContextLengthError(f"{error}; shorten it", self._input_limit) from error
 
@@ -348,8 +348,8 @@ class RequestBuilder:
         return [text[a:b].encode() for a, b in itertools.pairwise(itertools.accumulate([start, *ends], max))]
 
 
-def _offer(options: GenerationOptions) -> Offer:
-    return read_offer(options.tools or (), options.tool_choice, parallel=options.parallel_tool_calls)
+def _toolset(options: GenerationOptions) -> Toolset:
+    return read_toolset(options.tools or (), options.tool_choice, parallel=options.parallel_tool_calls)
 
 
 def _far_too_long(what: str, characters: int, limit: int) -> ContextLengthError:

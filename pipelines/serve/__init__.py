@@ -1,1 +1,1 @@
-"""An OpenAI-compatible HTTP server around one worker that owns the model."""
+"""The HTTP server. `protocols/` has its routes, and `exchange.py` takes their requests to the models."""
