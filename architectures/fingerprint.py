@@ -17,13 +17,16 @@ _SHAPING_GRAPHS = (
     "kvcache/params.py",
     "kvcache/types.py",
 )
-_STRING_OR_COMMENT = re.compile(rb'("{3}(?s:.*?)"{3}|"(?:[^"\\\n]|\\.)*"' rb"|'(?:[^'\\\n]|\\.)*')|#.*")
+_PROSE_OR_STRING = re.compile(
+    rb'"{3}[^"]*(?:"(?!"")[^"]*)*"{3}|#.*'  # A docstring, a comment
+    rb'|"([^"\\\n]*(?:\\.[^"\\\n]*)*)"'
+    rb"|'([^'\\\n]*(?:\\.[^'\\\n]*)*)'"
+)
 
 
 def without_comments(source: bytes) -> bytes:
     """Of Python or Mojo. Docstrings and empty lines go too; here no other string has three quotation marks."""
-    pieces = _STRING_OR_COMMENT.split(source)
-    code = b"".join(piece for piece in pieces if piece and not piece.startswith(b'"""'))
+    code = _PROSE_OR_STRING.sub(lambda found: found[0] if found.lastindex else b"", source)
     return b"\n".join(filter(None, map(bytes.rstrip, code.splitlines())))
 
 
