@@ -41,6 +41,7 @@ lint: $(VENV)/.dev
 	$(BIN)/lint-imports
 
 bench: $(VENV)/.bench
+	$(BIN)/python -m pip uninstall --quiet --quiet --yes openvino-telemetry
 	PATH="$(abspath $(BIN)):$$PATH" $(BIN)/python -m benchmarks $(ARGS)
 
 $(BIN)/python:

@@ -55,7 +55,8 @@ def main(names: tuple[str, ...], rounds: int, forks: dict[str, Path], avx2: bool
     known = all_rows(forks)
     names = names or (*known, *_TABLES)
     if rows := [known[name] for name in names if name in known]:
-        read, multiplied = map(spread, race({"read": limits.bandwidth, "multiply": limits.arithmetic}, rounds).values())
+        readings = race({"read": limits.bandwidth, "multiply": limits.arithmetic}, rounds)
+        read, multiplied = (spread(each.figures) for each in readings.values())
         print(
             f"Readings on {THREADS} threads: {read} GB/s read from memory, {multiplied} GFLOP/s in float32.\n\n{HEADER}"
         )

@@ -2,7 +2,7 @@
 
 import os
 
-from pipelines.system.processor import VARIABLE
+from pipelines.system.processor import VARIABLE, processor
 
 _LIMITS = {
     VARIABLE: "avx2",
@@ -20,3 +20,7 @@ def limit_to_avx2() -> None:
 
 def limited_to_avx2() -> bool:
     return os.environ.get(VARIABLE) == "avx2"
+
+
+def has_bfloat16() -> bool:
+    return "avx512_bf16" in processor()[1] and not limited_to_avx2()

@@ -3,13 +3,17 @@
 import functools
 import itertools
 import json
+import tempfile
 from pathlib import Path
 
-from benchmarks import llama_cpp
-from benchmarks.workloads import THREADS, Measure, fastest
+import numpy as np
+
+from benchmarks import STORE, errors, llama_cpp
+from benchmarks.workloads import PROSE, THREADS, Checked, Measure, fastest
 
 _SWITCHES = ("--flash-attn", "--run-time-repack")
 """Each that a program has is tried on and off."""
+_HEADER_BYTES = 20
 
 
 def _speed(program: Path, arguments: list[object]) -> float:
@@ -32,5 +36,27 @@ def at_best_settings(
     else:  # The fork's spelling
         work += ["-n", 0, "-gp", f"{depth},{new}"]
     choices = [[(switch, 0), (switch, 1)] for switch in _SWITCHES if switch in usage]
-    settings = [[*work, *itertools.chain(*chosen)] for chosen in itertools.product(*choices)]
-    return fastest([functools.partial(_speed, program, each) for each in settings])
+    settings = {
+        functools.partial(_speed, program, [*work, *itertools.chain(*chosen)]): chosen
+        for chosen in itertools.product(*choices)
+    }
+    best, scorer = fastest(list(settings)), program.with_name("llama-perplexity")
+    if not prompt or size not in errors.SIZES or not scorer.exists():
+        return best
+    return Checked(best, functools.partial(_error, scorer, size, kind, dict(settings[best])))
+
+
+def _error(scorer: Path, size: str, kind: str, switches: dict[str, int]) -> float:
+    """The program saves each row of log-probabilities as a float32 step and minimum, and a uint16 for each token."""
+    with tempfile.TemporaryDirectory(dir=STORE) as scratch:
+        text, saved = Path(scratch, "prose.txt"), Path(scratch, "logits")
+        text.write_text(PROSE)
+        flags = ["-m", llama_cpp.model_file(size, kind), "-f", text, "-c", errors.WINDOW, "--chunks", 1, "--no-escape"]
+        flags += ["-fa", "on" if switches["--flash-attn"] else "off", *["-rtr"] * switches.get("--run-time-repack", 0)]
+        llama_cpp.run(scorer, *flags, "--kl-divergence-base", saved)
+        ids = np.fromfile(saved, np.int32, errors.WINDOW, offset=_HEADER_BYTES)
+        rows = np.fromfile(saved, np.uint16, offset=_HEADER_BYTES + ids.nbytes).reshape(len(ids[errors.SCORED]), -1)
+    assert ids.tolist() == errors.prose_ids(size)
+    steps, minimums = rows[:, :4].copy().view(np.float32).T
+    codes = rows[range(len(rows)), 4 + ids[errors.SCORED]]
+    return errors.of_logprobs(size, np.where(codes, steps * codes + minimums, np.nan))  # Zero stands for any lower.

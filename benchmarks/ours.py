@@ -14,9 +14,9 @@ from pathlib import Path
 from typing import Any
 
 import pipelines
-from benchmarks import GRANITE, SMOL, STORE, llama_cpp
+from benchmarks import GRANITE, SMOL, STORE, errors, llama_cpp
 from benchmarks import workloads as work
-from benchmarks.workloads import Measure, rate, timed, token_ids
+from benchmarks.workloads import Checked, Measure, rate, timed, token_ids
 
 SMALL = SMOL.format("135M")
 COMMAND = (sys.executable, "-m", "pipelines")
@@ -71,9 +71,17 @@ def weights_read(size: str) -> Measure:
     return lambda: speed() * weights / 1e9
 
 
-def prefill(size: str, kind: str) -> Measure:
-    model, prompt = load(size, kind), token_ids(work.LENGTHS[size][0])
-    return rate(len(prompt), lambda: model.generate(prompt, max_new_tokens=1))
+def _checked(measure: Measure, model: pipelines.LanguageModel, size: str) -> Measure:
+    def error() -> float:
+        scored = model.generate(errors.prose_ids(size), max_new_tokens=0, echo=True, logprobs=0)
+        return errors.of_logprobs(size, scored.logprobs.token_logprobs[errors.SCORED])
+
+    return Checked(measure, error) if size in errors.SIZES else measure
+
+
+def prefill(size: str, kind: str, length: int, **options: str) -> Measure:
+    model, prompt = load(size, kind, **options), token_ids(length)
+    return _checked(rate(length, lambda: model.generate(prompt, max_new_tokens=1)), model, size)
 
 
 def long_prefill() -> Measure:
@@ -88,8 +96,9 @@ def long_decode() -> Measure:
 
 
 def score() -> Measure:
-    model = load()
-    return rate(work.PREFILL, lambda: model.generate(token_ids(work.PREFILL), max_new_tokens=0, echo=True, logprobs=1))
+    model, prompt = load(quantization_encoding="int16"), token_ids(work.PREFILL)
+    measure = rate(work.PREFILL, lambda: model.generate(prompt, max_new_tokens=0, echo=True, logprobs=1))
+    return _checked(measure, model, "135M")
 
 
 def rewrite(*, speculate: bool) -> Measure:
@@ -190,13 +199,22 @@ def compile_one_op() -> Measure:
     return first_output(sys.executable, "-c", _ONE_OP, empty_caches=True)
 
 
-def embed(name: str = work.MINILM) -> Measure:
-    model, texts = pipelines.load(name), work.mixed_texts(work.TEXT_COUNTS[name])
-    return rate(len(texts), lambda: model.embed(texts, pooling="mean"))
+def encode(name: str, encoding: str) -> Measure:
+    """Embeds, or reranks."""
+    model, texts = pipelines.load(name, quantization_encoding=encoding), work.mixed_texts(work.TEXT_COUNTS[name])
+
+    def run() -> Any:
+        if name == work.RERANKER:
+            return [
+                each.relevance_score for each in sorted(model.rerank(work.QUERY, texts), key=lambda each: each.index)
+            ]
+        return model.embed(texts, pooling="mean")
+
+    return Checked(rate(len(texts), run), lambda: errors.of_encoder(name, run()))
 
 
 def translate(requests: int, beams: int) -> Measure:
-    model = pipelines.load(work.FLAN, prefix_cache=False)
+    model = pipelines.load(work.FLAN, quantization_encoding="int16", prefix_cache=False)
     sources = [token_ids(work.FLAN_IN, seed) for seed in range(requests)]
     lengths = {"max_new_tokens": work.FLAN_OUT, "min_new_tokens": work.FLAN_OUT}
     return rate(requests * work.FLAN_OUT, lambda: model.generate(sources, num_beams=beams, **lengths))

@@ -1,6 +1,6 @@
-"""The other engines, each at its best setting. Each function sets a piece of work up and returns its measure."""
+"""The other engines that generate, each at its best setting. Each function sets a piece of work up and returns its measure."""
 
-import functools
+import itertools
 import json
 import tempfile
 from collections.abc import Callable
@@ -9,20 +9,20 @@ from typing import Any
 
 import numpy as np
 
-from benchmarks import SMOL, STORE, llama_cpp
+from benchmarks import SMOL, STORE, errors, llama_cpp
 from benchmarks import workloads as work
-from benchmarks.workloads import THREADS, Measure, fastest, rate, token_ids
+from benchmarks.openvino_setup import openvino_settings
+from benchmarks.workloads import THREADS, Checked, Measure, fastest, rate, token_ids
 
 _SMALL = SMOL.format("135M")
-_BATCH_SIZES = (1, 4, 16, 32)
 
 
 def llama_batched() -> Measure:
     return lambda: llama_cpp.batched_speed("135M", "F16", THREADS, sequences=work.CLIENTS, prompt=1, new=work.DECODE)
 
 
-def _ctranslate2(kind: str, model: str, precision: str) -> tuple[Any, Callable[[int, int], list[str]]]:
-    """The engine, and a function that gives the usual token ids as its pieces."""
+def _ctranslate2(kind: str, model: str, precision: str) -> tuple[Any, Callable[[list[int]], list[str]]]:
+    """The engine, and a function that gives token ids as its pieces."""
     import ctranslate2
 
     folder = STORE / f"ctranslate2-{model.replace('/', '-')}"
@@ -32,24 +32,30 @@ def _ctranslate2(kind: str, model: str, precision: str) -> tuple[Any, Callable[[
             Path(scratch, "made").rename(folder)
     pieces = json.loads(next(folder.glob("*vocabulary.json")).read_text())
     engine = getattr(ctranslate2, kind)(str(folder), compute_type=precision, intra_threads=THREADS)
-    return engine, lambda count, seed: [pieces[token] for token in token_ids(count, seed)]
+    return engine, lambda ids: [pieces[token] for token in ids]
 
 
 def ctranslate2_generate(precision: str, *, prompt: int = 1, new: int = 1, sequences: int = 1) -> Measure:
     engine, pieces = _ctranslate2("Generator", _SMALL, precision)
-    prompts = [pieces(prompt, seed) for seed in range(sequences)]
+    prompts = [pieces(token_ids(prompt, seed)) for seed in range(sequences)]
     options = {"max_length": new, "end_token": [], "include_prompt_in_result": False}
     return rate(sequences * max(prompt, new), lambda: engine.generate_batch(prompts, **options))
 
 
 def ctranslate2_score() -> Measure:
     engine, pieces = _ctranslate2("Generator", _SMALL, "float32")
-    return rate(work.PREFILL, lambda: engine.score_batch([pieces(work.PREFILL, 0)]))
+    measure = rate(work.PREFILL, lambda: engine.score_batch([pieces(token_ids(work.PREFILL))]))
+
+    def error() -> float:
+        (scored,) = engine.score_batch([pieces(errors.prose_ids("135M"))])
+        return errors.of_logprobs("135M", [0.0, *scored.log_probs][errors.SCORED])
+
+    return Checked(measure, error)
 
 
 def ctranslate2_translate(requests: int, beams: int) -> Measure:
     engine, pieces = _ctranslate2("Translator", work.FLAN, "float32")
-    sources = [pieces(work.FLAN_IN, seed) for seed in range(requests)]
+    sources = [pieces(token_ids(work.FLAN_IN, seed)) for seed in range(requests)]
     lengths = {"max_decoding_length": work.FLAN_OUT, "min_decoding_length": work.FLAN_OUT}
     return rate(requests * work.FLAN_OUT, lambda: engine.translate_batch(sources, beam_size=beams, **lengths))
 
@@ -65,42 +71,29 @@ def transformers_score() -> Measure:
     return rate(work.PREFILL, lambda: model(ids, use_cache=False).logits.log_softmax(-1).max(-1))
 
 
-def _at_best_batch_size(embed: Callable[[list[str], int], object], name: str = work.MINILM) -> Measure:
-    texts = work.mixed_texts(work.TEXT_COUNTS[name])
-    embed(texts[:16], 4)
-    return fastest([rate(len(texts), functools.partial(embed, texts, size)) for size in _BATCH_SIZES])
+def openvino_prefill(size: str, kind: str, prompt: int) -> Measure:
+    """OpenVINO GenAI on the GGUF file, with paged attention or without. Each prompt is new to its prefix cache."""
+    settings = openvino_settings()
+    import openvino_genai
+    from openvino import Tensor
 
+    file, seeds = str(llama_cpp.model_file(size, kind)), itertools.count()
 
-def sentence_transformers(name: str = work.MINILM) -> Measure:
-    import torch
-    from sentence_transformers import SentenceTransformer
+    def with_attention(backend: str) -> Measure:
+        model = openvino_genai.LLMPipeline(file, "CPU", ATTENTION_BACKEND=backend, **settings)
+        model.generate(Tensor(np.array([token_ids(64)])), max_new_tokens=1)
+        return rate(
+            prompt, lambda: model.generate(Tensor(np.array([token_ids(prompt, next(seeds))])), max_new_tokens=1)
+        )
 
-    torch.set_num_threads(THREADS)
-    model = SentenceTransformer(name, device="cpu")
-    return _at_best_batch_size(lambda texts, size: model.encode(texts, batch_size=size), name)
+    def error() -> float:
+        scheduling, options = openvino_genai.SchedulerConfig(), openvino_genai.GenerationConfig()
+        scheduling.max_num_batched_tokens = errors.WINDOW
+        options.echo, options.max_new_tokens, options.logprobs = True, 0, 1
+        model = openvino_genai.ContinuousBatchingPipeline(file, scheduling, "CPU", settings)
+        request = model.add_request(0, Tensor(np.array([errors.prose_ids(size)])), options)
+        while model.has_non_finished_requests():
+            model.step()
+        return errors.of_logprobs(size, request.read_all()[0].generated_log_probs[errors.SCORED])
 
-
-def onnx_runtime() -> Measure:
-    import onnxruntime
-    from huggingface_hub import hf_hub_download
-    from tokenizers import Tokenizer
-
-    onnxruntime.disable_telemetry_events()
-    options = onnxruntime.SessionOptions()
-    options.intra_op_num_threads = THREADS
-    session = onnxruntime.InferenceSession(hf_hub_download("Xenova/all-MiniLM-L6-v2", "onnx/model.onnx"), options)
-    tokenizer = Tokenizer.from_file(hf_hub_download(work.MINILM, "tokenizer.json"))
-    tokenizer.no_padding()
-    tokenizer.enable_truncation(256)
-
-    def embed(texts: list[str], size: int) -> list[np.ndarray]:
-        rows, vectors = sorted((each.ids for each in tokenizer.encode_batch_fast(texts)), key=len), []
-        for start in range(0, len(rows), size):
-            batch = rows[start : start + size]
-            ids = np.array([row + [0] * (len(batch[-1]) - len(row)) for row in batch])
-            inputs = {"input_ids": ids, "attention_mask": np.sign(ids), "token_type_ids": np.zeros_like(ids)}
-            sums = (session.run(None, inputs)[0] * (ids > 0)[..., None]).sum(axis=1)
-            vectors.append(sums / np.linalg.norm(sums, axis=1, keepdims=True))
-        return vectors
-
-    return _at_best_batch_size(embed)
+    return Checked(fastest([with_attention("PA"), with_attention("SDPA")]), error)

@@ -5,10 +5,11 @@ from dataclasses import dataclass
 from pathlib import Path
 from statistics import median
 
+from benchmarks.race import Outcome
 from benchmarks.rows import Row
 
 OURS = "max-pipelines"
-HEADER = "| Work | Ours | Beside | Theirs | Ratio | Target | |\n|---|--:|---|--:|--:|--:|---|"
+HEADER = "| Work | Ours | Error | Beside | Theirs | Error | Ratio | Target | |\n|---|--:|--:|---|--:|--:|--:|--:|---|"
 
 
 def _half_range(figures: Sequence[float]) -> float:
@@ -22,17 +23,21 @@ def spread(figures: Sequence[float]) -> str:
     return f"{shown} ±{_half_range(figures):.0%}" if len(figures) > 1 else shown
 
 
+def _cells(outcome: Outcome) -> tuple[str, str]:
+    return spread(outcome.figures), "" if outcome.error is None else f"{outcome.error:.0e}".replace("e-0", "e-")
+
+
 @dataclass(frozen=True)
 class Result:
     row: Row
     target: float
     peer: str
-    ours: Sequence[float]
-    theirs: Sequence[float]
+    ours: Outcome
+    theirs: Outcome
 
     @property
     def ratio(self) -> float:
-        return median(self.ours) / median(self.theirs)
+        return median(self.ours.figures) / median(self.theirs.figures)
 
     @property
     def met(self) -> bool:
@@ -41,19 +46,19 @@ class Result:
     @property
     def is_tie(self) -> bool:
         """Whether the difference is within either side's spread."""
-        return abs(self.ratio - 1) <= max(_half_range(self.ours), _half_range(self.theirs))
+        return abs(self.ratio - 1) <= max(_half_range(self.ours.figures), _half_range(self.theirs.figures))
 
     def __str__(self) -> str:
         work, target = f"{self.row.work} ({self.row.unit})", f"{'≤' if self.row.unit == 's' else '≥'} {self.target}"
         ratio = f"{self.ratio:.2f}{' (a tie)' if self.is_tie else ''}"
-        cells = work, spread(self.ours), self.peer, spread(self.theirs), ratio, target
+        cells = work, *_cells(self.ours), self.peer, *_cells(self.theirs), ratio, target
         return f"| {' | '.join(cells)} | {'met' if self.met else '**missed**'} |"
 
 
-def results(row: Row, figures: Mapping[str, Sequence[float]]) -> Iterator[Result]:
+def results(row: Row, outcomes: Mapping[str, Outcome]) -> Iterator[Result]:
     for goal in row.goals:
-        peer = max(goal.peers, key=lambda name: median(figures[name]))
-        yield Result(row, goal.target, peer, figures[OURS], figures[peer])
+        peer = max(goal.peers, key=lambda name: median(outcomes[name].figures))
+        yield Result(row, goal.target, peer, outcomes[OURS], outcomes[peer])
 
 
 def draw_chart(found: Sequence[Result], path: Path) -> None:

@@ -7,9 +7,22 @@ from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
 
-from benchmarks import adapters, drafts, limits, ours, peers
+from benchmarks import adapters, drafts, encoders, limits, ours, peers
+from benchmarks.avx2 import has_bfloat16
 from benchmarks.llama_bench import at_best_settings
-from benchmarks.workloads import CLIENTS, DECODE, DEPTH, LENGTHS, LONG_DEPTH, MODERNBERT, QUESTIONS, Measure
+from benchmarks.workloads import (
+    CLIENTS,
+    DECODE,
+    DEPTH,
+    LENGTHS,
+    LONG_DEPTH,
+    LONG_PROMPT,
+    MINILM,
+    MODERNBERT,
+    QUESTIONS,
+    RERANKER,
+    Measure,
+)
 
 Contender = Callable[[], Measure]
 Programs = Mapping[str, Path | None]
@@ -23,9 +36,19 @@ _FILES = {
     "Mamba2": ("Q8_0", "Q4_K_M"),
     "DeltaNet": ("Q8_0", "Q4_K_M"),
 }
+_PREFILL_TARGETS = {
+    ("135M", "Q8_0"): (1.4, 1.6),
+    ("135M", "Q4_0"): (1.4, 1.6),
+    ("135M", "Q4_K_M"): (1.8, 1.6),
+    ("1.7B", "Q4_K_M"): (1.7, 1.7),
+    ("1.7B", "Q5_K_M"): (1.8, 1.6),
+    ("1.7B", "IQ4_XS"): (1.8, 1.6),
+}
 _OVER_LLAMA_CPP = {"prefill-135m-f16": 1.4, "prefill-135m-q8_0": 1.8, "prefill-135m-q4_0": 1.5, "decode-135m-q8_0": 1.5}
 """Higher targets, beside llama.cpp alone."""
 _CTRANSLATE2_PRECISIONS = {"prefill-135m-f16": "float32", "prefill-135m-q8_0": "int8"}
+_OPENVINO_FILES = {("135M", "F16"), ("135M", "Q8_0"), ("135M", "Q4_0"), ("1.7B", "F16"), ("1.7B", "Q4_K_M")}
+"""It reads neither the other files' types nor their architectures."""
 
 
 @dataclass(frozen=True)
@@ -55,24 +78,40 @@ def _llama_benches(programs: Programs, size: str, kind: str, **lengths: int) -> 
     return {name: partial(at_best_settings, path, size, kind, **lengths) for name, path in programs.items()}
 
 
+def _target(with_bfloat16: float, without: float) -> float:
+    """Peers gain most from those instructions."""
+    return with_bfloat16 if has_bfloat16() else without
+
+
+def _prefillers(programs: Programs, size: str, kind: str, prompt: int) -> dict[str, Contender]:
+    found = _llama_benches(programs, size, kind, prompt=prompt)
+    if (size, kind) in _OPENVINO_FILES:
+        found["OpenVINO GenAI"] = partial(peers.openvino_prefill, size, kind, prompt)
+    return found
+
+
 def _file_rows(programs: Programs, size: str, kind: str) -> dict[str, Row]:
     """Prefill and decoding, with the same GGUF file for every engine."""
     prompt, new = LENGTHS[size]
     if size == "Mamba2":  # ik_llama.cpp does not have its architecture.
         programs = {LLAMA_CPP: programs[LLAMA_CPP]}
+    prefillers, decoders = _prefillers(programs, size, kind, prompt), _llama_benches(programs, size, kind, new=new)
+    prefill = partial(ours.prefill, size, kind, prompt)
     found = {}
-    for work, measure, target, lengths in (
-        ("prefill", ours.prefill, 1.2, {"prompt": prompt}),
-        ("decode", ours.decode, 1.25 if size == "135M" else 1.05, {"new": new}),
+    for work, measure, target, benches in (
+        ("prefill", prefill, _target(*_PREFILL_TARGETS.get((size, kind), (1.2, 1.2))), prefillers),
+        ("decode", partial(ours.decode, size, kind), 1.25 if size == "135M" else 1.05, decoders),
     ):
         name = f"{work}-{size}-{kind}".lower()
-        benches = _llama_benches(programs, size, kind, **lengths)
         goals = [Goal(target, benches)]
         if name in _OVER_LLAMA_CPP:
             goals.append(Goal(_OVER_LLAMA_CPP[name], {LLAMA_CPP: benches[LLAMA_CPP]}))
         if name in _CTRANSLATE2_PRECISIONS:
             goals.append(Goal(1.0, _ctranslate2(_CTRANSLATE2_PRECISIONS[name], prompt=prompt)))
-        found[name] = Row(f"{work.title()}, {size} {kind}", partial(measure, size, kind), goals)
+        found[name] = Row(f"{work.title()}, {size} {kind}", measure, goals)
+    if kind == "F16":
+        in_int16, goal = partial(prefill, quantization_encoding="int16"), Goal(_target(0.9, 1.4), prefillers)
+        found[f"prefill-{size}-int16".lower()] = Row(f"Prefill, {size} F16 as int16", in_int16, [goal])
     return found
 
 
@@ -81,13 +120,28 @@ def _ctranslate2(precision: str, **lengths: int) -> dict[str, Contender]:
 
 
 def _flan(work: str, requests: int, beams: int) -> Row:
-    goal = Goal(1.2, {"CTranslate2 float32": partial(peers.ctranslate2_translate, requests, beams)})
-    return Row(f"flan-t5-small, {work}", partial(ours.translate, requests, beams), [goal])
+    goal = Goal(_target(1.8, 1.6), {"CTranslate2 float32": partial(peers.ctranslate2_translate, requests, beams)})
+    return Row(f"flan-t5-small as int16, {work}", partial(ours.translate, requests, beams), [goal])
+
+
+def _encoder_row(work: str, name: str, encoding: str) -> Row:
+    engines = {
+        "sentence-transformers": encoders.sentence_transformers,
+        "ONNX Runtime": encoders.onnx_runtime,
+        "OpenVINO": encoders.openvino,
+    }
+    goal = Goal(_target(1.0, 1.4), {label: partial(engine, name) for label, engine in engines.items()})
+    if encoding == "q8_0":
+        goal = Goal(1.3, {"ONNX Runtime int8": partial(encoders.onnx_runtime, name, int8=True)})
+    return Row(work, partial(ours.encode, name, encoding), [goal], "texts/s")
+
+
+def _encoder_rows(row: str, work: str, name: str) -> dict[str, Row]:
+    return {row: _encoder_row(work, name, "auto"), f"{row}-q8_0": _encoder_row(f"{work} as q8_0", name, "q8_0")}
 
 
 _BATCHED = {"llama.cpp F16": peers.llama_batched, **_ctranslate2("float32", new=DECODE, sequences=CLIENTS)}
 _SCORERS = {"CTranslate2 float32": peers.ctranslate2_score, "transformers": peers.transformers_score}
-_EMBEDDERS = {"sentence-transformers": peers.sentence_transformers, "ONNX Runtime": peers.onnx_runtime}
 _SAMPLED = partial(ours.decode, temperature=1.0, top_p=0.9, seed=0)
 _IMPORT = Goal(2.5, {"import max.engine": partial(ours.first_output, sys.executable, "-c", "import max.engine")})
 
@@ -96,7 +150,7 @@ _OTHER_ROWS = {
         "Decode, 1.7B bfloat16", partial(ours.weights_read, "1.7B"), [Goal(0.8, {"Memory": limits.bandwidth})], "GB/s"
     ),
     "clients": Row("16 clients decoding over HTTP", ours.clients, [Goal(1.8, _BATCHED)]),
-    "score": Row("Scoring 512 tokens with echo", ours.score, [Goal(1.3, _SCORERS)]),
+    "score": Row("Scoring 512 tokens with echo, as int16", ours.score, [Goal(_target(1.8, 1.6), _SCORERS)]),
     "sampling": Row(
         "Sampling with top-p and logprobs", partial(_SAMPLED, logprobs=5), [Goal(0.9, {"Greedy": ours.decode})]
     ),
@@ -114,13 +168,10 @@ _OTHER_ROWS = {
     "failed-guesses": Row(
         "Sampled text, speculation on", partial(_SAMPLED, speculate=True), [Goal(0.97, {"Speculation off": _SAMPLED})]
     ),
-    "embed": Row("MiniLM, texts of mixed length", ours.embed, [Goal(1.2, _EMBEDDERS)], "texts/s"),
-    "modernbert": Row(
-        "ModernBERT, texts of mixed length",
-        partial(ours.embed, MODERNBERT),
-        [Goal(1.2, {"sentence-transformers": partial(peers.sentence_transformers, MODERNBERT)})],
-        "texts/s",
-    ),
+    **_encoder_rows("embed", "MiniLM", MINILM),
+    **_encoder_rows("rerank", "MiniLM reranker", RERANKER),
+    **_encoder_rows("modernbert", "ModernBERT", MODERNBERT),
+    "modernbert-int16": _encoder_row("ModernBERT as int16", MODERNBERT, "int16"),
     "t5": _flan("one greedy request", 1, 1),
     "t5-beams": _flan("16 requests with 4 beams", 16, 4),
     "start": Row("Process start to first token", ours.first_token, [_IMPORT], "s"),
@@ -195,7 +246,12 @@ _ADAPTER_ROWS = {
 def _long_rows(programs: Programs) -> dict[str, Row]:
     prefill = Goal(1.2, _llama_benches(programs, "135M", "F16", prompt=LONG_DEPTH))
     decode = Goal(1.3, _llama_benches(programs, "135M", "F16", new=DECODE, depth=LONG_DEPTH))
+    work, prefillers = "A prompt of 6,000, 135M Q8_0", _prefillers(programs, "135M", "Q8_0", LONG_PROMPT)
+    by_default = partial(ours.prefill, "135M", "Q8_0", LONG_PROMPT)
+    in_bytes = partial(by_default, kv_cache_dtype="q8_0")
     return {
+        "long-prompt": Row(work, by_default, [Goal(_target(1.1, 1.4), prefillers)]),
+        "long-prompt-q8_0": Row(f"{work}, q8_0 cache", in_bytes, [Goal(_target(1.5, 1.6), prefillers)]),
         "long-prefill": Row("Prefill to 8,000, float16 cache", ours.long_prefill, [prefill]),
         "long-decode": Row("Decode at depth 8,000, float16 cache", ours.long_decode, [decode]),
     }

@@ -3,6 +3,7 @@
 import random
 import time
 from collections.abc import Callable, Sequence
+from dataclasses import dataclass
 from pydoc_data.topics import topics
 
 from pipelines.system.cores import usual_threads
@@ -12,14 +13,16 @@ Measure = Callable[[], float]
 
 THREADS = usual_threads()
 PREFILL, DECODE, DEPTH, CLIENTS = 512, 128, 2048, 16
-LONG_DEPTH = 8000
+LONG_PROMPT, LONG_DEPTH = 6000, 8000
 LENGTHS = {"135M": (PREFILL, DECODE), "360M": (PREFILL, DECODE), "1.7B": (192, 32), "Granite": (256, 64)}
 LENGTHS |= dict.fromkeys(("Experts", "Mamba2", "DeltaNet"), (PREFILL, 64))
 """For each size of SmolLM2, and for each other model, the tokens of a prefill and of a run of decoding."""
 FLAN, FLAN_IN, FLAN_OUT = "google/flan-t5-small", 115, 64
 MINILM = "sentence-transformers/all-MiniLM-L6-v2"
 MODERNBERT = "answerdotai/ModernBERT-base"
-TEXT_COUNTS = {MINILM: 256, MODERNBERT: 40}
+RERANKER = "cross-encoder/ms-marco-MiniLM-L6-v2"
+TEXT_COUNTS = {MINILM: 256, MODERNBERT: 40, RERANKER: 256}
+QUERY = "Which methods does a class need to act as a sequence?"
 PROSE = " ".join(" ".join(topics[name] for name in ("types", "specialnames")).split())
 """From the reference manual that ships with Python."""
 QUESTIONS = (
@@ -33,6 +36,17 @@ QUESTIONS = (
     "Write a paragraph on the causes of the French Revolution.",
 )
 """Chat, code and prose."""
+
+
+@dataclass(frozen=True)
+class Checked:
+    """The measure of an engine that can also say how far its results are from the reference's."""
+
+    measure: Measure
+    error: Callable[[], float]
+
+    def __call__(self) -> float:
+        return self.measure()
 
 
 def token_ids(count: int, seed: int = 0) -> list[int]:

@@ -13,10 +13,10 @@ import numpy as np
 
 from kvcache.media import Media
 from kvcache.memory import lazy_zeros
+from kvcache.page_layout import PageLayout
 from kvcache.params import PAGE_SIZE, PREFILL_CHUNK, PageSpec, SlotSpec, pages_for
 from kvcache.pool import PagePool
 from kvcache.prefix import AnyAdapter, Caller, PrefixIndex, page_tokens
-from kvcache.types import BLOCK, CACHE_TYPES
 
 FREED = -1
 """Stands in a table for a page behind the window. No kernel reads it."""
@@ -121,20 +121,6 @@ class Group(ABC):
         return None
 
 
-def _views(storage: np.ndarray, spec: PageSpec) -> dict[str, np.ndarray]:
-    cache_type, heads, width = CACHE_TYPES[spec.cache_type], storage.shape[:3], spec.padded_dim
-    end = PAGE_SIZE * width * np.dtype(cache_type.numbers).itemsize
-    numbers = storage[..., :end].view(cache_type.numbers)
-    views = {
-        "keys": numbers[:, :, :, 0].reshape(*heads, width, PAGE_SIZE).swapaxes(3, 4)[..., : spec.head_dim],
-        "values": numbers[:, :, :, 1].reshape(*heads, PAGE_SIZE, width)[..., : spec.head_dim],
-    }
-    if cache_type.scaled:
-        scales = storage[..., end:].view(np.float16).reshape(*heads, 2, width // BLOCK, PAGE_SIZE).swapaxes(4, 5)
-        views |= {"key_scales": scales[:, :, :, 0], "value_scales": scales[:, :, :, 1]}
-    return views
-
-
 class PageGroup(Group):
     """Keys and values, which the attention kernel reads and writes in place. A table has an entry for each page."""
 
@@ -145,8 +131,7 @@ class PageGroup(Group):
         self._beside = beside
         self.copy_on_device: Callable[[int, int], None] | None = None
         """Set if the pages lie on a GPU, and the storage stays untouched. Takes a page and its copy."""
-        self.views = _views(self.storage, spec)
-        """Of the storage, by a snapshot's names, and each as [page, layer, head, position, dimension or block]."""
+        self.layout = PageLayout(self.storage, spec)
 
     def first_visible(self, length: int) -> int:
         """The first page that the token after `length` attends to."""

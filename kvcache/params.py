@@ -53,8 +53,10 @@ class PageSpec:
     @property
     def shape(self) -> tuple[int, ...]:
         """Of a page. For each layer and head: the bytes of the keys, then those of the values."""
-        blocks = PAGE_SIZE * self.padded_dim // BLOCK
-        return len(self.layers), self.kv_heads, 2, blocks * CACHE_TYPES[self.cache_type].block_bytes
+        kind = CACHE_TYPES[self.cache_type]
+        position_bytes = self.padded_dim * np.dtype(kind.numbers).itemsize
+        position_bytes += kind.scale_count(self.head_dim) * np.dtype(kind.scales).itemsize
+        return len(self.layers), self.kv_heads, 2, PAGE_SIZE * position_bytes
 
     @property
     def most_pages(self) -> int:

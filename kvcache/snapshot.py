@@ -111,8 +111,9 @@ def dump(
             tensors[name][page.rows] = cache.scores[field][first : first + size]
         for group, number in page.numbers.items():
             if group.spec.layers:
-                for name, stored in group.views.items():
-                    snapshot.put(name, page.rows, group.spec.layers, stored[number, :, :, :size].transpose(2, 0, 1, 3))
+                for name in group.layout.names:
+                    stored = group.layout.read(name, number)[:, :, :size]
+                    snapshot.put(name, page.rows, group.spec.layers, stored.transpose(2, 0, 1, 3))
     snapshot.write(path, fingerprint, shape.cache_type)
     return count
 
@@ -222,8 +223,8 @@ def _fill(cache: KVCacheManager, sequence: CachedSequence, snapshot: Snapshot, p
         if not snapshot.has(rows, layers):
             group.free(table, len(table) - 1)
         elif layers:
-            for name, stored in group.views.items():
-                stored[table[-1], :, :, within] = snapshot.get(name, rows, layers).transpose(1, 2, 0, 3)
+            for name in group.layout.names:
+                group.layout.write(name, table[-1], within, snapshot.get(name, rows, layers).transpose(1, 2, 0, 3))
     tensors = snapshot.tensors
     cache.commit(sequence, tensors["tokens"][rows].tolist(), tensors["hidden"][rows])
     scores = np.empty(len(part), SCORE)

@@ -15,10 +15,10 @@ from kvcache import migrations
 from kvcache.errors import SnapshotError
 from kvcache.params import TOP_SCORES
 from kvcache.prefix import SCOPE_BYTES
-from kvcache.types import BLOCK, CACHE_TYPES
+from kvcache.types import CACHE_TYPES
 
 FORMAT = "max-pipelines-cache"
-VERSION = "5"
+VERSION = "6"
 SCORE_FIELDS = {
     "token": "next_tokens",
     "logprob": "next_logprobs",
@@ -57,9 +57,9 @@ def _tensor_types(
         "top_ids": (np.int32, (count, TOP_SCORES)),
         "top_logprobs": (np.float32, (count, TOP_SCORES)),
     }
-    if cache_type.scaled:
-        blocks = math.ceil(shape.head_dim / BLOCK)
-        types["key_scales"] = types["value_scales"] = (np.float16, (*leading, shape.kv_heads, blocks))
+    if cache_type.scales:
+        blocks = cache_type.scale_count(shape.head_dim)
+        types["key_scales"] = types["value_scales"] = (cache_type.scales, (*leading, shape.kv_heads, blocks))
     if entries is not None:
         types["kept"] = (np.int32, (count, shape.layers))
     if shape.state:
@@ -104,12 +104,13 @@ class Snapshot:
             raise SnapshotError(f"{path} has format version {version}; this release reads up to {VERSION}")
         if metadata.get("fingerprint") not in fingerprints:
             raise SnapshotError(f"{path} was saved under other weights, another encoding or another config")
-        if (saved := metadata.get("cache_type", "float32")) != shape.cache_type:
+        saved = metadata.get("cache_type", "float32")
+        if saved != shape.cache_type and not migrations.converts(version, saved, shape.cache_type):
             raise SnapshotError(f"{path} holds a {saved} cache, not {shape.cache_type}; give --kv-cache-dtype {saved}")
 
         entries = math.prod(sizes.get("keys", ())[:1]) if "kept" in sizes else None
         count, checkpoints = (math.prod(sizes.get(name, ())) for name in ("tokens", "state_rows"))
-        types = _tensor_types(shape, count, entries, checkpoints)
+        types = _tensor_types(shape._replace(cache_type=saved), count, entries, checkpoints)
         for name in migrations.VERSIONS.get(version, ()):
             del types[name]
         memory = np.memmap(path, np.uint8, "r").data
@@ -127,7 +128,7 @@ class Snapshot:
         has_rows = all(0 <= row < count for row in tensors.get("state_rows", ()))
         if _checksum(tensors) != metadata.get("xxh3") or not (is_tree and adds_up and has_rows):
             raise SnapshotError(f"{path} is damaged: it does not match its checksum")
-        return cls(tensors if version == VERSION else migrations.upgraded(tensors))
+        return cls(tensors if version == VERSION else migrations.upgraded(tensors, shape.cache_type))
 
     def write(self, path: Path, fingerprint: str, cache_type: str) -> None:
         metadata = {"format": FORMAT, "version": VERSION, "fingerprint": fingerprint, "cache_type": cache_type}

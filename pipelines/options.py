@@ -59,7 +59,9 @@ class LoadOptions(Options):
         FILE_PATHS, "Weight file to use in place of the model's own.", default=(), in_bundle=True
     )
     quantization_encoding: str | None = option(
-        one_of(*ENCODINGS), "How weights are kept; auto keeps them as stored.", in_bundle=True
+        one_of(*ENCODINGS),
+        "How weights are kept; int16 reads prompts faster than floats. auto keeps them as stored, or some encoders' as int16.",
+        in_bundle=True,
     )
     serialized_model_path: PathLike | None = option(
         FOLDER_PATH, "Use this bundle's compiled graphs; without --model, its weights too.", in_bundle=True
@@ -86,7 +88,9 @@ class LoadOptions(Options):
     )
     kv_cache_tokens: int | None = option(whole(1), "Size of the page pool. [default: bounded by free memory]")
     kv_cache_dtype: str = option(
-        one_of(*CACHE_TYPES), "How keys and values are kept; smaller is faster in long texts.", default="float32"
+        one_of("auto", *CACHE_TYPES),
+        "How keys and values are kept; integers are faster in long texts. auto is int16 for quantized weights.",
+        default="auto",
     )
     prefix_cache: bool = option(SWITCH, "Reuse the pages of earlier prompts.", default=True)
     cache_strategy: Literal["continuous", "naive"] | None = option(

@@ -23,6 +23,8 @@ class Backend:
     """The features that it cannot run."""
     refused_options: Mapping[str, str]
     """The options of loading that mean nothing here, each with the reason."""
+    fixed_options: Mapping[str, str]
+    """Of those, the values that it runs with anyway."""
 
 
 def _cpu_inputs(graph: str, body: Body) -> dict[str, Input]:
@@ -45,6 +47,7 @@ CPU = Backend(
     own_inputs=_cpu_inputs,
     lacks=(),
     refused_options={"pad_to_multiple_of": "applies only to the naive cache strategy; continuous pads nothing"},
+    fixed_options={},
 )
 PORTABLE = Backend(
     name="naive",
@@ -55,6 +58,7 @@ PORTABLE = Backend(
         "speculate": "applies only to the continuous cache strategy, where it is exact",
         "kv_cache_dtype": "applies only to the continuous cache strategy; naive keeps float32",
     },
+    fixed_options={"kv_cache_dtype": "float32"},
 )
 BACKENDS: dict[str, Backend] = {backend.name: backend for backend in (CPU, PORTABLE)}
 

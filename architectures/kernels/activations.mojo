@@ -1,8 +1,9 @@
 """The non-linearities that follow a matmul."""
 
-from std.math import erf
+from std.math import fma
 
-from .common import Floats, exp_nonpositive
+from .arithmetic import Eight, exp_nonpositive, larger, polynomial
+from .common import Floats
 
 comptime IDENTITY = 0
 comptime RELU = 1
@@ -43,6 +44,16 @@ def _sigmoid(x: Floats) -> Floats:
 
 
 @always_inline
+def _gelu(x: Floats) -> Floats:
+    """`relu(x) - |x| * tail(|x|)`, with a polynomial for the log of the normal distribution's tail. Within 2e-7."""
+    comptime LOG_TAIL = Eight(
+        -0.693146555, -0.797912865, -0.31810941, -0.0368789309, 0.00551311792, -0.000507599948, 2.01298459e-05, 0
+    )
+    var size = abs(x).gt(9).select(Floats(9), abs(x))
+    return fma(-size, exp_nonpositive(polynomial[LOG_TAIL, 6](size)), larger(x, Floats(0)))
+
+
+@always_inline
 def soft_cap(x: Floats, bound: Float32) -> Floats:
     """`bound * tanh(x / bound)`."""
     var small = exp_nonpositive(abs(x) * (-2 / bound))
@@ -66,6 +77,6 @@ def activate(x: Floats, kind: Int) -> Floats:
     if kind == SIGMOID:
         return _sigmoid(x)
     if kind == GELU:
-        return 0.5 * x * (1 + erf(x * 0.7071067811865476))
+        return _gelu(x)
     # (1 + tanh(u)) / 2 is sigmoid(2u).
     return x * _sigmoid(x if kind == SILU else 1.5957691216057308 * (x + 0.044715 * x * x * x))

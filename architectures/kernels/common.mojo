@@ -1,7 +1,6 @@
 """Vector types, raw pointers and small helpers."""
 
-from std.math import fma
-from std.memory import bitcast, stack_allocation
+from std.memory import stack_allocation
 from std.sys import CompilationTarget, inlined_assembly, simd_width_of
 from std.sys.intrinsics import PrefetchOptions, prefetch
 
@@ -141,21 +140,6 @@ def add_segment[COUNT: Int, //](sums: FloatPtr, segment: Array[Floats, COUNT], *
     else:
         comptime for i in range(COUNT):
             sums.unsafe_store(i * W, segment[i])
-
-
-@always_inline
-def exp_nonpositive(x: Floats) -> Floats:
-    """`exp(x)` for x <= 0: exactly 1 at 0, and exactly 0 where it would soon be subnormal."""
-    comptime ROUNDER = Float32(12582912)  # Adding 1.5 * 2**23 leaves an integer in the low bits.
-    var shifted = fma(x, Floats(1.442695041), Floats(ROUNDER))
-    var power = shifted - ROUNDER
-    var r = fma(power, Floats(2.12194440e-4), fma(power, Floats(-0.693359375), x))
-    var series = fma(r, Floats(1.0 / 5040), Floats(1.0 / 720))
-    series = fma(r, fma(r, series, Floats(1.0 / 120)), Floats(1.0 / 24))
-    series = fma(r, fma(r, series, Floats(1.0 / 6)), Floats(0.5))
-    series = fma(r, fma(r, series, Floats(1)), Floats(1))
-    var scale = bitcast[DType.float32, W]((bitcast[DType.uint32, W](shifted) + 127) << 23)
-    return x.lt(-60).select(Floats(0), series * scale)
 
 
 struct Scratch(Movable):

@@ -1,7 +1,7 @@
 """RMS and layer normalization, alone or as the first stage of another kernel."""
 
 import extensibility
-from std.math import fma, sqrt
+from std.math import fma, iota, sqrt
 
 from .common import FloatPtr, Floats, W, load_up_to, store_up_to
 from .tensors import Handle, Matrix, OutMatrix, data
@@ -23,6 +23,22 @@ def norm_named[name: StaticString]() -> Int:
         return LAYER_NORM
 
 
+@always_inline
+def _sum[squared: Bool](values: FloatPtr, size: Int, mean: Float32) -> Float32:
+    """Of their differences from the mean. Four vectors at a time, since each sum waits for the one before."""
+    var totals = SIMD[DType.float32, 4 * W](0)
+    var whole = size & -(4 * W)
+    for i in range(0, whole, 4 * W):
+        var centred = values.unsafe_load[width=4 * W](i) - mean
+        totals = fma(centred, centred, totals) if squared else totals + centred
+    var total = totals.reduce_add[W]()
+    for i in range(whole, size, W):
+        var exists = iota[DType.int32, W]().lt(Int32(size - i))
+        var centred = exists.select(load_up_to(values.unsafe_offset(i), size - i) - mean, Floats(0))
+        total = fma(centred, centred, total) if squared else total + centred
+    return total.reduce_add()
+
+
 @fieldwise_init
 struct Norm(TrivialRegisterPassable):
     var kind: Int
@@ -31,28 +47,21 @@ struct Norm(TrivialRegisterPassable):
 
     @no_inline
     def apply(self, target: FloatPtr, source: FloatPtr, size: Int):
-        var mean = Float32(0)
-        if self.kind == LAYER_NORM:
-            var total = Floats(0)
-            for i in range(0, size, W):
-                total += load_up_to(source.unsafe_offset(i), size - i)
-            mean = total.reduce_add() / Float32(size)
-        var squares = Floats(0)
-        var whole = size - size % W
-        for i in range(0, whole, W):
-            var centred = source.unsafe_load[width=W](i) - mean
-            squares = fma(centred, centred, squares)
-        var variance = squares.reduce_add()
-        for i in range(whole, size):
-            var centred = source[unsafe_offset=i] - mean
-            variance = fma(centred, centred, variance)
-        var scale = 1 / sqrt(variance / Float32(size) + self.eps)
-        for i in range(0, size, W):
-            var value = (load_up_to(source.unsafe_offset(i), size - i) - mean) * scale
-            value *= load_up_to(self.weights.unsafe_offset(i), size - i)
-            if self.kind == LAYER_NORM:
-                value += load_up_to(self.weights.unsafe_offset(size + i), size - i)
-            store_up_to(target.unsafe_offset(i), value, size - i)
+        var weights = self.weights
+        var shifts = self.kind == LAYER_NORM
+        var mean = _sum[squared=False](source, size, 0) / Float32(size) if shifts else 0
+        var scale = 1 / sqrt(_sum[squared=True](source, size, mean) / Float32(size) + self.eps)
+
+        @always_inline
+        def write(at: Int, count: Int) {imm}:
+            var value = (load_up_to(source.unsafe_offset(at), count) - mean) * scale
+            var shift = load_up_to(weights.unsafe_offset(size + at), count) if shifts else Floats(0)
+            store_up_to(target.unsafe_offset(at), fma(value, load_up_to(weights.unsafe_offset(at), count), shift), count)
+
+        for at in range(0, size & -W, W):
+            write(at, W)
+        if size % W:
+            write(size & -W, size % W)
 
 
 @fieldwise_init

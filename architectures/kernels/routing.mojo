@@ -2,7 +2,8 @@
 
 from std.math import ceildiv
 
-from .common import FloatPtr, Floats, exp_nonpositive
+from .arithmetic import exp_nonpositive
+from .common import FloatPtr, Floats
 
 
 @fieldwise_init

@@ -4,7 +4,8 @@ import extensibility
 from extensibility import OutputTensor
 from std.math import log
 
-from .common import FloatPtr, Floats, IntPtr, LOWEST, W, exp_nonpositive, load_up_to
+from .arithmetic import exp_nonpositive
+from .common import FloatPtr, Floats, IntPtr, LOWEST, W, load_up_to
 from .tensors import Handle, Matrix, OutMatrix, data
 from .threads.pool import Jobs, ThreadPool
 from .threads.sharing import NUMBER_WORK

@@ -4,6 +4,7 @@ import gguf
 import ml_dtypes
 import numpy as np
 
+from architectures.weights.int16 import from_int16, to_int16
 from architectures.weights.layouts import unpack
 from architectures.weights.specs import TensorInfo
 from architectures.weights.types import WEIGHT_TYPES
@@ -15,6 +16,8 @@ def dequantize(rows: np.ndarray, dtype: str) -> np.ndarray:
     """From rows of bytes to rows of float32."""
     if dtype in _NUMPY_TYPES:
         return rows.view(_NUMPY_TYPES[dtype]).astype(np.float32)
+    if dtype == "int16":
+        return from_int16(rows)
     return gguf.dequantize(rows, gguf.GGMLQuantizationType[dtype.upper()])
 
 
@@ -25,6 +28,8 @@ def quantize(values: np.ndarray, dtype: str) -> np.ndarray:
         with np.errstate(over="raise"):
             return np.ascontiguousarray(values, _NUMPY_TYPES[dtype]).view(np.uint8)
     padded = np.pad(values, ((0, 0), (0, -values.shape[1] % weight_type.block_weights)))
+    if dtype == "int16":
+        return to_int16(padded)
     return gguf.quantize(padded, gguf.GGMLQuantizationType[dtype.upper()])
 
 

@@ -8,7 +8,7 @@ from dataclasses import dataclass
 
 @dataclass(frozen=True)
 class WeightType:
-    """A quantized type has the name and the blocks that GGUF gives it. Rows are padded to whole blocks."""
+    """Quantized types but `int16` have the names and the blocks that GGUF gives them. Rows are padded to whole blocks."""
 
     block_weights: int
     runs: tuple[tuple[int, int], ...]
@@ -32,6 +32,7 @@ WEIGHT_TYPES = {
     "float32": WeightType(32, ((128, 4),), quantized=False, writable=True),
     "bfloat16": WeightType(32, ((64, 2),), quantized=False, writable=True, pairs_halves=True),
     "float16": WeightType(32, ((64, 2),), quantized=False, writable=True),
+    "int16": WeightType(64, ((132, 4),), writable=True),
     "q8_0": WeightType(32, ((2, 2), (32, 4)), writable=True),
     "q4_0": WeightType(32, ((2, 2), (16, 4)), writable=True, vocabulary_type="q8_0"),
     "q4_1": WeightType(32, ((4, 2), (16, 4))),

@@ -13,7 +13,7 @@ from pipelines.bundle.migrations import EARLIER_VERSIONS
 from pipelines.checkpoints.contents import Contents
 from pipelines.errors import PipelinesError
 
-FORMAT_VERSION = 6
+FORMAT_VERSION = 7
 MANIFEST = "manifest.json"
 WEIGHTS = "weights.bin"
 TOKENIZER = "tokenizer.json"

@@ -212,7 +212,7 @@ def _check_layers(backend: Backend, config: ModelConfig, name: str) -> None:
 
 def _check_options(backend: Backend, options: LoadOptions) -> None:
     for name, reason in backend.refused_options.items():
-        if getattr(options, name) != getattr(LoadOptions, name):
+        if getattr(options, name) not in (getattr(LoadOptions, name), backend.fixed_options.get(name)):
             raise OptionError(name, reason)
 
 

@@ -12,6 +12,7 @@ from max import driver
 from architectures.backends.backend import CPU
 from architectures.config import UNBOUNDED
 from architectures.weights.specs import matrix_shapes
+from architectures.weights.types import WEIGHT_TYPES
 from dataprocessing.tokenizer import Tokenizer
 from kvcache.manager import KVCacheManager
 from kvcache.params import Capacity
@@ -27,6 +28,7 @@ from pipelines.models.cpu import CpuGraphs
 from pipelines.models.portable import PortableGraphs
 from pipelines.models.towers import Towers
 from pipelines.options import LoadOptions
+from pipelines.system.processor import has_int16_dots
 
 _LIMIT_OF_LAST_RESORT = 512
 _Part = TypeVar("_Part")
@@ -56,7 +58,7 @@ class PipelineModel:
         self.towers = Towers(self.config.hidden_size)
         self._graphs: CompiledGraphs | None = None
         self._batcher: Batcher | None = None
-        self.kv_params = bundle.plan.body.cache.params.with_cache_type(options.kv_cache_dtype)
+        self.kv_params = bundle.plan.body.cache.params.with_cache_type(_cache_type(bundle, options))
         self.allowance = allowance
         self.long_context = 0 < self.config.short_positions < (options.max_length or 0)
         """Long RoPE is chosen once for all sequences, so that no score depends on the tokens after it."""
@@ -169,6 +171,14 @@ class PipelineModel:
         for name in names:
             if getattr(self.options, name) != getattr(LoadOptions, name):
                 raise OptionError(name, f"does not apply to {self.bundle.name}, {reason}")
+
+
+def _cache_type(bundle: Bundle, options: LoadOptions) -> str:
+    """Float weights keep float32 arithmetic throughout. Beside quantized ones, int16's error does not show."""
+    if options.kv_cache_dtype != "auto":
+        return options.kv_cache_dtype
+    is_quantized = any(WEIGHT_TYPES[info.dtype].quantized for info in bundle.plan.tensors.values())
+    return "int16" if is_quantized and bundle.plan.backend == CPU and has_int16_dots() else "float32"
 
 
 @user_errors()

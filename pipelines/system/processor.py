@@ -49,6 +49,11 @@ def allowed_features() -> frozenset[str]:
     return frozenset(feature for feature in features if not feature.startswith(_BEYOND_AVX2))
 
 
+def has_int16_dots() -> bool:
+    """Whether int16 multiplies faster than float32. Arm's instructions for the two do the same work."""
+    return "avx2" in processor()[1]
+
+
 def cpu_target() -> str | None:
     """An older processor of the same make, if this one has more than is allowed."""
     _, features = processor()

@@ -10,7 +10,8 @@ from ..tensors import Handle, IntMatrix, IntVector, Matrix, OutMatrix, PagePool,
 from ..threads.pool import Jobs, Ranges, ThreadPool
 from .cuts import Cut, Queries, merge_work
 from .pages import Heads, Pages
-from .softmax import Attention, JOB_QUERIES, SUMS
+from .softmax import Attention, JOB_QUERIES
+from .tile import SUMS
 
 
 @fieldwise_init

@@ -14,7 +14,7 @@ from ..tensors import Handle, IntMatrix, IntVector, Matrix, PagePool, ThreadMemo
 from ..threads.pool import Ranges, ThreadPool
 from ..threads.sharing import NUMBER_WORK
 from ..weights.formats import BLOCK
-from .cache_types import CACHE_TYPES, PAGE, Stored, block_bytes
+from .cache_types import CACHE_TYPES, PAGE, Stored, stored_bytes
 from .rope import rotate
 
 comptime QUERY = 0
@@ -48,8 +48,7 @@ struct Pages(ImplicitlyCopyable):
 
     @always_inline
     def hold[dtype: DType](self) -> Bool:
-        comptime BYTES = block_bytes(dtype)
-        return self.size == self.width * BYTES
+        return self.size == stored_bytes[dtype](self.width)
 
     @always_inline
     def keys(self, sequence: Int, head: Int, position: Int) -> BytePtr:

@@ -5,64 +5,22 @@ in order. Spans and segments start at multiples of their sizes, whatever the bat
 exactly zero: a query's bits depend neither on the queries beside it nor on which thread took a segment.
 """
 
-from std.math import align_down, ceildiv, fma, iota
+from std.benchmark import keep
+from std.math import align_down, fma, iota
 
 from ..activations import SIGMOID, activate, soft_cap
-from ..common import FEW_REGISTERS, FloatPtr, Floats, LOWEST, W, exp_nonpositive, on_stack
-from ..common import load_up_to, prefetch_l2, prefetch_once, store_up_to, tile_height
-from ..weights.formats import BLOCK
-from .cache_types import CACHE_TYPES, PAGE, Stored, block_bytes
+from ..arithmetic import Eight, exp_nonpositive, larger, maximum_of_each
+from ..common import FloatPtr, Floats, LOWEST, W, clear, load_up_to, on_stack, store_up_to, tile_height
+from .cache_types import CACHE_TYPES, PAGE
 from .cuts import Queries, SEGMENT
+from .float_products import mix_floats, score_floats
+from .integer_products import mix_integers, round_query, score_integers
 from .pages import Heads, MAX_DIM, Pages, QUERY
+from .tile import QUERY_AT, RECORD, SCORES, SCORE_SCALE, SPAN, SUMS, Span, TILE_ROWS, TOP, TOTAL
 
-comptime TILE_ROWS = 6 if FEW_REGISTERS else 8
-"""Queries in a full tile: two accumulators each, with registers left for the operands."""
 comptime JOB_QUERIES = 6 * TILE_ROWS
-comptime SPAN = 4 * PAGE
 comptime _LONG = 512
 """Keys that would not stay cached from one step to the next."""
-
-# A query's sums, as floats. They start with the weighted sum of values so far.
-comptime _TOTAL = MAX_DIM  # The sum of weights so far, lane by lane
-comptime _TOP = _TOTAL + 16  # The highest score so far
-comptime SUMS = _TOP + 32
-# Its working memory is a record that starts with them. The odd sizes spread records over the cache's sets.
-comptime _QUERY = SUMS
-comptime _SCORES = _QUERY + MAX_DIM  # This span's scores, then its softmax weights
-comptime _RECORD = _SCORES + SPAN
-
-
-@no_inline
-def _multiply_add[
-    dtype: DType, are_keys: Bool, //, once: Bool
-](target: FloatPtr, left: FloatPtr, right: Stored[dtype, are_keys], column: Int, depth: Int, height: Int, ahead: Int):
-    """For `height` records, `target[:2 * W] = left[:depth] @ right[:depth, column : column + 2 * W]`.
-
-    For values, it is added to the target. Meanwhile it fetches as much from `ahead`, which may be read only `once`.
-    """
-    comptime PACE = ceildiv(2 * W * block_bytes(dtype), BLOCK)
-    comptime for shape in range(4):
-        comptime ROWS = TILE_ROWS if shape == 3 else 1 << shape
-        if height == ROWS:
-            var acc = Array[Floats, 2 * ROWS](fill=Floats(0))
-            comptime if not are_keys:
-                comptime for i in range(2 * ROWS):
-                    acc[i] = target.unsafe_load[width=W](i // 2 * _RECORD + i % 2 * W)
-            for first in range(0, depth, BLOCK):
-                for i in range(min(BLOCK, depth - first)):
-                    comptime for line in range(0, PACE, 64):
-                        comptime if once:
-                            prefetch_once(ahead + (first + i) * PACE + line)
-                        else:
-                            prefetch_l2(ahead + (first + i) * PACE + line)
-                    var low = right.load(first, i, column)
-                    var high = right.load(first, i, column + W)
-                    comptime for r in range(ROWS):
-                        var value = Floats(left[unsafe_offset=r * _RECORD + first + i])
-                        acc[2 * r] = fma(value, low, acc[2 * r])
-                        acc[2 * r + 1] = fma(value, high, acc[2 * r + 1])
-            comptime for i in range(2 * ROWS):
-                target.unsafe_store(i // 2 * _RECORD + i % 2 * W, acc[i])
 
 
 @fieldwise_init
@@ -113,7 +71,7 @@ struct Attention(ImplicitlyCopyable):
     @no_inline
     def gather(self, sums: FloatPtr, queries: Queries, kv_head: Int):
         """Fills [queries, SUMS] from the keys that `queries` names."""
-        var records = on_stack[DType.float32, JOB_QUERIES * _RECORD]()
+        var records = on_stack[DType.float32, JOB_QUERIES * RECORD]()
         var sequence = queries.sequence
         var count = queries.count
         self.pages.prefetch_keys(sequence, kv_head, queries.first_key)
@@ -122,31 +80,44 @@ struct Attention(ImplicitlyCopyable):
             var query = queries.first + min(q, count - 1)
             var row = self.heads.first_row(sequence) + query // self.group
             var column = self._query_column(kv_head * self.group + query % self.group)
-            self.heads.read(records.unsafe_offset(q * _RECORD + _QUERY), row, column, QUERY)
+            self._read_query(records.unsafe_offset(q * RECORD), row, column)
 
         # A single tile reads a long sequence's pages once.
         var once = self.query_count(sequence) <= TILE_ROWS and self.heads.length(sequence) > _LONG
         self._clear(sums, SUMS, count)
         for segment in range(align_down(queries.first_key, SEGMENT), queries.end_key, SEGMENT):
-            self._clear(records, _RECORD, padded)
+            self._clear(records, RECORD, padded)
             for span in range(segment, min(segment + SEGMENT, queries.end_key), SPAN):
                 for q in range(0, count, TILE_ROWS):
-                    var tile = records.unsafe_offset(q * _RECORD)
+                    var tile = records.unsafe_offset(q * RECORD)
                     var live = min(TILE_ROWS, count - q)
                     comptime for dtype in CACHE_TYPES:
                         if self.pages.hold[dtype]() and once:
                             self._span[dtype, True](tile, sequence, kv_head, queries.first + q, live, span)
                         elif self.pages.hold[dtype]():
                             self._span[dtype, False](tile, sequence, kv_head, queries.first + q, live, span)
-            self.merge(sums, records, _RECORD, count)
+            self.merge(sums, records, RECORD, count)
+
+    @always_inline
+    def _read_query(self, record: FloatPtr, row: Int, column: Int):
+        record[unsafe_offset=SCORE_SCALE] = self.scale
+        comptime for dtype in CACHE_TYPES:
+            if self.pages.hold[dtype]():
+                comptime if dtype.is_integral():  # The sums' place is still free.
+                    clear(record.unsafe_offset(self.heads.dim), self.pages.width - self.heads.dim)
+                    self.heads.read(record, row, column, QUERY)
+                    var scale = round_query[dtype](record.unsafe_offset(QUERY_AT), record, self.pages.width)
+                    record[unsafe_offset=SCORE_SCALE] *= scale
+                else:
+                    self.heads.read(record.unsafe_offset(QUERY_AT), row, column, QUERY)
 
     @always_inline
     def _clear(self, sums: FloatPtr, stride: Int, count: Int):
         for at in range(0, count * stride, stride):
             for i in range(0, self.pages.width, W):
                 sums.unsafe_store(at + i, Floats(0))
-            sums.unsafe_store(at + _TOTAL, Floats(0))
-            sums[unsafe_offset=at + _TOP] = LOWEST
+            sums.unsafe_store(at + TOTAL, Floats(0))
+            sums[unsafe_offset=at + TOP] = LOWEST
 
     @no_inline
     def merge(self, sums: FloatPtr, later: FloatPtr, stride: Int, count: Int):
@@ -154,15 +125,15 @@ struct Attention(ImplicitlyCopyable):
         for q in range(count):
             var ours = sums.unsafe_offset(q * SUMS)
             var theirs = later.unsafe_offset(q * stride)
-            var top = max(ours[unsafe_offset=_TOP], theirs[unsafe_offset=_TOP])
-            var tops = Floats(ours[unsafe_offset=_TOP])
-            tops[1] = theirs[unsafe_offset=_TOP]
+            var top = max(ours[unsafe_offset=TOP], theirs[unsafe_offset=TOP])
+            var tops = Floats(ours[unsafe_offset=TOP])
+            tops[1] = theirs[unsafe_offset=TOP]
             var factors = exp_nonpositive(tops - top)
             var kept = Floats(factors[0])
             var added = Floats(factors[1])
-            ours[unsafe_offset=_TOP] = top
+            ours[unsafe_offset=TOP] = top
             for i in range(0, self.heads.dim + W, W):
-                var at = i if i < self.heads.dim else _TOTAL
+                var at = i if i < self.heads.dim else TOTAL
                 ours.unsafe_store(at, fma(theirs.unsafe_load[width=W](at), added, ours.unsafe_load[width=W](at) * kept))
 
     @no_inline
@@ -172,10 +143,10 @@ struct Attention(ImplicitlyCopyable):
             var token, member = divmod(queries.first + q, self.group)
             var row = self.heads.first_row(queries.sequence) + token
             var head = kv_head * self.group + member
-            var total = sums.unsafe_load[width=W](q * SUMS + _TOTAL).reduce_add()
+            var total = sums.unsafe_load[width=W](q * SUMS + TOTAL).reduce_add()
             var share = 1 / total
             if self.sinks:
-                var excess = self.sinks.value()[unsafe_offset=head] - sums[unsafe_offset=q * SUMS + _TOP]
+                var excess = self.sinks.value()[unsafe_offset=head] - sums[unsafe_offset=q * SUMS + TOP]
                 var smaller = exp_nonpositive(Floats(-abs(excess)))[0]
                 share = smaller / fma(total, smaller, 1) if excess > 0 else 1 / (total + smaller)
             var gates = self.heads.rows.unsafe_offset(row * self.heads.row_size + self._query_column(head) + dim)
@@ -196,66 +167,78 @@ struct Attention(ImplicitlyCopyable):
         var end = min(span + SPAN, last_key + 1)
         if start >= end:
             return
-        comptime BYTES = block_bytes(dtype)
-        var height = tile_height[TILE_ROWS](count)
-        var dim = self.heads.dim
-        var width = self.pages.width
-        var queries = tile.unsafe_offset(_QUERY)
-        # Each page of keys or values fetches the one that is read next.
-        for page in range(start, end, PAGE):
-            var keys = Stored[dtype, True](self.pages.keys(sequence, kv_head, page), width)
-            var next = self.pages.values(sequence, kv_head, start)
-            if page + PAGE < end:
-                next = self.pages.keys(sequence, kv_head, page + PAGE)
-            for i in range(0, PAGE, 2 * W):
-                var scores = tile.unsafe_offset(_SCORES + page - span + i)
-                _multiply_add[once](scores, queries, keys, i, dim, height, Int(next) + i * dim * BYTES // BLOCK)
-        for q in range(count):
-            var head = kv_head * self.group + (first + q) % self.group
-            var position = self._position(sequence, first + q)
-            self._softmax(tile.unsafe_offset(q * _RECORD), sequence, head, position, span, start, end)
-        for page in range(start, end, PAGE):
-            var values = Stored[dtype, False](self.pages.values(sequence, kv_head, page), width)
-            var next = self.pages.keys(sequence, kv_head, min(page + PAGE, last_key))
-            if page + PAGE < end:
-                next = next.unsafe_offset(self.pages.size)
-            var depth = min(PAGE, end - page)
-            var weights = tile.unsafe_offset(_SCORES + page - span)
-            for i in range(0, dim, 2 * W):
-                _multiply_add[once](tile.unsafe_offset(i), weights, values, i, depth, height, Int(next) + i * BYTES)
+        var seen = Span[dtype, once](self.pages, sequence, kv_head, start, end - start, last_key, self.heads.dim)
+        comptime for shape in range(4):
+            comptime ROWS = TILE_ROWS if shape == 3 else 1 << shape
+            if tile_height[TILE_ROWS](count) == ROWS:
+                comptime if dtype.is_integral():
+                    score_integers[ROWS](tile, seen)
+                    mix_integers[ROWS](tile, seen, self._softmax[ROWS](tile, seen, first, count))
+                else:
+                    score_floats[ROWS](tile, seen)
+                    mix_floats[ROWS](tile, seen, self._softmax[ROWS](tile, seen, first, count))
 
     @no_inline
-    def _softmax(self, record: FloatPtr, sequence: Int, head: Int, position: Int, span: Int, start: Int, end: Int):
-        """Turns a query's scores into weights, and shrinks its sums if the highest score rose."""
-        var scores = record.unsafe_offset(_SCORES - span)
-        var first_key = self._first_key(position)
-        var end_key = self._end_key(sequence, position)
-        var earlier = record[unsafe_offset=_TOP]
-        var tops = Floats(earlier)
-        for key in range(start, end, W):
-            var bias = Floats(0)
+    def _softmax[ROWS: Int](self, tile: FloatPtr, span: Span, first: Int, count: Int) -> Eight:
+        """Turns products into weights. Returns how much of its sums each query keeps: less if its top score rose."""
+        comptime DEGREE = 3 if span.dtype == DType.int8 else (4 if span.dtype == DType.int16 else 5)
+        var end = (span.count + PAGE - 1) & -PAGE
+        var is_whole = self._first_key(self._position(span.sequence, first + count - 1)) <= span.start
+        var plain = self._end_key(span.sequence, self._position(span.sequence, first)) - span.start
+        plain = min(max(plain, 0), end) & -W if is_whole and not self.bias and not self.cap else 0
+
+        var maxima = on_stack[DType.float32, 8 * W]()
+        var maximum = Array[Floats, 8](fill=Floats(LOWEST))
+        var earlier = Eight(LOWEST)
+        for key in range(0, plain, W):
+            comptime for r in range(ROWS):
+                var record = tile.unsafe_offset(r * RECORD)
+                var score = record.unsafe_load[width=W](SCORES + key) * record[unsafe_offset=SCORE_SCALE]
+                record.unsafe_store(SCORES + key, score)
+                maximum[r] = larger(score, maximum[r])
+        comptime for r in range(8):
+            maxima.unsafe_store(r * W, maximum[r])
+        if plain < end:
+            for r in range(ROWS):
+                var top = self._mask(tile.unsafe_offset(r * RECORD), span, first + min(r, count - 1), plain, end)
+                maxima.unsafe_store(r * W, larger(top, maxima.unsafe_load[width=W](r * W)))
+        comptime for r in range(ROWS):
+            earlier[r] = tile[unsafe_offset=r * RECORD + TOP]
+        var tops = larger(maximum_of_each(maxima), earlier)
+        keep(maxima)
+
+        var kept = exp_nonpositive(earlier - tops)
+        var totals = Array[Floats, ROWS](fill=Floats(0))
+        comptime for r in range(ROWS):
+            tile[unsafe_offset=r * RECORD + TOP] = tops[r]
+            totals[r] = tile.unsafe_load[width=W](r * RECORD + TOTAL) * kept[r]
+        for key in range(0, end, W):
+            comptime for r in range(ROWS):
+                var weight = exp_nonpositive[DEGREE](tile.unsafe_load[width=W](r * RECORD + SCORES + key) - tops[r])
+                tile.unsafe_store(r * RECORD + SCORES + key, weight)
+                totals[r] += weight
+        comptime for r in range(ROWS):
+            tile.unsafe_store(r * RECORD + TOTAL, totals[r])
+        return kept
+
+    @always_inline
+    def _mask(self, record: FloatPtr, span: Span, query: Int, first: Int, end: Int) -> Floats:
+        """Scales, biases, caps and masks some of a query's scores. Returns the highest in each lane."""
+        var head = span.kv_head * self.group + query % self.group
+        var position = self._position(span.sequence, query)
+        var first_key = Int32(self._first_key(position))
+        var end_key = Int32(self._end_key(span.sequence, position))
+        var tops = Floats(LOWEST)
+        for at in range(first, end, W):
+            var key = span.start + at
+            var score = record.unsafe_load[width=W](SCORES + at) * record[unsafe_offset=SCORE_SCALE]
             if self.bias:
                 var distance = min(max(key - position, -self.reach), self.reach - W + 1)
-                bias = self.bias.value().unsafe_load[width=W](head * (2 * self.reach + 1) + self.reach + distance)
-            var score = fma(scores.unsafe_load[width=W](key), Floats(self.scale), bias)
+                score += self.bias.value().unsafe_load[width=W](head * (2 * self.reach + 1) + self.reach + distance)
             if self.cap:
                 score = soft_cap(score, self.cap)
-            if key < first_key or key + W > end_key:
-                var keys = iota[DType.int32, W](Int32(key))
-                var seen = keys.ge(Int32(first_key)) & keys.lt(Int32(end_key))
-                score = seen.select(score, Floats(Float32.MIN))
-            scores.unsafe_store(key, score)
-            tops = score.gt(tops).select(score, tops)
-        var top = tops.reduce_max()
-        var total = record.unsafe_load[width=W](_TOTAL)
-        if top > earlier:
-            var shrink = exp_nonpositive(Floats(earlier - top))
-            record[unsafe_offset=_TOP] = top
-            total *= shrink
-            for i in range(0, self.heads.dim, W):
-                record.unsafe_store(i, record.unsafe_load[width=W](i) * shrink)
-        for key in range(start, end, W):
-            var weight = exp_nonpositive(scores.unsafe_load[width=W](key) - top)
-            scores.unsafe_store(key, weight)
-            total += weight
-        record.unsafe_store(_TOTAL, total)
+            var keys = iota[DType.int32, W](Int32(key))
+            score = (keys.ge(first_key) & keys.lt(end_key)).select(score, Floats(Float32.MIN))
+            record.unsafe_store(SCORES + at, score)
+            tops = larger(score, tops)
+        return tops

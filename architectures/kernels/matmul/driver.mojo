@@ -14,10 +14,11 @@ from ..routing import Group
 from ..weights.blocks import Packed
 from ..weights.formats import BLOCK, SEGMENT_BLOCKS, format_of
 from ..weights.panels import PANEL, STRIPS, Strip
+from ..weights.rounding import Record, round_blocks
 from .cuts import MOST_ROWS, Shape
 from .epilogue import Epilogue
 from .float_tile import FLOAT_RECORD, FLOAT_ROWS, PAIRS_PANELS, float_tile
-from .integer_tile import INTEGER_RECORD, INTEGER_ROWS, integer_tile, quantize_span
+from .integer_tile import integer_rows, integer_tile
 from .unpacked import UNPACKED_BLOCKS, UNPACKED_WORDS, Unpacked
 
 comptime NEAR_BYTES = 4096
@@ -29,8 +30,9 @@ comptime FAR_BYTES = 16384
 def _unpacked_tile(
     sums: FloatPtr, inputs: BytePtr, weights: Unpacked, spans: Int, height: Int, adds: Bool, ahead: Prefetch
 ):
-    comptime for shape in range(4 if INTEGER_ROWS > 4 else 3):
-        comptime ROWS = INTEGER_ROWS if shape == 3 else 1 << shape
+    comptime TALLEST = integer_rows(weights.FORMAT)
+    comptime for shape in range(4 if TALLEST > 4 else 3):
+        comptime ROWS = TALLEST if shape == 3 else 1 << shape
         if height == ROWS:
             integer_tile[ROWS, 1](sums, inputs, weights, spans, adds, ahead)
 
@@ -40,11 +42,12 @@ struct Matmul[weight_type: StaticString](ImplicitlyCopyable):
     comptime FORMAT = format_of[Self.weight_type]()
     comptime QUANTIZED = Self.FORMAT.quantized
     comptime SPAN = Self.FORMAT.span
-    comptime ROWS = INTEGER_ROWS if Self.QUANTIZED else FLOAT_ROWS
-    comptime RECORD = INTEGER_RECORD if Self.QUANTIZED else FLOAT_RECORD
+    comptime ROWS = integer_rows(Self.FORMAT) if Self.QUANTIZED else FLOAT_ROWS
+    comptime RECORD = Record[Self.FORMAT].BYTES if Self.QUANTIZED else FLOAT_RECORD
     comptime PAIRS = PAIRS_PANELS and not Self.QUANTIZED
+    comptime UNPACKS = Self.QUANTIZED and not Self.FORMAT.is_int16
     # With few registers, a tile of more than two rows has none left to unpack its weights in.
-    comptime UNPACKS_EARLY = Self.QUANTIZED and FEW_REGISTERS
+    comptime UNPACKS_EARLY = Self.UNPACKS and FEW_REGISTERS
 
     var x: FloatPtr  # [rows, inputs]
     var weights: BytePtr  # [panels, panel_bytes]
@@ -149,10 +152,10 @@ struct Matmul[weight_type: StaticString](ImplicitlyCopyable):
     @no_inline
     def multiply(self, staged: BytePtr, first_row: Int, rows: Int, panel: Int, panels: Int, next_panel: Int):
         """Staged rows times one panel, or two where tiles take pairs."""
-        comptime if Self.QUANTIZED:
+        comptime if Self.UNPACKS:
             self._multiply_unpacked(staged, first_row, rows, panel, next_panel)
         else:
-            self._multiply_floats(staged, first_row, rows, panel, panels, next_panel)
+            self._multiply_packed(staged, first_row, rows, panel, panels, next_panel)
 
     @no_inline
     def multiply_segment(self, sums: FloatPtr, staged: BytePtr, panel: Int, segment: Int):
@@ -190,13 +193,12 @@ struct Matmul[weight_type: StaticString](ImplicitlyCopyable):
     @always_inline
     def stage_blocks(target: BytePtr, height: Int, source: FloatPtr, blocks: Int):
         """Whole spans of one row, into its records in a tile of this height."""
-        for block in range(0, blocks, Self.SPAN):
-            var values = source.unsafe_offset(block * BLOCK)
-            var record = target.unsafe_offset(block * height * Self.RECORD)
-            comptime if Self.QUANTIZED:
-                quantize_span[Self.FORMAT](record, height * Self.RECORD, values)
-            else:
-                raw[DType.float32](record).unsafe_store(values.unsafe_load[width=BLOCK]())
+        comptime if Self.QUANTIZED:
+            round_blocks[Self.FORMAT](target, height * Self.RECORD, source, blocks)
+        else:
+            for block in range(blocks):
+                var record = raw[DType.float32](target.unsafe_offset(block * height * Self.RECORD))
+                record.unsafe_store(source.unsafe_load[width=BLOCK](block * BLOCK))
 
     @always_inline
     def _stream(self, staged: BytePtr, low: Int, high: Int, fetched: Int, once: Bool):
@@ -216,7 +218,7 @@ struct Matmul[weight_type: StaticString](ImplicitlyCopyable):
         return not Self.QUANTIZED and self.rows <= 2
 
     @always_inline
-    def _multiply_floats(self, staged: BytePtr, first_row: Int, rows: Int, panel: Int, panels: Int, next_panel: Int):
+    def _multiply_packed(self, staged: BytePtr, first_row: Int, rows: Int, panel: Int, panels: Int, next_panel: Int):
         var count = panels if Self.PAIRS else 1
         # Tiles that share these panels each fetch their part of the next, so memory never idles.
         var share = count * self.panel_bytes // (ceildiv(rows, Self.ROWS) * STRIPS)
@@ -283,7 +285,8 @@ struct Matmul[weight_type: StaticString](ImplicitlyCopyable):
             if IS_USED and height == ROWS and count == COUNT:
                 comptime if Self.QUANTIZED:
                     var packed = Packed[Self.weight_type](first)
-                    comptime LINES = ceildiv(Self.FORMAT.cache_lines(), STRIPS)
+                    comptime IS_SHARED = ROWS == Self.ROWS and not Self.UNPACKS  # Other tiles fetch their parts too.
+                    comptime LINES = 0 if IS_SHARED else ceildiv(Self.FORMAT.cache_lines(), STRIPS)
                     integer_tile[ROWS, COUNT, LINES](sums, inputs, packed, blocks // Self.SPAN, False, ahead)
                 else:
                     float_tile[Self.weight_type, ROWS, COUNT](sums, inputs, first, blocks, ahead)

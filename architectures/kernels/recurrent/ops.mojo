@@ -13,7 +13,8 @@ import extensibility
 from std.math import ceildiv, exp, fma, log1p, sqrt
 
 from ..activations import SIGMOID, SILU, activate
-from ..common import FloatPtr, Floats, Scratch, W, exp_nonpositive, load_up_to, store_up_to
+from ..arithmetic import exp_nonpositive
+from ..common import FloatPtr, Floats, Scratch, W, load_up_to, store_up_to
 from ..norm import Norm, RMS_NORM
 from ..tensors import Handle, IntVector, Matrix, OutMatrix, SlotPool, data
 from ..threads.pool import Jobs, Ranges, ThreadPool

@@ -33,7 +33,7 @@ trait Blocks(TrivialRegisterPassable):
         return self
 
     def codes[half: Int](self, block: Int, word: Int) -> Words:
-        """Of inputs 4 * word to 4 * word + 3, one to a byte."""
+        """Of inputs 4 * word to 4 * word + 3, one to a byte. A word of int16 has only two."""
         ...
 
     @always_inline
@@ -67,14 +67,16 @@ struct Packed[name: StaticString](Blocks):
     @always_inline
     def afresh(self) -> Self:
         var strip = self.strip
-        comptime if FEW_REGISTERS and Self.FORMAT.span > 1:
+        comptime if FEW_REGISTERS and Self.FORMAT.has_factors():
             strip = Strip(opaque(strip.panel.unsafe_offset(4 * strip.lane)), strip.panel_bytes, 0)
         return Self(strip)
 
     @always_inline
     def codes[half: Int](self, block: Int, word: Int) -> Words:
         comptime OFFSET = Self.FORMAT.offset
-        comptime if Self.name == "q8_0":
+        comptime if Self.name == "int16":
+            return self._word[half](4 + 64 * block + 4 * word)
+        elif Self.name == "q8_0":
             return self._word[half](2 + 4 * word) ^ Words(OFFSET * _EACH_BYTE)
         elif Self.name == "q4_0":
             return self._nibbles[half](2, word)
@@ -110,6 +112,8 @@ struct Packed[name: StaticString](Blocks):
         comptime if Self.name == "mxfp4":  # Half of 2 ** (exponent - 127)
             var exponent = self.strip.field[DType.uint8, half](0).cast[DType.uint32]()
             return bitcast[DType.float32, W](exponent.lt(2).select((exponent + 1) << 21, (exponent - 1) << 23))
+        elif Self.name == "int16":
+            return self.strip.field[DType.float32, half](0)
         elif Self.name == "q2_k":
             return self._float16[half](80)
         elif Self.name == "q3_k":
@@ -126,7 +130,7 @@ struct Packed[name: StaticString](Blocks):
     @always_inline
     def factor[half: Int](self, block: Int, group: Int) -> Ints:
         var index = 2 * block + group
-        comptime if Self.FORMAT.span == 1:
+        comptime if not Self.FORMAT.has_factors():
             return Ints(1)
         elif Self.name == "q2_k":
             return self._byte[half](index) & 15
@@ -161,14 +165,17 @@ struct Packed[name: StaticString](Blocks):
         comptime FORMAT = Self.FORMAT
         var group = word * FORMAT.groups // WORDS
         var scale = self.scale[half]() * self.factor[half](block, group).cast[DType.float32]()
-        var codes = self.codes[half](block, word)
         var weights = Array[Floats, 4](fill=0)
-        comptime for byte in range(4):
-            var top = codes << Words(24 - 8 * byte)
-            var code = bitcast[DType.int32, W](top) >> 24 if FORMAT.signed else bitcast[DType.int32, W](top >> 24)
-            weights[byte] = scale * (code - Int32(FORMAT.offset)).cast[DType.float32]()
+        comptime BITS = 16 if FORMAT.is_int16 else 8
+        comptime for i in range(4):
+            var codes = self.codes[half](block, (4 * word + i) * BITS // 32)
+            var top = codes << Words(32 - BITS - i * BITS % 32)
+            var code = bitcast[DType.int32, W](top >> Words(32 - BITS))
+            comptime if FORMAT.signed or FORMAT.is_int16:
+                code = bitcast[DType.int32, W](top) >> Ints(32 - BITS)
+            weights[i] = scale * (code - Int32(FORMAT.offset)).cast[DType.float32]()
             comptime if FORMAT.has_minimum:
-                weights[byte] += self.minimum[half](block, group)
+                weights[i] += self.minimum[half](block, group)
         return weights^
 
     @always_inline

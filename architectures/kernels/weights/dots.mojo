@@ -1,4 +1,4 @@
-"""Sums of products of bytes, in each processor's best instructions. All give the same, exact integers.
+"""Sums of products of bytes or of int16, in each processor's best instructions. All give the same, exact integers.
 
 VNNI adds four products to a 32-bit lane at once. AVX2 adds two to each 16-bit half of a lane, so there a run of
 words is summed in the halves, and widened once. The halves may wrap on the way, as long as their last value fits.
@@ -25,13 +25,13 @@ comptime _Shorts = SIMD[DType.int16, 2 * W]
 
 
 @always_inline
-def in_order(value: Ints) -> Ints:
+def in_order[dtype: DType, //](value: SIMD[dtype, W]) -> SIMD[dtype, W]:
     """Makes the compiler finish this sum here. Left alone, it regroups a tile's sums until registers run out."""
     comptime if CompilationTarget.has_avx2():
-        return inlined_assembly["", Ints, constraints="=v,0", has_side_effect=True](value)
+        return inlined_assembly["", SIMD[dtype, W], constraints="=v,0", has_side_effect=True](value)
     elif NEON:
-        var low, high = rebind[SIMD[DType.int32, 8]](value).split()
-        return rebind[Ints](_in_register(rebind[_Register](low)).join(_in_register(rebind[_Register](high))))
+        var low, high = rebind[SIMD[DType.int32, 8]](bitcast[DType.int32, W](value)).split()
+        return bitcast[dtype, W](_in_register(rebind[_Register](low)).join(_in_register(rebind[_Register](high))))
     else:
         return value
 
@@ -91,6 +91,26 @@ def dot[signed: Bool](partial: Ints, codes: Words, inputs: Ints) -> Ints:
 
 
 @always_inline
+def dot16[from_zero: Bool = False](sums: Ints, codes: Words, inputs: Ints) -> Ints:
+    """Adds to each lane the products of its two int16 codes and two inputs. A sum may wrap on the way."""
+    var w = bitcast[DType.int16, 2 * W](codes)
+    var x = bitcast[DType.int16, 2 * W](inputs)
+    comptime if UNSIGNED_BYTES and W == 16 and not from_zero:  # LLVM would split the intrinsic in two for Intel.
+        return inlined_assembly["vpdpwssd $2, $1, $0", Ints, constraints="=v,v,v,0", has_side_effect=False](w, x, sums)
+    elif CompilationTarget.has_avx2():
+        return sums + _add_pairs(w, x)
+    else:
+        var even, odd = (w.cast[DType.int32]() * x.cast[DType.int32]()).deinterleave()
+        return sums + rebind[Ints](even + odd)
+
+
+@always_inline
+def _add_pairs(left: _Shorts, right: _Shorts) -> Ints:
+    comptime name = "llvm.x86.avx512.pmaddw.d.512" if W == 16 else "llvm.x86.avx2.pmadd.wd"
+    return llvm_intrinsic[name, Ints, has_side_effect=False](left, right)
+
+
+@always_inline
 def matrix_dot(partial: TwoRows, codes: SIMD[DType.uint32, 2 * W], inputs: _Register) -> TwoRows:
     """`codes` have two words for each output, and `inputs` two for each row."""
     var sums = partial
@@ -130,21 +150,28 @@ def as_multiplier(factor: Ints) -> Ints:
 def widen(partial: Ints, multiplier: Ints) -> Ints:
     """Each lane's whole sum, times a factor."""
     comptime if SHORT_SUMS:
-        comptime name = "llvm.x86.avx512.pmaddw.d.512" if W == 16 else "llvm.x86.avx2.pmadd.wd"
-        var halves = bitcast[DType.int16, 2 * W](partial)
-        return llvm_intrinsic[name, Ints, has_side_effect=False](halves, bitcast[DType.int16, 2 * W](multiplier))
+        return _add_pairs(bitcast[DType.int16, 2 * W](partial), bitcast[DType.int16, 2 * W](multiplier))
     else:
         return partial * multiplier
 
 
 @always_inline
-def offset_start[offset: Int](inputs: SIMD[DType.int32, _]) -> Int32:
-    """The partial sum from which `dot`, over these inputs, gives the products of `code - offset`."""
+def by_halves(inputs: Ints) -> Ints:
+    """Moves each input to the half of a lane that its products will go to, so that one sum serves both halves."""
     comptime if SHORT_SUMS:
-        var halves = inputs.reduce_add[4]().deinterleave()
-        return bitcast[DType.int32, 1](((halves[0] + halves[1]) * Int32(-offset)).cast[DType.int16]())
+        return inputs << ((iota[DType.int32, W]() & 2) * 8)
     else:
-        return inputs.reduce_add() * Int32(-offset)
+        return inputs
+
+
+@always_inline
+def offset_start[offset: Int](sums: SIMD[DType.int32, _]) -> type_of(sums):
+    """From sums of inputs `by_halves`: the partial sum from which `dot` gives the products of `code - offset`."""
+    var start = sums * Int32(-offset)
+    comptime if SHORT_SUMS:  # A negative low half has borrowed from the high one.
+        return start + ((start & 0x8000) << 1)
+    else:
+        return start
 
 
 @always_inline

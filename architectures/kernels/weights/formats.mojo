@@ -2,6 +2,7 @@
 
 A quantized weight is `scale * factor * (code - offset) + minimum`. Inputs come in blocks of 32. The K types
 share one float scale among eight blocks, and give each group of 16 or 32 inputs a small integer factor.
+Codes are at most a byte, and so are the inputs that they meet; only `int16` has 16 bits for both.
 """
 
 from std.math import ceildiv
@@ -11,6 +12,8 @@ from .dots import SHORT_SUMS, UNSIGNED_BYTES
 comptime BLOCK = 32
 comptime WORDS = BLOCK // 4
 """Words of four codes in a block."""
+comptime INT16_RUN = 16
+"""Products of int16 in one 32-bit sum. The fewer they are, the larger and so the more exact their codes can be."""
 comptime SEGMENT_BLOCKS = 8
 """Each segment of the inputs is summed from zero, and the segments are added in order: so threads can share them."""
 
@@ -18,10 +21,11 @@ comptime SEGMENT_BLOCKS = 8
 struct Format(ImplicitlyCopyable):
     var span_bytes: Int  # That one output's span takes
     var quantized: Bool
+    var is_int16: Bool
     var signed: Bool  # Codes are signed bytes, and have no offset.
     var offset: Int
     var largest: Int  # The greatest magnitude of `code - offset`
-    var span: Int  # Blocks that share a scale. If there are several, groups have factors.
+    var span: Int  # Blocks that share a scale
     var groups: Int  # In a block
     var has_minimum: Bool
 
@@ -41,12 +45,16 @@ struct Format(ImplicitlyCopyable):
     ):
         self.span_bytes = span_bytes
         self.quantized = True
+        self.is_int16 = largest > 128
         self.signed = largest == 128 and not UNSIGNED_BYTES
         self.offset = 0 if self.signed else offset
         self.largest = largest
         self.span = span
         self.groups = groups
         self.has_minimum = has_minimum
+
+    def has_factors(self) -> Bool:
+        return self.span > 1 and not self.is_int16
 
     def cache_lines(self) -> Int:
         """That a block of 32 outputs takes, rounded up."""
@@ -64,6 +72,8 @@ def format_of[weight_type: StaticString]() -> Format:
         return Format(float_bytes=4)
     elif weight_type == "bfloat16" or weight_type == "float16":
         return Format(float_bytes=2)
+    elif weight_type == "int16":
+        return Format(span_bytes=132, largest=32767, span=2)
     elif weight_type == "q8_0":
         return Format(span_bytes=34, largest=128, offset=128)
     elif weight_type == "q4_0":

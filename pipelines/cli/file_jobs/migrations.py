@@ -99,7 +99,8 @@ def _run_names(identity: Identity, reading: Mapping[str, Any], texts: Sequence[s
 
 def _early(identity: Identity) -> Iterator[tuple[Any, ...]]:
     model, options = identity.hosted.model, identity.options
-    if model.adapter or model.options.chosen().keys() & {"kv_cache_dtype", "chat_template", "chat_template_kwargs"}:
+    has_own_template = model.options.chosen().keys() & {"chat_template", "chat_template_kwargs"}
+    if model.adapter or has_own_template or _cache_type(identity) != "float32":
         return
     if identity.command == "embed":
         given = {name: getattr(options, name) for name in ("dimensions", "normalize", "pooling", "prompt_name")}
@@ -124,7 +125,11 @@ def _later(identity: Identity) -> Iterator[tuple[Any, ...]]:
     template = model.template_with(model.adapter), model.options.chat_template_kwargs
     rest = (options, template) if options else identity.flags.values()
     for fingerprint in _fingerprints(identity):
-        yield identity.command, (fingerprint + suffix, model.options.kv_cache_dtype), model.max_length, *rest
+        yield identity.command, (fingerprint + suffix, _cache_type(identity)), model.max_length, *rest
+
+
+def _cache_type(identity: Identity) -> str:
+    return identity.hosted.model.options.chosen().get("kv_cache_dtype", "float32")
 
 
 def _fingerprints(identity: Identity) -> list[str]:

@@ -1,0 +1,61 @@
+"""How far an engine's results are from those of transformers in float32."""
+
+import subprocess
+import sys
+from collections.abc import Sequence
+from pathlib import Path
+
+import numpy as np
+from numpy.typing import ArrayLike
+
+from benchmarks import SMOL, STORE
+from benchmarks import workloads as work
+
+WINDOW = 512
+SCORED = slice(WINDOW // 2 + 1, WINDOW)
+"""The tokens of the prose that are compared: those that `llama-perplexity` scores."""
+SIZES = ("135M", "1.7B")
+"""Of SmolLM2. Other decoders are only timed."""
+
+
+def prose_ids(size: str) -> list[int]:
+    from huggingface_hub import hf_hub_download
+    from tokenizers import Tokenizer
+
+    return Tokenizer.from_file(hf_hub_download(SMOL.format(size), "tokenizer.json")).encode(work.PROSE).ids[:WINDOW]
+
+
+def of_logprobs(size: str, logprobs: Sequence[float] | np.ndarray) -> float:
+    """The mean, over the log-probabilities of the `SCORED` tokens. NaN is one that the engine does not tell."""
+    return float(np.nanmean(np.abs(logprobs - _reference(SMOL.format(size)))))
+
+
+def of_encoder(name: str, results: ArrayLike) -> float:
+    """The largest, over the numbers of all texts' unit vectors, or over their scores."""
+    return float(np.abs(results - _reference(name)).max())
+
+
+def _reference(name: str) -> np.ndarray:
+    """From a process of its own, so that torch's threads and memory stay out of the one that is timed."""
+    path = STORE / f"reference-{name.replace('/', '-')}.npy"
+    if not path.exists():
+        subprocess.run([sys.executable, "-m", __name__, name, path], check=True)
+    return np.load(path)
+
+
+def _compute(name: str) -> np.ndarray:
+    import torch
+    from transformers import AutoModelForCausalLM
+
+    from benchmarks import encoders
+
+    if name in work.TEXT_COUNTS:
+        return encoders.with_sentence_transformers(name)(16)
+    ids = torch.tensor(prose_ids(SIZES[0]))
+    with torch.no_grad():
+        logits = AutoModelForCausalLM.from_pretrained(name, dtype=torch.float32)(ids[None]).logits[0]
+    return logits.log_softmax(-1).roll(1, 0)[range(WINDOW), ids][SCORED].numpy()
+
+
+if __name__ == "__main__":
+    np.save(Path(sys.argv[2]), _compute(sys.argv[1]))
