@@ -7,7 +7,7 @@ from std.math import ceildiv
 from std.random import random_float64, seed
 from std.sys import argv
 
-from kernels.attention.softmax import JOB_QUERIES
+from kernels.attention.driver import JOB_QUERIES
 from kernels.attention.cuts import Cut, Queries, attention_work
 from kernels.common import raw
 from kernels.weights.formats import BLOCK, SEGMENT_BLOCKS

@@ -3,7 +3,7 @@
 from std.math import fma
 from std.memory import bitcast
 
-from .common import FloatPtr, W
+from .common import Floats, W
 
 comptime ROUNDER = Float32(12582912)
 """Adding 1.5 * 2**23 leaves the nearest integer in the low bits."""
@@ -52,10 +52,18 @@ def fold[runs: Int, by_maximum: Bool = False](lanes: SIMD[_, _]) -> SIMD[lanes.d
 
 
 @always_inline
-def sum_of_each(vectors: FloatPtr) -> Eight:
-    return fold[8](vectors.unsafe_load[width=8 * W]())
+def _joined(vectors: Array[Floats, 8]) -> SIMD[DType.float32, 8 * W]:
+    var lanes = SIMD[DType.float32, 8 * W](0)
+    comptime for i in range(8):
+        lanes = lanes.insert[offset=i * W](vectors[i])
+    return lanes
 
 
 @always_inline
-def maximum_of_each(vectors: FloatPtr) -> Eight:
-    return fold[8, by_maximum=True](vectors.unsafe_load[width=8 * W]())
+def sum_of_each(vectors: Array[Floats, 8]) -> Eight:
+    return fold[8](_joined(vectors))
+
+
+@always_inline
+def maximum_of_each(vectors: Array[Floats, 8]) -> Eight:
+    return fold[8, by_maximum=True](_joined(vectors))

@@ -121,8 +121,11 @@ def store_up_to(target: FloatPtr, value: Floats, count: Int):
 
 @always_inline
 def copy(target: FloatPtr, source: FloatPtr, size: Int):
-    for i in range(0, size, W):
-        store_up_to(target.unsafe_offset(i), load_up_to(source.unsafe_offset(i), size - i), size - i)
+    var whole = size & -W
+    for i in range(0, whole, W):
+        target.unsafe_store(i, source.unsafe_load[width=W](i))
+    for i in range(whole, size):
+        target[unsafe_offset=i] = source[unsafe_offset=i]
 
 
 @always_inline

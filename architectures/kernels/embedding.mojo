@@ -2,7 +2,7 @@
 
 import extensibility
 
-from .common import BytePtr, FloatPtr, IntPtr, W, copy
+from .common import BytePtr, FloatPtr, IntPtr, W, copy, load_up_to, store_up_to
 from .tensors import Handle, IntVector, Matrix, OutMatrix, PackedMatrix, data
 from .threads.pool import Ranges, ThreadPool
 from .threads.sharing import NUMBER_WORK
@@ -38,11 +38,12 @@ struct _Lookup[weight_type: StaticString](Ranges):
                 self._read[0](target, strip, id % W)
             else:
                 self._read[1](target, strip, id % W)
-            for i in range(self.size):
-                var value = target[unsafe_offset=i] * self.scale
+            for i in range(0, self.size, W):
+                var count = self.size - i
+                var value = load_up_to(target.unsafe_offset(i), count) * self.scale
                 if self.base:
-                    value += self.base.value()[unsafe_offset=row * self.size + i]
-                target[unsafe_offset=i] = value
+                    value += load_up_to(self.base.value().unsafe_offset(row * self.size + i), count)
+                store_up_to(target.unsafe_offset(i), value, count)
 
     @always_inline
     def _read[half: Int](self, target: FloatPtr, strip: Strip, lane: Int):

@@ -27,6 +27,7 @@ _ROUTED = {"chosen": 3, "normalizes": True, "has_factors": False, "biased": Fals
 _ROUTED |= {"activation": "silu", "bound": 1.0, "scale": 0.5, "norm": "rms", "eps": EPS}
 EXPERTS = {
     "k_types": _ROUTED | {"up_type": "q4_k", "down_type": "q6_k", "inner": 600, "normalizes": False},
+    "int16": _ROUTED | {"up_type": "int16", "down_type": "int16", "inner": 330},
     "mixed": _ROUTED | {"up_type": "bfloat16", "down_type": "mxfp4", "inner": 75, "biased": True, "has_factors": True},
 }
 ATTENTIONS = {

@@ -10,12 +10,15 @@ from architectures.weights.quantize import dequantize, quantize
 from kvcache.groups import PageGroup
 from kvcache.params import PAGE_SIZE, PageSpec
 from tests.kernels.graphs import ATTENTIONS
-from tests.support.blocks import normal
+from tests.support.blocks import normal, rounded_to_int8
+
+# A key between two steps may take either. Integers round the softmax weights too, which the reference does not.
+TOLERANCES = {"float32": (2e-5, 2e-5), "float16": (2e-5, 0.01), "int16": (1e-4, 2e-3), "q8_0": (0.015, 0.15)}
 
 
 def as_cached(heads, cache_type):
     if cache_type != "q8_0":
-        return heads.astype(cache_type)
+        return heads if cache_type == "int16" else heads.astype(cache_type)
     rows = heads.reshape(-1, heads.shape[-1]).astype(np.float32)
     return dequantize(quantize(rows, "q8_0"), "q8_0")[:, : rows.shape[1]].reshape(heads.shape)
 
@@ -26,6 +29,8 @@ def expected_attention(rows, rotation, bias, heads, kv_heads, cache_type, *, dim
         cos, sin = np.split(rotation[:, None], 2, axis=2)
         halves = (np.split(each, 2, axis=2) for each in (queries, keys))
         queries, keys = (np.concatenate([a * cos - b * sin, b * cos + a * sin], axis=2) for a, b in halves)
+    if cache_type == "q8_0":
+        queries = rounded_to_int8(queries.reshape(-1, dim).astype(np.float32)).reshape(queries.shape)
     keys, values = (np.repeat(as_cached(each, cache_type), heads // kv_heads, axis=1) for each in (keys, values))
     scores = np.einsum("qhd,khd->hqk", queries, keys, optimize=True) * 0.25
     distance = np.arange(len(rows)) - np.arange(len(rows))[:, None]
@@ -44,8 +49,8 @@ def expected_attention(rows, rotation, bias, heads, kv_heads, cache_type, *, dim
     ("heads", "kv_heads", "lengths", "cache_type"),
     [
         *((heads, kv_heads, [1, 33, 290, 7], "float32") for heads, kv_heads in ((1, 1), (9, 3), (7, 1))),
-        *((4, 2, [1, 33, 290, 7], cache_type) for cache_type in ("float16", "q8_0")),
-        *((3, 1, [1030, 530], cache_type) for cache_type in ("float32", "q8_0")),
+        *((4, 2, [1, 33, 290, 7], cache_type) for cache_type in ("float16", "int16", "q8_0")),
+        *((3, 1, [1030, 530], cache_type) for cache_type in ("float32", "int16", "q8_0")),
     ],
 )
 def test_attention(call, name, heads, kv_heads, lengths, cache_type):
@@ -80,21 +85,50 @@ def test_attention(call, name, heads, kv_heads, lengths, cache_type):
         expected_attention(*pair, bias, heads, kv_heads, cache_type, **settings)
         for pair in zip(rows, rotations, strict=True)
     ]
-    errors, tolerance = np.abs(whole - np.concatenate(expected)), 2e-5 * max(dim / 128, 1)
-    assert np.quantile(errors, 0.8) < tolerance
-    assert errors.max() < (tolerance if cache_type == "float32" else 0.05)  # A key between two steps may take either.
+    errors = np.abs(whole - np.concatenate(expected)) / max(dim / 128, 1)
+    usual, largest = TOLERANCES[cache_type]
+    assert np.quantile(errors, 0.8) < usual
+    assert errors.max() < largest
     # Short chunks of long sequences are split by segments of keys. One of them crosses from a segment to the next.
     cuts = [0, 0.3, 0.31, 0.99, 0.999, 1] if settings["causal"] else [0, 1]
     assert np.array_equal(whole, attend(cuts))
 
 
-def test_storing_for_another_sequence(call):
+@pytest.mark.parametrize("cache_type", ["int16", "q8_0"])
+@pytest.mark.parametrize("name", ["whole", "two_sided"])
+@pytest.mark.parametrize("size", [1e-6, 1, 1e6])
+@pytest.mark.parametrize("used", [1, 2, 80])
+def test_the_largest_sums_do_not_overflow(call, cache_type, name, size, used):
+    """Queries equal their keys, or minus them, and all values point one way: Cauchy-Schwarz's worst case.
+
+    A sum that wrapped would give the weight to the wrong keys, or turn the result round.
+    """
+    dim, length = ATTENTIONS[name]["dim"], 300
+    head = (np.arange(dim) < used * dim // 80).astype(np.float32)
+    signs = np.where(np.arange(length) % 50 == 7, -1, 1).astype(np.float32)[:, None]
+    rows = np.hstack([signs * head * 8, signs * head * 8, signs * head * np.float32(size)])
+    pool = np.zeros((10, *PageSpec((0,), 1, dim, 0, cache_type).shape), np.uint8)
+    batch = np.array([0, length], np.int32), np.array([length], np.int32), np.arange(10, dtype=np.int32)[None]
+    rotation = np.repeat(np.array([[1, 0]], np.float32), dim // 2, axis=1).repeat(length, axis=0)
+    bias = np.zeros((1, 2 * PAGE_SIZE + 1), np.float32)
+    found = call(name, (length, dim), pool, rows, *batch, rotation, bias, bias, bias, np.zeros(1, np.int32))
+    # q8_0's scales are float16, which has no room for the smallest.
+    np.testing.assert_allclose(found, rows[:, -dim:], rtol=2e-3, atol=1e-6 * (size + (cache_type == "q8_0")))
+
+
+@pytest.mark.parametrize(("cache_type", "error"), [("float32", 0), ("float16", 2e-3), ("int16", 1e-4), ("q8_0", 0.02)])
+def test_storing_for_another_sequence(call, cache_type, error):
     rng, lengths, heads, dim = np.random.default_rng(0), [70, 1, 33], 3, 22
-    group = PageGroup(PageSpec((0, 1), heads, dim), 9)
+    group = PageGroup(PageSpec((0, 1), heads, dim, 0, cache_type), 9)
     rows, table = normal(rng, sum(lengths), 2 * heads * dim), rng.permutation(9).astype(np.int32).reshape(3, 3)
     batch = np.cumsum([0, *lengths], dtype=np.int32), np.array(lengths, np.int32), table
     call("store", (1, 1), group.storage, rows, *batch, np.ones(1, np.int32))
-    for name, expected in zip(("keys", "values"), np.split(rows, 2, axis=1), strict=True):
-        by_position = group.views[name][table, 1].swapaxes(2, 3).reshape(3, -1, heads * dim)
-        found = np.concatenate([each[:length] for each, length in zip(by_position, lengths, strict=True)])
-        assert np.array_equal(found, expected)
+
+    def stored(name):
+        pages = np.array([group.layout.read(name, page)[1] for page in table.flat])
+        by_position = pages.swapaxes(1, 2).reshape(3, -1, heads, pages.shape[-1])
+        return np.concatenate([each[:length] for each, length in zip(by_position, lengths, strict=True)])
+
+    for name, expected in zip(("key", "value"), np.split(rows, 2, axis=1), strict=True):
+        scales = stored(f"{name}_scales").astype(np.float32) if f"{name}_scales" in group.layout.names else 1
+        assert np.abs((stored(f"{name}s") * scales).reshape(expected.shape) - expected).max() <= error

@@ -17,7 +17,7 @@ from architectures.weights.types import WEIGHT_TYPES
 from tests.kernels import graphs
 from tests.kernels.graphs import EPS, EXPERTS, JOINED, MATMULS
 from tests.support import ROOT
-from tests.support.blocks import Type, normal, random_blocks, rounded_to_int8
+from tests.support.blocks import Type, normal, random_blocks, rounded_to_int8, rounded_to_int16
 
 ACTIVATIONS = {
     "none": lambda x: x,
@@ -28,10 +28,20 @@ ACTIVATIONS = {
 }
 
 
+BYTE_TYPES = [name for name, each in WEIGHT_TYPES.items() if each.quantized and name != "int16"]
+
+
+def staged(x, dtype):
+    """As a matmul sees its inputs."""
+    if dtype == "int16":
+        return rounded_to_int16(x.astype(np.float32))
+    return rounded_to_int8(x.astype(np.float32), WEIGHT_TYPES[dtype].block_weights) if dtype in BYTE_TYPES else x
+
+
 def random_matrix(rng, dtype, rows, columns, gated=False):
     """Packed, and as the gguf library or NumPy reads it."""
     padding = -columns % WEIGHT_TYPES[dtype].block_weights
-    if WEIGHT_TYPES[dtype].quantized:
+    if dtype in BYTE_TYPES:
         stored = random_blocks(rng, Type[dtype.upper()], rows, columns + padding)
     else:
         stored = quantize(np.pad(normal(rng, rows, columns) / columns**0.5, ((0, 0), (0, padding))), dtype)
@@ -63,8 +73,7 @@ def test_matmul(call, dtype, rows, inputs, outputs):
     x, norm, bias = normal(rng, rows, inputs), normal(rng, 2, inputs), normal(rng, 1, width)
     residual = normal(rng, rows, outputs)
 
-    weight_type = WEIGHT_TYPES[dtype]
-    y = (rounded_to_int8(x, weight_type.block_weights) if weight_type.quantized else x).astype(np.float64)
+    y = staged(x, dtype).astype(np.float64)
     if settings["norm"] != "none":
         centres = settings["norm"] == "layer"
         y -= y.mean(axis=1, keepdims=True) * centres
@@ -78,7 +87,7 @@ def test_matmul(call, dtype, rows, inputs, outputs):
     assert np.array_equal(last, found[-1:])
 
 
-@pytest.mark.parametrize("dtype", ["bfloat16", "q4_k"])
+@pytest.mark.parametrize("dtype", ["bfloat16", "int16", "q4_k"])
 @pytest.mark.parametrize(("rows", "inputs", "outputs"), [(1, 1, 2), (5, 33, 31), (16, 300, 70), (211, 96, 99)])
 def test_matmul_with_adapters(call, dtype, rows, inputs, outputs):
     """Beside the same matmul without them, which `test_matmul` checks."""
@@ -89,7 +98,7 @@ def test_matmul_with_adapters(call, dtype, rows, inputs, outputs):
     recipes = matrix_recipes("matrix", Matrix(parts, inputs, gated=gated), [(dtype, len(parts))])
     x, norm, bias = normal(rng, rows, inputs), np.ones((1, inputs), np.float32), np.zeros((1, sum(sizes)), np.float32)
     seen = x / np.sqrt((x * x).mean(axis=1, keepdims=True) + EPS) if gated else x
-    sums = (seen if gated else rounded_to_int8(x, 256)) @ weights.T
+    sums = staged(seen, dtype) @ weights.T
 
     adapters, runs = [], []
     for number, start in enumerate(range(0, rows, max(rows // 4, 1))):
@@ -120,7 +129,7 @@ def test_joined_matmuls(call, name, rows):
     for dtype, outputs in JOINED[name].items():
         packed, weights = random_matrix(rng, dtype, max(outputs, 1), 70)
         bias = normal(rng, 1, len(weights))
-        y = rounded_to_int8(x, 32) if WEIGHT_TYPES[dtype].quantized else x
+        y = staged(x, dtype)
         matrices.append(packed)
         biases.append(bias)
         expected.append(np.maximum(y @ weights.T + bias, 0)[:, :outputs])
@@ -129,7 +138,7 @@ def test_joined_matmuls(call, name, rows):
     np.testing.assert_allclose(found, expected, atol=3e-5, rtol=3e-5)
 
 
-@pytest.mark.parametrize("dtype", [name for name, each in WEIGHT_TYPES.items() if each.quantized and name != "q8_0"])
+@pytest.mark.parametrize("dtype", [name for name in BYTE_TYPES if name != "q8_0"])
 @pytest.mark.parametrize("rows", [2, 14])
 def test_the_largest_products_do_not_overflow(call, dtype, rows):
     """Every input is 127 or -127, and each output has one byte for all its codes and factors."""
@@ -146,6 +155,26 @@ def test_the_largest_products_do_not_overflow(call, dtype, rows):
     packed, unused = pack(stored, TensorInfo(dtype, "panels", (256, x.shape[1]))), normal(rng, 1, 1)
     found = call(f"linear_{dtype}", expected.shape, x, packed, unused, unused, unused)
     np.testing.assert_allclose(found, expected, atol=1e-5, rtol=1e-5)
+
+
+@pytest.mark.parametrize("rows", [1, 2, 6, 64])
+@pytest.mark.parametrize("size", [1e-12, 1, 1.3, 1e15])
+def test_int16_does_not_overflow(call, rows, size):
+    """Each row of inputs is parallel to a row of weights: Cauchy-Schwarz's worst case. Row i has i + 1 equal numbers."""
+    rng = np.random.default_rng(0)
+    shapes = np.tile(np.tril(np.ones((64, 64), np.float32)), 5) * rng.choice(np.float32([-1, 1]), 320)
+    weights, x = np.vstack([shapes, -shapes]) * np.float32(size), shapes[rng.permutation(64)[:rows]] * np.float32(size)
+    packed, unused = pack(quantize(weights, "int16"), TensorInfo("int16", "panels", weights.shape)), normal(rng, 1, 1)
+    found = call("linear_int16", (rows, len(weights)), x, packed, unused, unused, unused)
+    np.testing.assert_allclose(found, x.astype(np.float64) @ weights.T, rtol=2e-4)
+
+
+def test_int16_passes_on_what_is_not_finite(call):
+    rng = np.random.default_rng(0)
+    x, (packed, _), unused = normal(rng, 4, 200), random_matrix(rng, "int16", 40, 200), normal(rng, 1, 1)
+    x[0], x[1, 70], x[2, 199] = 0, np.nan, np.inf
+    found = call("linear_int16", (4, 40), x, packed, unused, unused, unused)
+    assert not found[0].any() and np.isnan(found[1:3]).all() and np.isfinite(found[3]).all()
 
 
 @pytest.mark.parametrize("dtype", WEIGHT_TYPES)
@@ -188,12 +217,6 @@ def test_experts(call, name, rows, hidden, count):
     x, residual, norm = normal(rng, rows, hidden), normal(rng, rows, hidden), normal(rng, 1, hidden)
     up_bias, down_bias, factors = normal(rng, count, 2 * inner), normal(rng, count, hidden), normal(rng, 1, count)
     logits = rng.integers(0, 3, (rows, count)).astype(np.float32)  # Most choices are between equals.
-
-    def staged(values, dtype):
-        weight_type = WEIGHT_TYPES[dtype]
-        return (
-            rounded_to_int8(values.astype(np.float32), weight_type.block_weights) if weight_type.quantized else values
-        )
 
     best = np.argsort(-logits, axis=1, kind="stable")[:, :chosen]
     is_chosen = (best[:, :, None] == np.arange(count)).any(axis=1)

@@ -36,5 +36,13 @@ def rounded_to_int8(x, span=32):
     return (codes * largest / 127).reshape(len(x), -1)[:, : x.shape[1]]
 
 
+def rounded_to_int16(x):
+    """Under the finest scale for each 64 that keeps the codes within 16 bits, and the norm of each 16 below 2**15.5."""
+    runs = np.pad(x, ((0, 0), (0, -x.shape[1] % 64))).reshape(len(x), -1, 4, 16)
+    by_norm = np.linalg.norm(runs, axis=3, keepdims=True).max(axis=2, keepdims=True) / 46320
+    scales = np.maximum(by_norm, np.abs(runs).max(axis=(2, 3), keepdims=True) / 32766) + 1e-18
+    return (np.round(runs / scales) * scales).reshape(len(x), -1)[:, : x.shape[1]]
+
+
 def normal(rng, *shape):
     return rng.standard_normal(shape, np.float32)

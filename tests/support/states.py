@@ -6,7 +6,7 @@ from architectures.layers.layout import lay_out_cache
 from architectures.layers.specs import Attention, Recurrent
 from kvcache.groups import FREED, PageGroup
 from kvcache.manager import KVCacheManager
-from kvcache.params import PAGE_SIZE, Capacity
+from kvcache.params import PAGE_SIZE, Capacity, pages_for
 
 WINDOW = 20
 _HEAD = {"heads": 1, "kv_heads": 1, "head_dim": 1, "scale": 1.0}
@@ -38,12 +38,8 @@ def expected(body, tokens):
 
 def read_keys(group, table, start, end):
     assert FREED not in table[start // PAGE_SIZE : (end - 1) // PAGE_SIZE + 1]
-    positions = np.arange(start, end)
-    return (
-        group.views["keys"][np.array(table)[positions // PAGE_SIZE], 0, 0, positions % PAGE_SIZE, 0]
-        .astype(int)
-        .tolist()
-    )
+    pages = [group.layout.read("keys", page)[0, 0, :, 0] for page in table[start // PAGE_SIZE : pages_for(end)]]
+    return np.concatenate(pages)[start % PAGE_SIZE :][: end - start].astype(int).tolist()
 
 
 def run_token(cache, tables, position, token, save=-1):
@@ -53,7 +49,8 @@ def run_token(cache, tables, position, token, save=-1):
         if not spec.layers:
             continue
         if isinstance(group, PageGroup):
-            group.views["keys"][table[position // PAGE_SIZE], 0, 0, position % PAGE_SIZE] = token
+            number, slot = divmod(position, PAGE_SIZE)
+            group.layout.write("keys", table[number], slice(slot, slot + 1), token)
             seen += read_keys(group, table, max(position + 1 - spec.window, 0) if spec.window else 0, position + 1)
         else:
             group.storage[table[0]] = _folded(group.storage[table[0], 0, 0], token)

@@ -8,9 +8,9 @@ A position is rounded alone.
 
 from std.sys import size_of
 
-from ..common import BytePtr, FloatPtr, Floats, Raw, W, raw
+from ..common import BytePtr, FloatPtr, Raw, W, raw
 from ..weights.formats import BLOCK
-from ..weights.rounding import codes_of, head_scale, int8_steps, largest_magnitude
+from ..weights.rounding import codes_of, int8_steps, largest_magnitude
 
 comptime PAGE = 32
 comptime CACHE_TYPES = [DType.float32, DType.float16, DType.int16, DType.int8]
@@ -42,23 +42,20 @@ struct Stored[dtype: DType, are_keys: Bool](TrivialRegisterPassable):
         return raw[Self.dtype](self.start).unsafe_offset(row * columns + column * Self.TOGETHER)
 
     @always_inline
-    def scales(self, first_dimension: Int, slot: Int) -> Floats:
-        """Of W positions, for the block that starts at this dimension."""
-        return self._scales().unsafe_load[width=W](first_dimension + slot).cast[DType.float32]()
+    def scales[count: Int = W](self, first_dimension: Int, slot: Int) -> SIMD[DType.float32, count]:
+        """Of so many positions, for the block that starts at this dimension."""
+        return self._scales().unsafe_load[width=count](first_dimension + slot).cast[DType.float32]()
 
     @always_inline
-    def store(self, slot: Int, numbers: FloatPtr):
+    def store(self, slot: Int, numbers: FloatPtr, int16_scale: Float32):
         """One position's, which are padded with zeros to the width."""
-        var steps = Float32(0)
         comptime if Self.dtype == DType.int16:
-            var scale = head_scale(numbers, self.width)
-            self._scales()[unsafe_offset=slot] = scale.cast[Self.SCALE]()
-            steps = 1 / scale
+            self._scales()[unsafe_offset=slot] = int16_scale.cast[Self.SCALE]()
         for first in range(0, self.width, BLOCK):
             var source = numbers.unsafe_offset(first)
             var block = source.unsafe_load[width=BLOCK]()
             comptime if Self.dtype == DType.int16:
-                self._put(slot, first, codes_of[Self.dtype](source, steps))
+                self._put(slot, first, codes_of[Self.dtype](source, 1 / int16_scale))
             elif Self.dtype == DType.int8:
                 var largest = largest_magnitude(source, BLOCK)
                 var scale = _LARGEST_FLOAT16 if largest > 127 * _LARGEST_FLOAT16 else largest / 127

@@ -13,9 +13,9 @@ from ..arithmetic import Eight, ROUNDER, larger, maximum_of_each, sum_of_each
 from ..common import FloatPtr, Floats, IntPtr, Ints, W, Words, on_stack, raw
 from ..weights.dots import SHORT_SUMS, UNSIGNED_BYTES, as_multiplier, dot, dot16, in_order, spread_word, widen
 from ..weights.formats import BLOCK, format_of
-from ..weights.rounding import Record, codes_of, head_scale, round_blocks
+from ..weights.rounding import LARGEST_INT16, Record, codes_of, head_scales, round_blocks
 from .cache_types import PAGE, Stored
-from .tile import QUERY_AT, RECORD, SCORES, SPAN, Span
+from .tile import QUERY_AT, RECORD, SCORE_SCALE, SPAN, Span
 
 comptime _Q8_0 = format_of["q8_0"]()
 comptime _BYTE_QUERY = Record[_Q8_0]
@@ -24,17 +24,22 @@ comptime _INT16_TOTAL = Float32(65400)
 """Of a span's rounded weights. No value is above 2**15, so their weighted sum fits 32 bits."""
 
 
-@always_inline
-def round_query[dtype: DType](target: FloatPtr, query: FloatPtr, width: Int) -> Float32:
-    """Returns the scale that its products with keys still lack."""
+@no_inline
+def round_queries[dtype: DType](tile: FloatPtr, count: Int, width: Int):
+    """In place. A block's codes are shorter than its floats."""
+    var queries = tile.unsafe_offset(QUERY_AT)
     comptime if dtype == DType.int16:
-        var scale = head_scale(query, width)
-        for first in range(0, width, BLOCK):
-            raw[DType.int16](target).unsafe_store(first, codes_of[DType.int16](query.unsafe_offset(first), 1 / scale))
-        return scale
+        var scales = head_scales(queries, RECORD, count, width)
+        var steps = 1 / scales
+        for r in range(count):
+            var query = queries.unsafe_offset(r * RECORD)
+            for first in range(0, width, BLOCK):
+                raw[dtype](query).unsafe_store(first, codes_of[dtype](query.unsafe_offset(first), steps[r]))
+            tile[unsafe_offset=r * RECORD + SCORE_SCALE] *= scales[r]
     else:
-        round_blocks[_Q8_0](raw[DType.uint8](target), _BYTE_QUERY.BYTES, query, width // BLOCK)
-        return 1
+        for r in range(count):
+            var query = queries.unsafe_offset(r * RECORD)
+            round_blocks[_Q8_0](raw[DType.uint8](query), _BYTE_QUERY.BYTES, query, width // BLOCK)
 
 
 @always_inline
@@ -71,12 +76,12 @@ def _add_block[
 @no_inline
 def score_integers[ROWS: Int](tile: FloatPtr, span: Span):
     var queries = raw[DType.int32](tile.unsafe_offset(QUERY_AT))
-    var width = span.pages.width
+    var width = span.width()
     for first in range(0, span.count, PAGE):
         var keys = span.keys(first)
         for slot in range(0, PAGE, 2 * W):
             var ahead = span.after_keys(first) + slot * width * size_of[span.dtype]()
-            var scores = tile.unsafe_offset(SCORES + first + slot)
+            var scores = span.scores.unsafe_offset(first + slot)
             var sums = Array[Ints, 2 * ROWS](fill=Ints(0))
             comptime if span.dtype == DType.int16:
                 for row in range(0, width, BLOCK):
@@ -84,7 +89,7 @@ def score_integers[ROWS: Int](tile: FloatPtr, span: Span):
                 comptime for half in range(2):
                     var scales = keys.scales(0, slot + half * W)
                     comptime for r in range(ROWS):
-                        scores.unsafe_store(r * RECORD + half * W, sums[2 * r + half].cast[DType.float32]() * scales)
+                        scores.unsafe_store(r * SPAN + half * W, sums[2 * r + half].cast[DType.float32]() * scales)
             else:
                 for row in range(0, width, BLOCK):
                     var block = queries.unsafe_offset(row // BLOCK * _BYTE_QUERY.WORDS)
@@ -105,46 +110,48 @@ def _scale_block[
         var scales = keys.scales(row, slot + half * W)
         comptime for r in range(ROWS):
             var both = scales * queries[unsafe_offset=r * RECORD + _BYTE_QUERY.SCALE]
-            var earlier = scores.unsafe_load[width=W](r * RECORD + half * W) if adds else Floats(0)
-            scores.unsafe_store(r * RECORD + half * W, fma(sums[2 * r + half].cast[DType.float32](), both, earlier))
+            var earlier = scores.unsafe_load[width=W](r * SPAN + half * W) if adds else Floats(0)
+            scores.unsafe_store(r * SPAN + half * W, fma(sums[2 * r + half].cast[DType.float32](), both, earlier))
 
 
 @always_inline
-def _round_weights[ROWS: Int](codes: IntPtr, tile: FloatPtr, span: Span, column: Int) -> Eight:
-    """Fills [ROWS, SPAN] words, for the values' block that starts at this column. Returns each row's scale."""
-    var scales = on_stack[DType.float32, SPAN + 16 * W]()
-    var maxima = scales.unsafe_offset(SPAN)
-    var totals = maxima.unsafe_offset(8 * W)
-    var end = (span.count + PAGE - 1) & -PAGE
-    for first in range(0, end, PAGE):
-        var values = span.values(first)
-        comptime for slot in range(0, PAGE, W):  # A page's unused positions may hold anything.
-            var is_used = iota[DType.int32, W](Int32(first + slot)).lt(Int32(span.count))
-            scales.unsafe_store(first + slot, is_used.select(values.scales(column, slot), Floats(0)))
+def _value_scales(span: Span, first: Int, column: Int) -> SIMD[DType.float32, PAGE]:
+    """Of a page, for the block that starts at this column. Its unused positions may hold anything."""
+    var is_used = iota[DType.int32, PAGE]().lt(Int32(span.count - first))
+    return is_used.select(span.values(first).scales[PAGE](column, 0), SIMD[DType.float32, PAGE](0))
 
+
+@always_inline
+def _weight_scales[ROWS: Int](span: Span) -> Eight:
+    """For each row, the finest under which its weights times their values' scales can be rounded."""
     var maximum = Array[Floats, 8](fill=Floats(0))
     var total = Array[Floats, 8](fill=Floats(0))
-    for key in range(0, end, W):
-        comptime for r in range(ROWS):
-            var weight = tile.unsafe_load[width=W](r * RECORD + SCORES + key)
-            maximum[r] = larger(maximum[r], weight * scales.unsafe_load[width=W](key))
-            total[r] = fma(weight, scales.unsafe_load[width=W](key), total[r])
-    comptime for r in range(8):
-        maxima.unsafe_store(r * W, maximum[r])
-        totals.unsafe_store(r * W, total[r])
-    var scale = maximum_of_each(maxima) * (1 / _LARGEST_BYTE)
-    comptime if span.dtype == DType.int16:
-        scale = larger(maximum_of_each(maxima) * (1 / Float32(32766)), sum_of_each(totals) * (1 / _INT16_TOTAL))
-    var steps = scale.gt(1e-36).select(1 / scale, Eight(0))
+    for first in range(0, span.count, PAGE):
+        var largest = _value_scales(span, first, 0)
+        comptime if span.dtype == DType.int8:
+            for column in range(BLOCK, span.dim, BLOCK):
+                largest = larger(largest, _value_scales(span, first, column))
+        comptime for slot in range(0, PAGE, W):
+            var scales = largest.slice[W, offset=slot]()
+            comptime for r in range(ROWS):
+                var weights = span.scores.unsafe_load[width=W](r * SPAN + first + slot)
+                maximum[r] = larger(maximum[r], weights * scales)
+                total[r] = fma(weights, scales, total[r])
+    comptime if span.dtype == DType.int8:
+        return maximum_of_each(maximum) * (1 / _LARGEST_BYTE)
+    else:
+        return larger(maximum_of_each(maximum) * (1 / LARGEST_INT16), sum_of_each(total) * (1 / _INT16_TOTAL))
 
-    for key in range(0, end, PAGE):
-        var factors = scales.unsafe_load[width=PAGE](key)
+
+@always_inline
+def _round_weights[ROWS: Int](codes: IntPtr, span: Span, column: Int, steps: Eight):
+    """Fills [ROWS, SPAN] words, for the values' block that starts at this column."""
+    for first in range(0, span.count, PAGE):
+        var scales = _value_scales(span, first, column)
         comptime for r in range(ROWS):
-            var weights = tile.unsafe_load[width=PAGE](r * RECORD + SCORES + key) * factors
-            var rounded = bitcast[DType.int32, PAGE](fma(weights, type_of(weights)(steps[r]), ROUNDER))
-            raw[span.dtype](codes.unsafe_offset(r * SPAN)).unsafe_store(key, rounded.cast[span.dtype]())
-    keep(scales)
-    return scale
+            var weights = span.scores.unsafe_load[width=PAGE](r * SPAN + first) * scales
+            var rounded = bitcast[DType.int32, PAGE](fma(weights, steps[r], ROUNDER))
+            raw[span.dtype](codes.unsafe_offset(r * SPAN)).unsafe_store(first, rounded.cast[span.dtype]())
 
 
 @no_inline
@@ -152,10 +159,11 @@ def mix_integers[ROWS: Int](tile: FloatPtr, span: Span, kept: Eight):
     """Adds the weighted values to the share of each query's sums that is `kept`."""
     comptime SIZE = size_of[span.dtype]()
     var codes = on_stack[DType.int32, ROWS * SPAN]()
-    var scales = Eight(0)
+    var scales = _weight_scales[ROWS](span)
+    var steps = scales.gt(1e-36).select(1 / scales, Eight(0))
     for column in range(0, span.dim, 2 * W):
         if column == 0 or (span.dtype == DType.int8 and column % BLOCK == 0):
-            scales = _round_weights[ROWS](codes, tile, span, column)
+            _round_weights[ROWS](codes, span, column, steps)
         var sums = Array[Ints, 2 * ROWS](fill=Ints(0))
         for first in range(0, span.count, PAGE):
             var ahead = span.after_values(first) + column * PAGE * SIZE

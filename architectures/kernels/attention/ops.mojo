@@ -9,8 +9,9 @@ from ..norm import Norm, norm_named
 from ..tensors import Handle, IntMatrix, IntVector, Matrix, OutMatrix, PagePool, data
 from ..threads.pool import Jobs, Ranges, ThreadPool
 from .cuts import Cut, Queries, merge_work
+from .driver import Attention, JOB_QUERIES
 from .pages import Heads, Pages
-from .softmax import Attention, JOB_QUERIES
+from .softmax import merge_sums
 from .tile import SUMS
 
 
@@ -58,7 +59,8 @@ struct _Segments(Jobs, Ranges):
             var sums = self._sums(segment, kv_head)
             while not self.segments[segment].last:
                 segment += 1
-                self.attention.merge(sums, self._sums(segment, kv_head), SUMS, self.segments[segment].count)
+                var count = self.segments[segment].count
+                merge_sums(sums, self._sums(segment, kv_head), SUMS, count, self.attention.pages.width)
             self.attention.write(sums, self.segments[segment], kv_head)
 
 

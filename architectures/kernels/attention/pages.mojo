@@ -8,12 +8,14 @@ import extensibility
 from std.benchmark import keep
 from std.math import align_up
 
+from ..arithmetic import Eight
 from ..common import BytePtr, FloatPtr, IntPtr, copy, prefetch_l2, prefetch_l1, on_stack
 from ..norm import NO_NORM, Norm
 from ..tensors import Handle, IntMatrix, IntVector, Matrix, PagePool, ThreadMemory, data
 from ..threads.pool import Ranges, ThreadPool
 from ..threads.sharing import NUMBER_WORK
 from ..weights.formats import BLOCK
+from ..weights.rounding import head_scales
 from .cache_types import CACHE_TYPES, PAGE, Stored, stored_bytes
 from .rope import rotate
 
@@ -21,6 +23,8 @@ comptime QUERY = 0
 comptime KEY = 1
 comptime VALUE = 2
 comptime MAX_DIM = 512
+comptime _STORED_AT_ONCE = 4
+comptime _ROWS_AHEAD = 8
 comptime _STORE_WORK = 16 * NUMBER_WORK
 """Each number of a key goes into a cache line of its own."""
 
@@ -66,13 +70,25 @@ struct Pages(ImplicitlyCopyable):
         for address in range(keys, keys + self.size, 64):
             prefetch_l2(address)
 
+    @always_inline
+    def prefetch_to_store(self, sequence: Int, head: Int, position: Int):
+        var keys = Int(self.keys(sequence, head, position))
+        for address in range(keys, keys + 2 * self.size, 64):
+            prefetch_l2(address)
+
     @no_inline
-    def store(self, sequence: Int, head: Int, position: Int, key: FloatPtr, value: FloatPtr):
-        var slot = position & (PAGE - 1)
+    def store(self, sequence: Int, head: Int, first: Int, count: Int, heads: FloatPtr):
+        """`heads` are [count, key or value, width], for a few positions from `first` on."""
+        var width = self.width
         comptime for dtype in CACHE_TYPES:
             if self.hold[dtype]():
-                Stored[dtype, True](self.keys(sequence, head, position), self.width).store(slot, key)
-                Stored[dtype, False](self.values(sequence, head, position), self.width).store(slot, value)
+                var scales = head_scales(heads, width, 2 * count, width) if dtype == DType.int16 else Eight(0)
+                for i in range(count):
+                    var slot = (first + i) & (PAGE - 1)
+                    var keys = Stored[dtype, True](self.keys(sequence, head, first + i), width)
+                    var values = Stored[dtype, False](keys.start.unsafe_offset(self.size), width)
+                    keys.store(slot, heads.unsafe_offset(2 * i * width), scales[2 * i])
+                    values.store(slot, heads.unsafe_offset((2 * i + 1) * width), scales[2 * i + 1])
 
 
 @fieldwise_init
@@ -106,44 +122,38 @@ struct Heads(ImplicitlyCopyable):
         return Int(self.lengths[unsafe_offset=sequence])
 
     @always_inline
-    def _head(self, row: Int, column: Int) -> FloatPtr:
-        """Also fetches the same head of a later row: the processor cannot foresee so long a stride."""
-        var head = self.rows.unsafe_offset(row * self.row_size + column)
-        for i in range(0, self.dim, 16):
-            prefetch_l1(Int(head.unsafe_offset(4 * self.row_size + i)))
-        return head
-
-    @no_inline
     def read(self, target: FloatPtr, row: Int, column: Int, role: Int):
-        """Copies a head, normalized and rotated as its role requires."""
-        var source = self._head(row, column)
+        """Copies a head, normalized and rotated as its role requires, and pads it with zeros to whole blocks."""
+        var source = self.rows.unsafe_offset(row * self.row_size + column)
+        for i in range(0, self.dim, 16):  # The processor cannot foresee so long a stride.
+            prefetch_l1(Int(source.unsafe_offset(_ROWS_AHEAD * self.row_size + i)))
+        if self.dim % BLOCK:
+            target.unsafe_store(self.dim & -BLOCK, SIMD[DType.float32, BLOCK](0))
         if self.norm.kind == NO_NORM or (role == VALUE and not self.norms_values):
             copy(target, source, self.dim)
         else:
             var gains = self.norm.weights.unsafe_offset(role * self.dim)
             Norm(self.norm.kind, gains, self.norm.eps).apply(target, source, self.dim)
-        if role != VALUE:
+        if role != VALUE and self.rotated:
             rotate(target, self.rotation.unsafe_offset(row * self.rotated), self.rotated)
 
     @no_inline
     def store(self, pages: Pages, sequence: Int, head: Int, first: Int, end: Int):
         """Writes one head's keys and values, for these of a sequence's rows."""
-        var key = on_stack[DType.float32, 2 * MAX_DIM]()
-        var value = key.unsafe_offset(MAX_DIM)
-        for d in range(self.dim, pages.width):
-            key[unsafe_offset=d] = 0
-            value[unsafe_offset=d] = 0
-        var count = self.count(sequence)
+        var heads = on_stack[DType.float32, 2 * _STORED_AT_ONCE * MAX_DIM]()
+        var start = self.length(sequence) - self.count(sequence)
         var value_column = self.row_size - (pages.kv_heads - head) * self.dim
-        for i in range(first, end):
-            var row = self.first_row(sequence) + i
-            var position = self.length(sequence) - count + i
-            if i == first or position % PAGE == 0:
-                pages.prefetch_keys(sequence, head, position)
-            self.read(key, row, self.key_column + head * self.dim, KEY)
-            self.read(value, row, value_column, VALUE)
-            pages.store(sequence, head, position, key, value)
-        keep(key)
+        pages.prefetch_keys(sequence, head, start + first)
+        for low in range(first, end, _STORED_AT_ONCE):
+            var count = min(_STORED_AT_ONCE, end - low)
+            if (low - first) % PAGE == 0 and count > 1:
+                pages.prefetch_to_store(sequence, head, start + min(low + PAGE, end - 1))
+            for i in range(count):
+                var row = self.first_row(sequence) + low + i
+                self.read(heads.unsafe_offset(2 * i * pages.width), row, self.key_column + head * self.dim, KEY)
+                self.read(heads.unsafe_offset((2 * i + 1) * pages.width), row, value_column, VALUE)
+            pages.store(sequence, head, start + low, count, heads)
+        keep(heads)
 
     def store_all(self, pages: Pages, sequences: Int, threads: ThreadPool):
         var units = pages.kv_heads * self.first_row(sequences)

@@ -2,9 +2,10 @@
 
 from std.sys import size_of
 
-from ..common import FEW_REGISTERS, W, prefetch_l2, prefetch_once
+from ..common import BytePtr, FEW_REGISTERS, FloatPtr, Raw, W, prefetch_l2, prefetch_once
+from ..weights.formats import BLOCK
 from .cache_types import PAGE, Stored
-from .pages import MAX_DIM, Pages
+from .pages import MAX_DIM
 
 comptime TILE_ROWS = 6 if FEW_REGISTERS else 8
 """Queries in a full tile: two accumulators each, with registers left for the operands."""
@@ -17,8 +18,7 @@ comptime SUMS = TOP + 32
 # Its record starts with them. The odd sizes spread records over the cache's sets.
 comptime SCORE_SCALE = TOP + 1  # Turns its products with keys into scores
 comptime QUERY_AT = SUMS  # In the type of the keys
-comptime SCORES = QUERY_AT + MAX_DIM  # This span's scores, then its softmax weights
-comptime RECORD = SCORES + SPAN
+comptime RECORD = QUERY_AT + MAX_DIM
 
 
 @fieldwise_init
@@ -28,33 +28,35 @@ struct Span[dtype: DType, once: Bool](ImplicitlyCopyable):
     While one page of keys or values is read, the next is fetched. If it is read only `once`, it passes the caches by.
     """
 
-    var pages: Pages
-    var sequence: Int
-    var kv_head: Int
-    var start: Int  # As a position in the sequence
+    var pages: Raw[DType.int64]  # The address of each one's keys, and then of the next keys to be read
+    var size: Int  # Bytes from there to its values
     var count: Int
-    var last_key: Int  # That the tile sees in any span
     var dim: Int
+    var scores: FloatPtr  # [TILE_ROWS, SPAN]: products, then scores, then softmax weights
+
+    @always_inline
+    def width(self) -> Int:
+        return (self.dim + BLOCK - 1) & -BLOCK
 
     @always_inline
     def keys(self, first: Int) -> Stored[Self.dtype, True]:
-        var start = self.pages.keys(self.sequence, self.kv_head, self.start + first)
-        return Stored[Self.dtype, True](start, self.pages.width)
+        return Stored[Self.dtype, True](BytePtr(unsafe_from_address=self._address(first)), self.width())
 
     @always_inline
     def values(self, first: Int) -> Stored[Self.dtype, False]:
-        var start = self.pages.values(self.sequence, self.kv_head, self.start + first)
-        return Stored[Self.dtype, False](start, self.pages.width)
+        return Stored[Self.dtype, False](self.keys(first).start.unsafe_offset(self.size), self.width())
 
     @always_inline
     def after_keys(self, first: Int) -> Int:
-        return Int(self.keys(first + PAGE).start) if first + PAGE < self.count else Int(self.values(0).start)
+        return self._address(first + PAGE) if first + PAGE < self.count else self._address(0) + self.size
 
     @always_inline
     def after_values(self, first: Int) -> Int:
-        if first + PAGE < self.count:
-            return Int(self.values(first + PAGE).start)
-        return Int(self.keys(min(first + PAGE, self.last_key - self.start)).start)
+        return self._address(first + PAGE) + (self.size if first + PAGE < self.count else 0)
+
+    @always_inline
+    def _address(self, first: Int) -> Int:
+        return Int(self.pages[unsafe_offset=first >> 5])
 
     @staticmethod
     @always_inline

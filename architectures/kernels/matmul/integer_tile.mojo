@@ -6,7 +6,7 @@ spans and segments are added in order, so a row's bits do not depend on the tile
 
 from std.math import fma
 
-from ..common import Prefetch, BytePtr, FEW_REGISTERS, FloatPtr, Floats, Ints, W, add_segment, prefetch_l2, raw
+from ..common import Prefetch, BytePtr, FEW_REGISTERS, FloatPtr, Floats, IntPtr, Ints, add_segment, prefetch_l2, raw
 from ..weights.blocks import Blocks
 from ..weights.dots import SHORT_SUMS, as_multiplier, dot, dot16, in_order, spread_word, widen
 from ..weights.dots import TwoRows, each_row, matrix_dot, two_rows
@@ -178,18 +178,27 @@ def _add_span[
         var scale = weights.scale[half]()
         comptime for r in range(ROWS):
             comptime at = AT + 2 * r + half
-            var both = scale * floats[unsafe_offset=r * R.WORDS + R.SCALE]
-            acc[at] = fma(totals[2 * r + half].cast[DType.float32](), both, acc[at])
-    comptime if FORMAT.has_minimum:
-        comptime for block in range(SPAN):
-            comptime for group in range(FORMAT.groups):
-                var low = weights.minimum[0](block, group)
-                var high = weights.minimum[1](block, group)
-                comptime for r in range(ROWS):
-                    comptime at = AT + 2 * r
-                    var total = Floats(floats[unsafe_offset=(block * ROWS + r) * R.WORDS + R.GROUPS + group])
-                    acc[at] = fma(low, total, acc[at])
-                    acc[at + 1] = fma(high, total, acc[at + 1])
+            var input_scale = Floats(floats[unsafe_offset=r * R.WORDS + R.SCALE])
+            var total = totals[2 * r + half].cast[DType.float32]()
+            comptime if FORMAT.has_minimum:
+                var sums = _sums_of_inputs[ROWS, half](weights, raw[DType.int32](records).unsafe_offset(r * R.WORDS))
+                acc[at] = in_order(fma(fma(sums, weights.minimum[half](), total * scale), input_scale, acc[at]))
+            else:
+                acc[at] = fma(total, scale * input_scale, acc[at])
+
+
+@always_inline
+def _sums_of_inputs[B: Blocks, //, ROWS: Int, half: Int](weights: B, row: IntPtr) -> Floats:
+    """Over a span, each group's times its multiple of the minimum."""
+    comptime R = Record[B.FORMAT]
+    comptime if B.FORMAT.has_factors():
+        var sums = Ints(0)
+        comptime for pair in range(B.FORMAT.pairs_of_groups()):
+            var two = Ints(row[unsafe_offset=pair * ROWS * R.WORDS + R.GROUPS])
+            sums = dot16[pair == 0](sums, weights.two_multiples[half](pair), two)
+        return sums.cast[DType.float32]()
+    else:
+        return Floats(raw[DType.float32](row)[unsafe_offset=R.GROUPS])
 
 
 @always_inline

@@ -12,8 +12,9 @@ comptime UNPACKED_BLOCKS = 5 * SEGMENT_BLOCKS // 2
 # A block's pairs of vectors: its words of codes, then these.
 comptime _SCALE = WORDS
 comptime _MULTIPLIERS = _SCALE + 1
-comptime _MINIMUMS = _MULTIPLIERS + 2
-comptime _PAIRS = _MINIMUMS + 2
+comptime _MINIMUM = _MULTIPLIERS + 2
+comptime _MULTIPLES = _MINIMUM + 1
+comptime _PAIRS = _MULTIPLES + 1
 comptime UNPACKED_WORDS = UNPACKED_BLOCKS * _PAIRS * 2 * W
 
 
@@ -52,8 +53,12 @@ struct Unpacked[format: Format](Blocks):
         return self._load[DType.int32, half](block, _MULTIPLIERS + group)
 
     @always_inline
-    def minimum[half: Int](self, block: Int, group: Int) -> Floats:
-        return self._load[DType.float32, half](block, _MINIMUMS + group)
+    def minimum[half: Int](self) -> Floats:
+        return self._load[DType.float32, half](0, _MINIMUM)
+
+    @always_inline
+    def two_multiples[half: Int](self, pair: Int) -> Words:
+        return self._load[DType.uint32, half](pair, _MULTIPLES)
 
     @no_inline
     def fill(self, packed: Some[Blocks], spans: Int):
@@ -63,6 +68,10 @@ struct Unpacked[format: Format](Blocks):
             var target = self.span[0](index)
             comptime for half in range(2):
                 target._store[half](0, _SCALE, source.scale[half]())
+                comptime if Self.format.has_minimum:
+                    target._store[half](0, _MINIMUM, source.minimum[half]())
+                    comptime for pair in range(Self.format.pairs_of_groups()):
+                        target._store[half](pair, _MULTIPLES, source.two_multiples[half](pair))
             for block in range(SPAN):
                 comptime for half in range(2):
                     comptime if Self.INTERLEAVED:
@@ -71,11 +80,9 @@ struct Unpacked[format: Format](Blocks):
                     else:
                         comptime for word in range(WORDS):
                             target._store[half](block, word, source.codes[half](block, word))
-                    comptime for group in range(Self.format.groups):
-                        comptime if SPAN > 1:
+                    comptime if Self.format.has_factors():
+                        comptime for group in range(Self.format.groups):
                             target._store[half](block, _MULTIPLIERS + group, source.multiplier[half](block, group))
-                        comptime if Self.format.has_minimum:
-                            target._store[half](block, _MINIMUMS + group, source.minimum[half](block, group))
 
     @always_inline
     def _at[half: Int](self, block: Int, pair: Int) -> Raw[DType.uint32]:

@@ -49,7 +49,12 @@ trait Blocks(TrivialRegisterPassable):
         """The group's factor, as `widen` takes it."""
         ...
 
-    def minimum[half: Int](self, block: Int, group: Int) -> Floats:
+    def minimum[half: Int](self) -> Floats:
+        """In a type with factors, each group has a multiple of it."""
+        ...
+
+    def two_multiples[half: Int](self, pair: Int) -> Words:
+        """Of the minimum, as int16, for groups 2 * pair and 2 * pair + 1 of the span."""
         ...
 
 
@@ -149,15 +154,26 @@ struct Packed[name: StaticString](Blocks):
             return ((low & 15) | ((high & 3) << 4)) - 32
 
     @always_inline
-    def minimum[half: Int](self, block: Int, group: Int) -> Floats:
-        comptime if Self.name == "q4_1" or Self.name == "q5_1":
+    def minimum[half: Int](self) -> Floats:
+        comptime if Self.FORMAT.has_factors():
+            return -self._float16[half](82 if Self.name == "q2_k" else 2)
+        else:
             return self._float16[half](2)
+
+    @always_inline
+    def two_multiples[half: Int](self, pair: Int) -> Words:
+        return bitcast[DType.uint32, W](self._multiple[half](2 * pair) | self._multiple[half](2 * pair + 1) << 16)
+
+    @always_inline
+    def _multiple[half: Int](self, group: Int) -> Ints:
+        """`group` counts from the start of the span."""
+        comptime if not Self.FORMAT.has_factors():
+            return Ints(1)
         elif Self.name == "q2_k":
-            var steps = (self._byte[half](2 * block + group) >> 4) & 15
-            return -self._float16[half](82) * steps.cast[DType.float32]()
+            return (self._byte[half](group) >> 4) & 15
         else:
             comptime assert Self.name == "q4_k" or Self.name == "q5_k", "this weight type has no reader of minimums"
-            return -self._float16[half](2) * self._six_bits[half, 1](block).cast[DType.float32]()
+            return self._six_bits[half, 1](group)
 
     @always_inline
     def four_weights[half: Int](self, block: Int, word: Int) -> Array[Floats, 4]:
@@ -175,7 +191,8 @@ struct Packed[name: StaticString](Blocks):
                 code = bitcast[DType.int32, W](top) >> Ints(32 - BITS)
             weights[i] = scale * (code - Int32(FORMAT.offset)).cast[DType.float32]()
             comptime if FORMAT.has_minimum:
-                weights[i] += self.minimum[half](block, group)
+                var multiple = self._multiple[half](block * FORMAT.groups + group).cast[DType.float32]()
+                weights[i] += self.minimum[half]() * multiple
         return weights^
 
     @always_inline

@@ -1,7 +1,7 @@
 """What the tiles need to know of each weight type.
 
-A quantized weight is `scale * factor * (code - offset) + minimum`. Inputs come in blocks of 32. The K types
-share one float scale among eight blocks, and give each group of 16 or 32 inputs a small integer factor.
+A quantized weight is `scale * factor * (code - offset) + minimum * multiple`. Inputs come in blocks of 32. The K types
+share one float scale among eight blocks, and give each group of 16 or 32 inputs a small integer factor and multiple.
 Codes are at most a byte, and so are the inputs that they meet; only `int16` has 16 bits for both.
 """
 
@@ -55,6 +55,10 @@ struct Format(ImplicitlyCopyable):
 
     def has_factors(self) -> Bool:
         return self.span > 1 and not self.is_int16
+
+    def pairs_of_groups(self) -> Int:
+        """In a span."""
+        return self.span * self.groups // 2
 
     def cache_lines(self) -> Int:
         """That a block of 32 outputs takes, rounded up."""

@@ -8,11 +8,12 @@ from std.benchmark import keep
 from std.math import fma, sqrt
 from std.memory import bitcast
 
-from ..arithmetic import fold, larger
+from ..arithmetic import Eight, fold, larger
 from ..common import BytePtr, FloatPtr, Floats, IntPtr, Ints, W, on_stack, raw
 from .dots import by_halves, offset_start
 from .formats import BLOCK, Format, INT16_RUN, SEGMENT_BLOCKS, WORDS
 
+comptime LARGEST_INT16 = Float32(32766)
 comptime _NORM = Float32(46320)
 """Just below the square root of 2**31, since rounding may lengthen a vector. `weights/int16.py` has the same."""
 comptime _FINEST_INT16_SCALE = Float32(1e-18)
@@ -25,7 +26,8 @@ struct Record[format: Format]:
     comptime SCALE = 2 * WORDS if Self.format.is_int16 else WORDS
     """In a span's first block."""
     comptime GROUPS = Self.SCALE + 1
-    """For each group: where its partial sum starts, to undo an offset; or its inputs' sum, which a minimum multiplies."""
+    """For each group, where its partial sum starts, to undo an offset. A type with a minimum has the inputs' sum
+    instead; and if it has factors too, block i has those of the span's groups 2 * i and 2 * i + 1, as int16."""
     comptime WORDS = Self.SCALE + 4
     comptime BYTES = 4 * Self.WORDS
 
@@ -55,13 +57,20 @@ def largest_magnitude(values: FloatPtr, size: Int) -> Float32:
 @always_inline
 def _int16_scale(largest: SIMD[DType.float32, _], square: type_of(largest)) -> type_of(largest):
     """The finest under which the largest number fits 16 bits, and a vector with this squared norm the budget."""
-    return larger(sqrt(square) * (1 / _NORM), largest * (1 / Float32(32766))) + _FINEST_INT16_SCALE
+    return larger(sqrt(square) * (1 / _NORM), largest * (1 / LARGEST_INT16)) + _FINEST_INT16_SCALE
 
 
 @always_inline
-def head_scale(values: FloatPtr, size: Int) -> Float32:
-    """For int16 codes whose products make one sum. `size` is whole vectors."""
-    return _int16_scale(largest_magnitude(values, size), _squares(values, size).reduce_add())
+def head_scales(heads: FloatPtr, stride: Int, count: Int, size: Int) -> Eight:
+    """For up to eight vectors of int16 codes, each of which makes one sum. `size` is whole SIMD vectors."""
+    var squares = on_stack[DType.float32, 16 * W]()
+    var magnitudes = raw[DType.int32](squares.unsafe_offset(8 * W))
+    for i in range(8):
+        var length = size if i < count else 0
+        squares.unsafe_store(i * W, _squares(heads.unsafe_offset(i * stride), length))
+        magnitudes.unsafe_store(i * W, _magnitudes(heads.unsafe_offset(i * stride), length))
+    var largest = fold[8, by_maximum=True](magnitudes.unsafe_load[width=8 * W]())
+    return _int16_scale(bitcast[DType.float32, 8](largest), fold[8](squares.unsafe_load[width=8 * W]()))
 
 
 @always_inline
@@ -128,11 +137,12 @@ def _round_segment[format: Format](records: BytePtr, stride: Int, values: FloatP
     comptime if format.has_minimum or format.offset:
         var totals = fold[GROUPS](scratch.unsafe_load[width=GROUPS * W]())
         var starts = offset_start[format.offset](totals)
-        comptime for group in range(GROUPS):
-            comptime block = group // format.groups
+        comptime for block in range(SEGMENT_BLOCKS):
+            var target = records.unsafe_offset(block * stride + 4 * R.GROUPS)
             if block < blocks:
-                var target = records.unsafe_offset(block * stride + 4 * (R.GROUPS + group % format.groups))
-                comptime if format.has_minimum:
-                    raw[DType.float32](target)[] = scales[block // SPAN] * totals.cast[DType.float32]()[group]
-                else:
-                    raw[DType.int32](target)[] = starts[group]
+                comptime if format.offset:
+                    raw[DType.int32](target).unsafe_store(starts.slice[format.groups, offset=block * format.groups]())
+                elif not format.has_factors():
+                    raw[DType.float32](target)[] = totals.cast[DType.float32]()[block]
+                elif block < format.pairs_of_groups():
+                    raw[DType.int16](target).unsafe_store(totals.cast[DType.int16]().slice[2, offset=2 * block]())
