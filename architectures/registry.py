@@ -55,6 +55,8 @@ ARCHITECTURES: dict[str, Architecture[Any]] = {
 }
 TEXT_HALVES = {name: f"{name}_text" for name in ("gemma3", "gemma4", "qwen3_5", "qwen3_5_moe")}
 """The multimodal models whose text half runs alone."""
+EMBEDDERS_IN_INT16 = ("bert", "mpnet")
+"""The families whose unit vectors have stayed within 1e-4 in int16, on every real model that was tried."""
 _GENERATING_CLASSES = ("ForCausalLM", "LMHeadModel", "ConditionalGeneration", "BartModel", "GPT2Model")
 
 

@@ -17,6 +17,8 @@ SCORE = np.dtype(
 )
 """What follows a position: the token that was scored there, and the best ones."""
 UNSCORED = -1
+SKIPPED = -2
+"""The position has keys and values, but no hidden state."""
 
 
 class KVCacheManager:
@@ -128,18 +130,28 @@ class KVCacheManager:
         sequence.checkpoints = sorted(lengths[: self.keep_states(sequence, lengths)])
 
     def commit(self, sequence: CachedSequence, tokens: Sequence[int], hidden: np.ndarray) -> None:
-        """Extends a sequence by the tokens of a forward pass, with their final hidden states."""
+        """Extends a sequence by the tokens of a forward pass, with the final hidden states of all or the last ones."""
         start = sequence.length
         sequence.tokens += cache_ids(tokens, sequence.media, start)
-        rows = self.rows(sequence, start, sequence.length)
+        first_hidden = sequence.length - len(hidden)
+        rows = self.rows(sequence, first_hidden, sequence.length)
         self.hidden[rows] = hidden
         self.scores["token"][rows] = UNSCORED
+        if start < first_hidden:
+            self.scores["token"][self.rows(sequence, start, first_hidden)] = SKIPPED
         if sequence.checkpoints:
             self.publish(sequence, goes_on=True)
             for number, group in self.slot_groups.items():
                 for length in sequence.checkpoints:
                     group.publish_copy(sequence.tables[number], sequence.keys, sequence.tokens[:length])
             sequence.checkpoints = []
+
+    def rewind_to_skipped(self, sequence: CachedSequence, start: int) -> None:
+        """So that it has a hidden state for each of its positions from `start` on."""
+        if start < sequence.length:
+            skipped = np.flatnonzero(self.scores["token"][self.rows(sequence, start, sequence.length)] == SKIPPED)
+            if len(skipped):
+                self.rewind(sequence, start + int(skipped[0]))
 
     def mark_end(self, sequence: CachedSequence, length: int) -> None:
         """Says that a prompt or a reply ends there. Comes before the `publish` that files its page."""

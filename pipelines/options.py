@@ -60,7 +60,7 @@ class LoadOptions(Options):
     )
     quantization_encoding: str | None = option(
         one_of(*ENCODINGS),
-        "How weights are kept; int16 reads prompts faster than floats. auto keeps them as stored, or some encoders' as int16.",
+        "How weights are kept; auto keeps most as stored. int16 reads prompts faster.",
         in_bundle=True,
     )
     serialized_model_path: PathLike | None = option(

@@ -27,9 +27,20 @@ class Backend:
     """Of those, the values that it runs with anyway."""
 
 
+NEEDED_ROWS = {
+    "needed_rows": Input("int32", ("needed",)),
+    "needed.positions": Input("int32", ("needed",)),
+    "needed.row_offsets": Input("int32", ("offsets",)),
+    "needed.adapters": Input("int64", ("needed_runs", 3)),
+}
+"""The last rows of each sequence, which alone pass the layers that share keys; and the batch's inputs for those."""
+
+
 def _cpu_inputs(graph: str, body: Body) -> dict[str, Input]:
-    head_rows = {"head_rows": Input("int32", ("rows",))} if graph == "decode" else {}
-    return {**head_rows, **ADAPTERS, "threads": THREAD_POOL}
+    inputs = {}
+    if graph == "decode":
+        inputs = {"head_rows": Input("int32", ("rows",)), **(NEEDED_ROWS if body.shares_keys else {})}
+    return {**inputs, **ADAPTERS, "threads": THREAD_POOL}
 
 
 def _portable_inputs(graph: str, body: Body) -> dict[str, Input]:

@@ -5,6 +5,7 @@ from functools import cached_property
 from max.dtype import DType
 from max.graph import TensorType, ops
 
+from architectures.backends.backend import NEEDED_ROWS
 from architectures.backends.operands import GraphNet
 from architectures.backends.threads import ADAPTED_HANDLE_WORDS, HANDLE_WORDS
 from architectures.layers.layout import Place
@@ -83,6 +84,13 @@ class CpuNet(GraphNet):
             adds=residual is not None,
         )
 
+    def keep_needed_rows(self, *values: Value) -> list[Value]:
+        renamed = {name.removeprefix("needed."): self.inputs[name] for name in NEEDED_ROWS}
+        self.inputs = {**self.inputs, **renamed}
+        self._rotations.clear()
+        del self._threads_and_adapters
+        return [self._rows(value, "needed_rows") for value in values]
+
     def head(self, hidden: Value) -> list[Value]:
         """The logits, then each row's log-sum-exp, best ids and best logits."""
         (logits,) = super().head(hidden)
@@ -98,8 +106,7 @@ class CpuNet(GraphNet):
     def with_head(self, hidden: Value) -> list[Value]:
         if "head_rows" not in self.inputs:
             return [hidden]
-        rows = self.inputs["head_rows"].tensor
-        return [hidden, *self.head(self._call("rows", [hidden, rows], [rows.shape[0], hidden.shape[1]]))]
+        return [hidden, *self.head(self._rows(hidden, "head_rows"))]
 
     def outputs(self, results: list[Value]) -> list[Value]:
         ops.inplace_custom("pipelines_stop_threads", self.device, [self.inputs["threads"], results[-1]])
@@ -191,6 +198,10 @@ class CpuNet(GraphNet):
     def _cosines_and_sines(self, rope: str) -> Value:
         shape = [self.positions.shape[0], 2 * self.tensors[rope].shape[1]]
         return self._call("rotation", [self.positions, self._floats(rope)], shape)
+
+    def _rows(self, x: Value, numbers: str) -> Value:
+        rows = self.inputs[numbers].tensor
+        return self._call("rows", [x, rows], [rows.shape[0], x.shape[1]])
 
     def _if_present(self, name: str) -> Value:
         return self._optional(name if name in self.tensors else None)

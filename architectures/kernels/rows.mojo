@@ -1,4 +1,4 @@
-"""Picks the rows that go through the output head."""
+"""Picks the rows that go on: through the output head, or through the layers that share keys."""
 
 import extensibility
 

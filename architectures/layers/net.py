@@ -129,6 +129,10 @@ class Net(ABC):
         layer, place = self._attention_layer(name)
         self._store_source(keys_and_values, replace(layer, sees="all"), place)
 
+    def keep_needed_rows(self, *values: Value) -> list[Value]:
+        """Comes before the first layer that shares keys. A backend may drop the rows whose result no one reads."""
+        return list(values)
+
     def head(self, hidden: Value) -> list[Value]:
         """The logits."""
         matrix = "head" if "head" in self.tensors else "embeddings"

@@ -33,4 +33,4 @@ def to_int16(values: np.ndarray) -> np.ndarray:
 
 def from_int16(rows: np.ndarray) -> np.ndarray:
     blocks = np.ascontiguousarray(rows).view(_BLOCK)
-    return (blocks["codes"] * blocks["scale"][..., None]).reshape(len(rows), -1)
+    return (blocks["codes"] * blocks["scale"][..., None]).reshape(*rows.shape[:-1], -1)

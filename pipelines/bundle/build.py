@@ -11,6 +11,7 @@ from typing import Any
 import msgspec
 
 from architectures.config import ModelConfig
+from architectures.registry import EMBEDDERS_IN_INT16
 from architectures.weights.packing import choose_recipes, conversions, make_pieces
 from architectures.weights.recipes import Recipe
 from architectures.weights.stored import Stored
@@ -21,6 +22,7 @@ from pipelines.checkpoints.contents import Contents
 from pipelines.checkpoints.reading import Checkpoint
 from pipelines.system.atomic import check_space
 from pipelines.system.memory import available_memory, check_weights_fit, human_size
+from pipelines.system.processor import has_int16_dots
 from pipelines.system.progress import working
 
 _log = logging.getLogger("pipelines")
@@ -29,10 +31,11 @@ _log = logging.getLogger("pipelines")
 def write_contents(checkpoint: Checkpoint, name: str, encoding: str, target: Path, *, widen: bool, runs: bool) -> None:
     """`widen` is that of `choose_recipes`. If the model `runs` on this machine, it must fit its memory."""
     specs = weight_specs(checkpoint.family, checkpoint.config, checkpoint.embedding)
-    recipes = choose_recipes(specs, checkpoint.tensors, encoding, widen=widen)
+    chosen = "int16" if encoding == "auto" and _suits_int16(checkpoint) else encoding
+    recipes = choose_recipes(specs, checkpoint.tensors, chosen, widen=widen)
     tensors = {key: recipe.info for key, recipe in recipes.items()}
     offsets, size = lay_out(tensors)
-    if encoding == "auto":
+    if chosen == "auto":
         for new, old in conversions(recipes, checkpoint.tensors).items():
             types = ", ".join(sorted(old)).upper()
             _log.warning("Tensors of type %s are converted to %s; the weights take %s.", types, new, human_size(size))
@@ -67,6 +70,14 @@ def write_contents(checkpoint: Checkpoint, name: str, encoding: str, target: Pat
                 notices=checkpoint.notices + _template_notices(vocabulary.chat_template),
             ),
         ).write(target)
+
+
+def _suits_int16(checkpoint: Checkpoint) -> bool:
+    """Scores, and vectors that are not normalized, would move by more than 1e-4."""
+    recipe = checkpoint.embedding
+    gives_unit_vectors = recipe and recipe.steps and recipe.steps[-1].kind == "normalize" and not recipe.scores
+    only_embeds = bool(gives_unit_vectors) and checkpoint.config.score_head is None
+    return checkpoint.family in EMBEDDERS_IN_INT16 and only_embeds and has_int16_dots()
 
 
 def _template_notices(source: str | None) -> list[str]:

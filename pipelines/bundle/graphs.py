@@ -59,10 +59,12 @@ def would_run(graphs: Graphs, contents: Folder) -> bool:
 
 
 def check_same_shape(contents: Folder, precompiled: Folder) -> None:
-    """Graphs that this release compiles again anyway need not have had the same weight types."""
+    """Graphs that must be compiled again anyway need not have had the same weight types."""
     ours, theirs = contents.plan().traits(), precompiled.plan().traits()
     graphs = precompiled.manifest.graphs
-    if graphs and graphs.kernel_fingerprint != _fingerprint():
+    if graphs and _misfit(
+        graphs, _wanted(precompiled.plan(BACKENDS[graphs.strategy], graphs.device), graphs.gpu_target)
+    ):
         ours, theirs = contents.plan().config_traits(), precompiled.plan().config_traits()
     for name in {**ours, **theirs}:
         if ours.get(name) != theirs.get(name):

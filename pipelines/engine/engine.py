@@ -101,6 +101,7 @@ class Engine:
         """One forward pass, and a choice of tokens wherever it reached the end of a sequence."""
         head_rows: list[int] = []
         first_rows: dict[Job, int] = {}  # Where each job's rows start in the head's outputs
+        needed: list[int] = []
         end = 0
         for job, chunk in chunks.items():
             chooses = chunk.complete and job.decoding.chooses
@@ -108,10 +109,12 @@ class Engine:
                 first_rows[job] = len(head_rows)
             for context, count in zip(job.decoding.contexts, chunk.counts, strict=True):
                 end += count
+                if count and self.model.skips_rows:
+                    needed.append(min(max(context.cached + count - job.first_needed(context), 1), count))
                 if chooses:
                     head_rows += range(end - 1 - len(context.draft), end)
         began = time.perf_counter()
-        head = self.model.execute(inputs, head_rows).head
+        head = self.model.execute(inputs, head_rows, needed).head
         if len(head_rows) == end:
             self.proposer.note_pass(end, time.perf_counter() - began)
         for context in contexts:

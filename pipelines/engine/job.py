@@ -13,6 +13,7 @@ from pipelines.engine.events import End, Error, Event, Vector
 from pipelines.engine.request import PoolingRequest, Request
 from pipelines.engine.sampling import Sampling
 from pipelines.engine.transcript import Transcript
+from pipelines.models.context import TextContext
 
 _WORTH_WAITING = 16
 """Tokens that a job must be about to find in the cache for it to wait a step."""
@@ -69,7 +70,14 @@ class Job:
         for context in self.decoding.contexts:
             # The last token always runs: its logits are not kept.
             context.cache = self._claim(context.tokens, len(context.tokens) - 1)
+            self._cache.rewind_to_skipped(context.cache, self.first_needed(context))
             self._cache.mark_end(context.cache, context.prompt_length)
+
+    def first_needed(self, context: TextContext) -> int:
+        """The first position whose hidden state it may still read."""
+        if self.reports_scores:
+            return context.scorable(self.request.echo is not None).start - 1
+        return len(context.tokens) - 1
 
     def awaits(self, others: Sequence["Job"]) -> bool:
         """Whether one of these jobs is about to compute what this one, once it has claimed, would compute too.
@@ -223,6 +231,9 @@ class PoolingJob(Job):
         prompt = Request(tokens=text.tokens, adapter=text.adapter, caller=request.caller, sampling=no_reply)
         super().__init__(prompt, cache, tokenizer)
         self._pooling = request
+
+    def first_needed(self, context: TextContext) -> int:
+        return 0
 
     def take_events(self) -> list[Event]:
         request = self._pooling

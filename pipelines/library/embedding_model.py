@@ -23,9 +23,8 @@ class EmbeddingModel(LoadedModel):
         make, labels = self._pooling_builder.for_classifying(ClassifyOptions(truncate=truncate))
         items = [texts] if isinstance(texts, str) else texts
         check_texts("texts", items)
-        requests = [make(item) for item in items]
-        rows = self._run(requests, len(labels)).tolist()
-        results = [classification(labels, row, each.truncated) for row, each in zip(rows, requests, strict=True)]
+        rows, truncated = self._run(make, items, len(labels))
+        results = [classification(labels, row, cut) for row, cut in zip(rows.tolist(), truncated, strict=True)]
         return results[0] if isinstance(texts, str) else results
 
     def text_encoder(self, *, granularity: int = 32) -> TextEncoder:

@@ -1,9 +1,10 @@
 """What every loaded model has: a tokenizer, adapters, and embedding and reranking if its checkpoint says how."""
 
+import contextlib
 import logging
 import os
-from collections.abc import Iterable, Mapping, Sequence
-from typing import Self
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from typing import Any, Self, cast
 
 import numpy as np
 
@@ -11,6 +12,7 @@ from pipelines.checkpoints.adapter_files import find_adapter
 from pipelines.checks import PathLike, check_switch
 from pipelines.engine.request import PoolingRequest
 from pipelines.errors import OptionError, user_errors
+from pipelines.library.tokenizing import made_beside
 from pipelines.models.adapters import LoadedAdapter
 from pipelines.options import EmbeddingOptions, LoadOptions, RerankOptions
 from pipelines.prompts.pooling import PoolingBuilder
@@ -62,12 +64,11 @@ class LoadedModel:
         make, width = self._pooling_builder.for_embedding(options)
         items = [texts] if isinstance(texts, str) else texts
         check_texts("texts", items)
-        requests = [make(text) for text in items]
-        if cut := [index for index, request in enumerate(requests) if request.truncated]:  # An array cannot say it.
+        vectors, truncated = self._run(make, items, width)
+        if cut := np.flatnonzero(truncated).tolist():  # An array cannot say it.
             _log.warning(
                 "The texts at %s were cut to the model's limit of %d tokens.", cut, self._pooling_builder.limit
             )
-        vectors = self._run(requests, width)
         return vectors[0] if isinstance(texts, str) else vectors
 
     def rerank(
@@ -83,17 +84,21 @@ class LoadedModel:
         options = RerankOptions(top_n=top_n, truncate=truncate, instruction=instruction)
         check_texts("documents", documents)
         make = self._pooling_builder.for_reranking(query, options)
-        requests = [make(document) for document in documents]
-        scores = self._run(requests, width=1)[:, 0].tolist()
-        return ranking(scores, [request.truncated for request in requests], top_n)
+        scores, truncated = self._run(make, documents, width=1)
+        return ranking(scores[:, 0].tolist(), truncated, top_n)
 
     @property
     def _pooling_builder(self) -> PoolingBuilder:
         return PoolingBuilder(self._hosted.model, self._adapter)
 
-    def _run(self, requests: list[PoolingRequest], width: int) -> np.ndarray:
-        vectors = [reply.vector for reply in all_finished(self._hosted, requests)]
-        return np.array(vectors, np.float32).reshape(-1, width)
+    def _run(
+        self, make: Callable[[Any], PoolingRequest], items: Iterable[Any], width: int
+    ) -> tuple[np.ndarray, list[bool]]:
+        """Each item's vector, and whether it was cut."""
+        with contextlib.closing(made_beside(make, items)) as requests:
+            replies = all_finished(self._hosted, requests)
+        vectors = np.array([reply.vector for reply in replies], np.float32).reshape(-1, width)
+        return vectors, [cast(PoolingRequest, reply.request).truncated for reply in replies]
 
 
 def check_texts(name: str, texts: object) -> None:

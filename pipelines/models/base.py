@@ -11,6 +11,7 @@ from max import driver
 
 from architectures.backends.backend import CPU
 from architectures.config import UNBOUNDED
+from architectures.plan import GraphPlan
 from architectures.weights.specs import matrix_shapes
 from architectures.weights.types import WEIGHT_TYPES
 from dataprocessing.tokenizer import Tokenizer
@@ -58,7 +59,7 @@ class PipelineModel:
         self.towers = Towers(self.config.hidden_size)
         self._graphs: CompiledGraphs | None = None
         self._batcher: Batcher | None = None
-        self.kv_params = bundle.plan.body.cache.params.with_cache_type(_cache_type(bundle, options))
+        self.kv_params = bundle.plan.body.cache.params.with_cache_type(_cache_type(bundle.plan, options.kv_cache_dtype))
         self.allowance = allowance
         self.long_context = 0 < self.config.short_positions < (options.max_length or 0)
         """Long RoPE is chosen once for all sequences, so that no score depends on the tokens after it."""
@@ -173,12 +174,14 @@ class PipelineModel:
                 raise OptionError(name, f"does not apply to {self.bundle.name}, {reason}")
 
 
-def _cache_type(bundle: Bundle, options: LoadOptions) -> str:
-    """Float weights keep float32 arithmetic throughout. Beside quantized ones, int16's error does not show."""
-    if options.kv_cache_dtype != "auto":
-        return options.kv_cache_dtype
-    is_quantized = any(WEIGHT_TYPES[info.dtype].quantized for info in bundle.plan.tensors.values())
-    return "int16" if is_quantized and bundle.plan.backend == CPU and has_int16_dots() else "float32"
+def _cache_type(plan: GraphPlan, chosen: str) -> str:
+    """Float weights keep float32 arithmetic throughout. So does attention in an int16 encoder, for its 1e-4."""
+    if chosen != "auto":
+        return chosen
+    quantized = {info.dtype for info in plan.tensors.values() if WEIGHT_TYPES[info.dtype].quantized}
+    if plan.architecture.kind == "encoder":
+        quantized.discard("int16")
+    return "int16" if quantized and plan.backend == CPU and has_int16_dots() else "float32"
 
 
 @user_errors()

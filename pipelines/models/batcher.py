@@ -32,6 +32,17 @@ class ModelInputs:
     arrays: dict[str, Any]
     """By the names of the graph's inputs."""
 
+    def last_rows(self, counts: Sequence[int]) -> dict[str, np.ndarray]:
+        """The inputs that let only so many of each sequence's last rows pass the layers that share keys."""
+        ends = self.row_offsets[1:].tolist()
+        rows, offsets = _ragged([range(end - count, end) for end, count in zip(ends, counts, strict=True)])
+        return {
+            "needed_rows": rows,
+            "needed.positions": self.arrays["positions"][rows],
+            "needed.row_offsets": offsets,
+            "needed.adapters": _adapter_runs(self.sequences, offsets),
+        }
+
     def advance(self, tokens: Sequence[int]) -> None:
         """Moves the arrays one step on, in place. Each sequence has one token, and no state is due to be copied."""
         self.arrays["tokens"][:] = tokens

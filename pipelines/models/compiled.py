@@ -25,7 +25,7 @@ Accept = Callable[[list[int]], bool]
 @dataclass(frozen=True)
 class ModelOutputs:
     hidden: np.ndarray
-    """The final hidden states, one row for each token of the inputs."""
+    """The final hidden states, one row for each token of the inputs, or for each that is needed."""
     head: HeadOutputs | None = None
     """For the rows that the caller chose."""
 

@@ -72,10 +72,18 @@ class CpuGraphs(CompiledGraphs):
 
     def prepare(self, graph: str, arrays: Mapping[str, Any]) -> Callable[[], list[Buffer]]:
         """A function that executes the graph on the arrays as they are at each call."""
+        if "needed_rows" in self._input_names[graph] and "needed_rows" not in arrays:
+            arrays = {**arrays, **_all_rows(arrays)}
         own = self._own_inputs
         values = [own[name] if name in own else arrays[name] for name in self._input_names[graph]]
         buffers = [each if isinstance(each, Buffer) else Buffer.from_dlpack(each) for each in values]
         return functools.partial(self._helpers.execute, self._models[graph], *buffers)
+
+
+def _all_rows(arrays: Mapping[str, Any]) -> dict[str, np.ndarray]:
+    """The very same arrays, which `ModelInputs.advance` changes in place."""
+    same = {f"needed.{name}": arrays[name] for name in ("positions", "row_offsets", "adapters")}
+    return same | {"needed_rows": np.arange(len(arrays["tokens"]), dtype=np.int32)}
 
 
 def _head_outputs(results: Sequence[Buffer]) -> HeadOutputs:

@@ -127,7 +127,8 @@ def progress(hosted: HostedModel, requests: Iterable[AnyRequest | Exception]) ->
     ticket = Ticket(absorb)
     try:
         while True:
-            room = _BATCHES_AHEAD * hosted.model.max_batch_size - len(in_order)
+            batch = hosted.model.max_batch_size
+            room = min(_BATCHES_AHEAD * batch - len(in_order), batch)
             taken = list(itertools.islice(upcoming, room))
             in_order += taken
             if new := [item for item in taken if not isinstance(item, Exception)]:

@@ -154,6 +154,8 @@ def decode(net: Net, c: Gemma4Config) -> Value:
     x = net.embed_inputs(scale=c.hidden_size**0.5)
     if not c.per_layer_size:
         for i in range(c.layers):
+            if i == c.caching_layers:
+                (x,) = net.keep_needed_rows(x)
             x = gemma.block(net, c, x, i, factor=f"{i}.factor")
         return net.norm(x, "norm")
 
@@ -161,6 +163,8 @@ def decode(net: Net, c: Gemma4Config) -> Value:
     projected = net.linear(x, "per_layer.projection", scale=c.hidden_size**-0.5)
     per_layer = net.norm(projected, "per_layer.norm", residual=own, factor="per_layer.factor")
     for i in range(c.layers):
+        if i == c.caching_layers:
+            x, per_layer = net.keep_needed_rows(x, per_layer)
         x = gemma.block(net, c, x, i)
         gate = net.linear(x, f"{i}.gate", activation=c.activation)  # [tokens, size]
         injected = net.linear(net.multiply(gate, per_layer, i * c.per_layer_size), f"{i}.inject")
