@@ -1,4 +1,4 @@
-"""The other engines that generate, each at its best setting. Each function sets a piece of work up and returns its measure."""
+"""The other engines that generate, each at its best setting. A function sets work up and returns its measure."""
 
 import itertools
 import json

@@ -1,5 +1,7 @@
 """The inputs that every engine gets, and how a piece of work becomes a figure."""
 
+import argparse
+import inspect
 import random
 import time
 from collections.abc import Callable, Sequence
@@ -36,6 +38,15 @@ QUESTIONS = (
     "Write a paragraph on the causes of the French Revolution.",
 )
 """Chat, code and prose."""
+_OTHER_SCRIPTS = (
+    "Утром над рекой стоял туман, и паром долго не отходил от берега. Рыбаки чинили сети и спорили о погоде.",
+    "Το χωριό βρίσκεται στην πλαγιά του βουνού, και κάθε Σάββατο οι αγρότες πουλούν λάδι και μέλι στην πλατεία.",
+    "駅を 出ると 雨が 降っていた。 彼女は 傘を 持って いなかったので、 近くの 本屋で しばらく 待つ ことに した。",
+    "春天 到了， 山上的 雪 慢慢 融化， 孩子们 放学 以后 在 河边 放风筝， 老人 坐在 门口 喝茶。",
+    "गाँव के बाहर एक पुराना पेड़ है, जिसकी छाया में बच्चे हर शाम खेलते हैं और किसान आराम करते हैं।",
+    "وصل القطار إلى المدينة قبل الغروب، فذهب المسافرون إلى السوق القديم لشراء الخبز والتمر.",
+    "주말마다 우리는 시장에 가서 채소와 과일을 사고, 저녁에는 함께 요리를 합니다.",
+)
 
 
 @dataclass(frozen=True)
@@ -78,3 +89,11 @@ def fastest(rates: Sequence[Measure]) -> Measure:
 
 def rate(amount: float, work: Callable[[], object]) -> Measure:
     return lambda: amount / timed(work)()
+
+
+def long_texts() -> dict[str, str]:
+    """Prose, code and other scripts, each of more than 4,000 tokens. The last is runs of words, shuffled."""
+    words, chance = " ".join(_OTHER_SCRIPTS).split(), random.Random(0)
+    starts = (chance.randrange(len(words)) for _ in range(600))
+    other = " ".join(word for start in starts for word in words[start : start + 5])
+    return {"prose": PROSE[:30000], "code": inspect.getsource(argparse)[3000:33000], "other scripts": other}

@@ -138,7 +138,8 @@ class KVCacheManager:
         self.hidden[rows] = hidden
         self.scores["token"][rows] = UNSCORED
         if start < first_hidden:
-            self.scores["token"][self.rows(sequence, start, first_hidden)] = SKIPPED
+            skipped = self.rows(sequence, start, first_hidden)
+            self.hidden[skipped], self.scores["token"][skipped] = 0, SKIPPED
         if sequence.checkpoints:
             self.publish(sequence, goes_on=True)
             for number, group in self.slot_groups.items():

@@ -8,7 +8,7 @@ from dataclasses import dataclass
 
 @dataclass(frozen=True)
 class WeightType:
-    """Quantized types but `int16` have the names and the blocks that GGUF gives them. Rows are padded to whole blocks."""
+    """Rows are padded to whole blocks. The quantized types after `int16` have GGUF's names and blocks."""
 
     block_weights: int
     runs: tuple[tuple[int, int], ...]

@@ -1,6 +1,7 @@
 """Gemma, Phi, Granite, SmolLM3 and GPT-NeoX against transformers."""
 
 import functools
+from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 import pytest
@@ -10,6 +11,7 @@ import transformers
 import pipelines
 from pipelines.models.logprobs import HeadOutputs
 from tests.support import GRANITE, PYTHIA, our_warnings, reference
+from tests.support.adapters import adapter
 from tests.support.checkpoints import copy_of, random_ids, tiny, tiny_settings, with_random_weights
 from tests.support.reference import assert_close, assert_decoder_matches, echoed
 from tests.support.rounding import assert_close_in_q8_0
@@ -102,6 +104,32 @@ def test_other_settings(tmp_path, family, settings):
 
 
 @pytest.mark.extra_compile
+@pytest.mark.parametrize("options", [{}, {"speculate": True, "kv_cache_tokens": 800}])
+def test_layers_that_share_keys_take_only_the_rows_that_are_read(checkpoint, tmp_path, monkeypatch, options):
+    folder, prompts = checkpoint("gemma4_text"), [IDS, IDS[:70], IDS[:3] * 9]
+    base, plain = load(folder, **options), load(folder, prefix_cache=False)
+    lora, scored = adapter(folder, tmp_path), {"max_new_tokens": 20, "ignore_eos": True, "logprobs": 2}
+    expected = plain.generate(prompts, echo=True, **scored)
+    expected_adapted = plain.with_adapter(lora).generate(IDS[:99], echo=True, **scored)
+    rows, graphs = [], base._model.graphs
+    forward = graphs.forward
+    monkeypatch.setattr(graphs, "forward", lambda *given: rows.append(len((found := forward(*given)).hidden)) or found)
+
+    beside = base.with_adapter(lora).stream(IDS[:99], **scored)
+    with ThreadPoolExecutor(1) as pool:
+        streamed = pool.submit(list, beside)
+        found = base.generate(prompts, **scored)
+        streamed.result()
+    for ours, theirs in zip([*found, beside.completion], [*expected, expected_adapted], strict=True):
+        assert ours.logprobs.token_logprobs == theirs.logprobs.token_logprobs[-20:]
+    assert sum(rows) < len(IDS) // 2
+
+    # The cached prompts have no hidden states, so an echo computes them again. Another request need not.
+    assert base.generate(prompts[2], max_new_tokens=1).usage.cached_tokens == len(prompts[2]) - 1
+    assert [each.logprobs for each in base.generate(prompts, echo=True, **scored)] == [e.logprobs for e in expected]
+
+
+@pytest.mark.extra_compile
 def test_greedy_decoding_reads_no_logits_in_python(checkpoint, monkeypatch):
     """So a vocabulary's size costs only the kernels' time, even where its logits are capped."""
     loaded, options = load(checkpoint("gemma4_text")), {"max_new_tokens": 20}
@@ -183,7 +211,7 @@ def test_what_cannot_run_is_refused_by_name(checkpoint, tmp_path, family, change
 @slow
 @pytest.mark.parametrize("family", ["gemma4_text", "phi3", "granite", "gpt_neox"])
 def test_quantized(checkpoint, family):
-    assert_close_in_q8_0(pipelines.load(checkpoint(family), quantization_encoding="q8_0"), checkpoint(family))
+    assert_close_in_q8_0(checkpoint(family))
 
 
 @slow

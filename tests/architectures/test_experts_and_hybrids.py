@@ -102,7 +102,7 @@ def test_same_bits_with_a_quantized_draft(checkpoint, family, monkeypatch):
 @slow
 @pytest.mark.parametrize("family", ["granite-mamba", "qwen3_5_text", "lfm2", "qwen3_moe", "gemma4-experts"])
 def test_quantized(checkpoint, family):
-    assert_close_in_q8_0(pipelines.load(checkpoint(family), quantization_encoding="q8_0"), checkpoint(family))
+    assert_close_in_q8_0(checkpoint(family))
 
 
 def filled(ending, value):

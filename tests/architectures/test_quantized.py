@@ -11,16 +11,15 @@ import pipelines
 from architectures.errors import CheckpointError
 from architectures.weights.packing import make_pieces
 from architectures.weights.stored import Stored
-from architectures.weights.types import WEIGHT_TYPES
 from benchmarks.hub import checkpoint_folder
 from pipelines.bundle.resolve import resolve
 from pipelines.options import LoadOptions
 from tests.support import SMOL, reference
-from tests.support.blocks import random_blocks
+from tests.support.blocks import BYTE_TYPES, random_blocks
 from tests.support.checkpoints import copy_of, edit_json, random_ids, tiny
 from tests.support.gguf_files import MISMATCHED, MIXED_TYPES, Type, as_gguf, edited_gguf, mixed_gguf
 from tests.support.reference import assert_close, echoed
-from tests.support.rounding import assert_close_with_rounded_inputs
+from tests.support.rounding import EXACT_ATTENTION, assert_close_with_rounded_inputs
 
 IDS = random_ids(200)
 
@@ -55,7 +54,7 @@ def test_a_gguf_file_brings_its_tokenizer_and_template(smol, tmp_path):
 
 @pytest.mark.parametrize("encoding", ["q8_0", pytest.param("q4_0", marks=pytest.mark.extra_compile)])
 def test_own_quantization(tiny_llama, tmp_path, encoding):
-    loaded = pipelines.load(tiny_llama, quantization_encoding=encoding, prefix_cache=False)
+    loaded = pipelines.load(tiny_llama, quantization_encoding=encoding, prefix_cache=False, **EXACT_ATTENTION)
     assert_close_with_rounded_inputs(loaded, rounded_copy(tiny_llama, tmp_path / "copy", encoding.upper(), "Q8_0"))
 
     alone = loaded.generate(IDS[:50], max_new_tokens=20, logprobs=0, ignore_eos=True)
@@ -67,7 +66,7 @@ def test_own_quantization(tiny_llama, tmp_path, encoding):
 @pytest.mark.extra_compile
 def test_a_file_that_mixes_every_type(tmp_path, caplog):
     path, widened = mixed_gguf(tmp_path)
-    loaded = pipelines.load(path)
+    loaded = pipelines.load(path, **EXACT_ATTENTION)
     assert "IQ2_XXS, Q4_K are converted to q8_0; the weights take 0.6 MiB" in caplog.text
     spans = {module: gguf.GGML_QUANT_SIZES[kind][0] for module, kind in MIXED_TYPES.items()}
     spans |= dict.fromkeys(MISMATCHED, 32) | {"lm_head": spans["model.embed_tokens"]}
@@ -79,7 +78,7 @@ def test_a_file_that_mixes_every_type(tmp_path, caplog):
     assert echoed(loaded, IDS[:50] + alone.token_ids)[-20:] == alone.logprobs.token_logprobs
 
 
-@pytest.mark.parametrize("dtype", [name for name, each in WEIGHT_TYPES.items() if each.quantized])
+@pytest.mark.parametrize("dtype", BYTE_TYPES)
 def test_each_type_is_packed_at_its_size(tmp_path, dtype):
     folder = tiny(tmp_path / "checkpoint", hidden_size=256, intermediate_size=256)
     kind, rng = Type[dtype.upper()], np.random.default_rng(0)

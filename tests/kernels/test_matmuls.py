@@ -17,7 +17,7 @@ from architectures.weights.types import WEIGHT_TYPES
 from tests.kernels import graphs
 from tests.kernels.graphs import EPS, EXPERTS, JOINED, MATMULS
 from tests.support import ROOT
-from tests.support.blocks import Type, normal, random_blocks, rounded_to_int8, rounded_to_int16
+from tests.support.blocks import BYTE_TYPES, Type, normal, random_blocks, rounded_to_int8, rounded_to_int16
 
 ACTIVATIONS = {
     "none": lambda x: x,
@@ -26,9 +26,6 @@ ACTIVATIONS = {
     "gelu": lambda x: x / 2 * (1 + np.vectorize(math.erf)(x / 2**0.5)),
     "gelu_tanh": lambda x: x / 2 * (1 + np.tanh((2 / np.pi) ** 0.5 * (x + 0.044715 * x**3))),
 }
-
-
-BYTE_TYPES = [name for name, each in WEIGHT_TYPES.items() if each.quantized and name != "int16"]
 
 
 def staged(x, dtype):
@@ -160,7 +157,7 @@ def test_the_largest_products_do_not_overflow(call, dtype, rows):
 @pytest.mark.parametrize("rows", [1, 2, 6, 64])
 @pytest.mark.parametrize("size", [1e-12, 1, 1.3, 1e15])
 def test_int16_does_not_overflow(call, rows, size):
-    """Each row of inputs is parallel to a row of weights: Cauchy-Schwarz's worst case. Row i has i + 1 equal numbers."""
+    """Inputs parallel to their weights are Cauchy-Schwarz's worst case. Row i has i + 1 numbers in each block."""
     rng = np.random.default_rng(0)
     shapes = np.tile(np.tril(np.ones((64, 64), np.float32)), 5) * rng.choice(np.float32([-1, 1]), 320)
     weights, x = np.vstack([shapes, -shapes]) * np.float32(size), shapes[rng.permutation(64)[:rows]] * np.float32(size)

@@ -72,13 +72,13 @@ def test_other_weights_of_the_same_shape_are_refused(tiny_llama, model, snapshot
 def test_damage_and_later_versions_are_refused(model, snapshot):
     whole = snapshot.read_bytes()
     with safe_open(snapshot, "numpy") as file:
-        save_file(load_file(snapshot), snapshot.with_name("later"), file.metadata() | {"version": "6"})
+        save_file(load_file(snapshot), snapshot.with_name("later"), file.metadata() | {"version": "7"})
     flipped = whole[:-5000] + bytes([whole[-5000] ^ 1]) + whole[-4999:]
     for content, message in ((whole[:-1], "truncated"), (flipped, "checksum"), (b"", "not a cache snapshot")):
         snapshot.write_bytes(content)
         with pytest.raises(pipelines.PipelinesError, match=message):
             model.cache_load(snapshot)
-    with pytest.raises(pipelines.PipelinesError, match="version 6"):
+    with pytest.raises(pipelines.PipelinesError, match="version 7"):
         model.cache_load(snapshot.with_name("later"))
 
 

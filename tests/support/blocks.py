@@ -3,7 +3,10 @@
 import gguf
 import numpy as np
 
+from architectures.weights.types import WEIGHT_TYPES
+
 Type = gguf.GGMLQuantizationType
+BYTE_TYPES = [name for name, each in WEIGHT_TYPES.items() if each.quantized and name != "int16"]
 # Where a block has its float16 scales, and values for them that keep the weights small.
 _SCALES = {
     Type.IQ4_NL: (0, [1e-3]),

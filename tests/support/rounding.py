@@ -4,12 +4,15 @@ import gguf
 import numpy as np
 import torch
 
+import pipelines
 from tests.support import reference
 from tests.support.blocks import rounded_to_int8
 from tests.support.checkpoints import random_ids
 from tests.support.reference import echoed
 
 IDS = random_ids(200)
+EXACT_ATTENTION = {"kv_cache_dtype": "float32"}
+"""Any error there makes some activation round the other way."""
 _Q8_0 = gguf.GGMLQuantizationType.Q8_0
 
 
@@ -22,7 +25,7 @@ def assert_close_with_rounded_inputs(loaded, folder, span_of=lambda name: 32, sl
     _assert_rounds_alike(loaded, folder, theirs, slack)
 
 
-def assert_close_in_q8_0(loaded, folder):
+def assert_close_in_q8_0(folder):
     """With the weights rounded too: those of experts, but not of their routers."""
     theirs = reference.model.__wrapped__(folder)
     routers = [each for name, each in theirs.named_parameters() if "router" in name or name.endswith(".gate.weight")]
@@ -39,7 +42,7 @@ def assert_close_in_q8_0(loaded, folder):
         with Rounding():
             return theirs(ids)
 
-    _assert_rounds_alike(loaded, folder, rounded)
+    _assert_rounds_alike(pipelines.load(folder, quantization_encoding="q8_0", **EXACT_ATTENTION), folder, rounded)
 
 
 def _rounded_input(x, span=32):

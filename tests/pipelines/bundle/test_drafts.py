@@ -46,7 +46,7 @@ def accepted(model):
     return model._hosted.statistics().accepted_tokens
 
 
-@pytest.mark.parametrize("source", ["float32", "float16", "bfloat16", "q8_0"])
+@pytest.mark.parametrize("source", ["float32", "float16", "bfloat16", "int16", "q8_0"])
 @pytest.mark.parametrize("layout", ["panels", "gated-panels"])
 def test_a_copy_is_rounded_as_gguf_would(source, layout):
     values = np.random.default_rng(0).standard_normal((70, 96 * 50), np.float32)
@@ -60,7 +60,7 @@ def test_a_copy_is_rounded_as_gguf_would(source, layout):
     assert np.abs(found - exact).mean() < 1.002 * np.abs(wanted - exact).mean()
 
 
-@pytest.mark.parametrize("cache_type", ["float32", "q8_0"])
+@pytest.mark.parametrize("cache_type", ["float32", "int16", "q8_0"])
 @pytest.mark.parametrize("kind", ["copy", "smaller"])
 def test_the_bits_are_those_of_a_run_without(tiny_llama, tmp_path, kind, cache_type):
     draft = "q4_0" if kind == "copy" else tiny(tmp_path / "other", rope_theta=9000.0)

@@ -206,7 +206,7 @@ def test_version_2_files_still_open(caplog):
 def test_version_3_files_still_open():
     """Nor this. It has each quantized type; the values are transformers', with inputs rounded as the kernels do."""
     expected = json.loads((FIXTURES / "expected-v3.json").read_text())
-    loaded = pipelines.load(FIXTURES / "bundle-v3", verify=True)
+    loaded = pipelines.load(FIXTURES / "bundle-v3", verify=True, kv_cache_dtype="float32")
     found = [echoed(loaded, ids) for ids in expected["prompts"]]
     # An activation that falls between two steps may round either way.
     errors = np.abs(np.subtract(found, expected["logprobs"]))
