@@ -1,5 +1,6 @@
 """How far an engine's results are from those of transformers in float32."""
 
+import hashlib
 import subprocess
 import sys
 from collections.abc import Sequence
@@ -16,6 +17,7 @@ SCORED = slice(WINDOW // 2 + 1, WINDOW)
 """The tokens of the prose that are compared: those that `llama-perplexity` scores."""
 SIZES = ("135M", "1.7B")
 """Of SmolLM2. Other decoders are only timed."""
+_LEAST_LOGPROB = -13
 
 
 def prose_ids(size: str) -> list[int]:
@@ -26,8 +28,9 @@ def prose_ids(size: str) -> list[int]:
 
 
 def of_logprobs(size: str, logprobs: Sequence[float] | np.ndarray) -> float:
-    """The mean, over the log-probabilities of the `SCORED` tokens. NaN is one that the engine does not tell."""
-    return float(np.nanmean(np.abs(logprobs - _reference(SMOL.format(size)))))
+    """The mean, over the `SCORED` tokens but the least likely: `llama-perplexity` does not tell theirs."""
+    expected = _reference(SMOL.format(size))
+    return float(np.abs(logprobs - expected)[expected > _LEAST_LOGPROB].mean())
 
 
 def of_encoder(name: str, results: ArrayLike) -> float:
@@ -37,7 +40,8 @@ def of_encoder(name: str, results: ArrayLike) -> float:
 
 def _reference(name: str) -> np.ndarray:
     """From a process of its own, so that torch's threads and memory stay out of the one that is timed."""
-    path = STORE / f"reference-{name.replace('/', '-')}.npy"
+    inputs = repr((name, work.PROSE, work.QUERY, work.TEXT_COUNTS, SCORED))
+    path = STORE / f"reference-{hashlib.sha256(inputs.encode()).hexdigest()[:16]}.npy"
     if not path.exists():
         subprocess.run([sys.executable, "-m", __name__, name, path], check=True)
     return np.load(path)

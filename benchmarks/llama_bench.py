@@ -36,7 +36,7 @@ def at_best_settings(
     else:  # The fork's spelling
         work += ["-n", 0, "-gp", f"{depth},{new}"]
     choices = [[(switch, 0), (switch, 1)] for switch in _SWITCHES if switch in usage]
-    settings = {
+    settings: dict[Measure, tuple[tuple[str, int], ...]] = {
         functools.partial(_speed, program, [*work, *itertools.chain(*chosen)]): chosen
         for chosen in itertools.product(*choices)
     }
@@ -53,10 +53,10 @@ def _error(scorer: Path, size: str, kind: str, switches: dict[str, int]) -> floa
         text.write_text(PROSE)
         flags = ["-m", llama_cpp.model_file(size, kind), "-f", text, "-c", errors.WINDOW, "--chunks", 1, "--no-escape"]
         flags += ["-fa", "on" if switches["--flash-attn"] else "off", *["-rtr"] * switches.get("--run-time-repack", 0)]
-        llama_cpp.run(scorer, *flags, "--kl-divergence-base", saved)
+        llama_cpp.run(scorer, *flags, "--kl-divergence-base", saved, folder=scratch)
         ids = np.fromfile(saved, np.int32, errors.WINDOW, offset=_HEADER_BYTES)
         rows = np.fromfile(saved, np.uint16, offset=_HEADER_BYTES + ids.nbytes).reshape(len(ids[errors.SCORED]), -1)
     assert ids.tolist() == errors.prose_ids(size)
     steps, minimums = rows[:, :4].copy().view(np.float32).T
     codes = rows[range(len(rows)), 4 + ids[errors.SCORED]]
-    return errors.of_logprobs(size, np.where(codes, steps * codes + minimums, np.nan))  # Zero stands for any lower.
+    return errors.of_logprobs(size, steps * codes + minimums)

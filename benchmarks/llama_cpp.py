@@ -21,8 +21,9 @@ _GRANITES = {"Granite": GRANITE, "Experts": GRANITE_MOE}
 _AVX2_ONLY = ["-DGGML_NATIVE=OFF", *(f"-DGGML_{each}=ON" for each in ("SSE42", "AVX", "AVX2", "FMA", "F16C", "BMI2"))]
 
 
-def run(*command: object, with_errors: bool = True) -> str:
-    done = subprocess.run(list(map(str, command)), capture_output=True, text=True, errors="replace", check=False)
+def run(*command: object, with_errors: bool = True, folder: str | None = None) -> str:
+    arguments = list(map(str, command))
+    done = subprocess.run(arguments, cwd=folder, capture_output=True, text=True, errors="replace", check=False)
     if done.returncode:
         raise RuntimeError(f"{command[0]} failed:\n{done.stderr[-2000:]}")
     return done.stdout + done.stderr if with_errors else done.stdout

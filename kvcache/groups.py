@@ -43,6 +43,8 @@ class CachedSequence:
     """Where it parted from the cached pages when it was claimed."""
     checkpoints: list[int] = field(default_factory=list)
     """The lengths at which the next pass leaves one."""
+    recomputes: bool = False
+    """Whether it runs cached tokens again, because their hidden states were skipped."""
 
     @property
     def length(self) -> int:

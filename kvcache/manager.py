@@ -148,11 +148,13 @@ class KVCacheManager:
             sequence.checkpoints = []
 
     def rewind_to_skipped(self, sequence: CachedSequence, start: int) -> None:
-        """So that it has a hidden state for each of its positions from `start` on."""
-        if start < sequence.length:
-            skipped = np.flatnonzero(self.scores["token"][self.rows(sequence, start, sequence.length)] == SKIPPED)
-            if len(skipped):
-                self.rewind(sequence, start + int(skipped[0]))
+        """So that it has a hidden state for each of its positions from `start` on. A rewind may swap its pages."""
+        while start < sequence.length:
+            is_skipped = self.scores["token"][self.rows(sequence, start, sequence.length)] == SKIPPED
+            if not is_skipped.any():
+                return
+            self.rewind(sequence, start + int(is_skipped.argmax()))
+            sequence.recomputes = True
 
     def mark_end(self, sequence: CachedSequence, length: int) -> None:
         """Says that a prompt or a reply ends there. Comes before the `publish` that files its page."""
@@ -172,6 +174,8 @@ class KVCacheManager:
         for group, table in zip(self.groups, sequence.tables, strict=True):
             if not (goes_on and isinstance(group, SlotGroup)):
                 group.publish(table, sequence, first_page)
+        if sequence.recomputes:
+            self._fill_skipped(sequence, first_page)
 
     def slide_windows(self, sequence: CachedSequence) -> None:
         """Frees the pages that no later token attends to. They stay in the prefix cache until their room is needed."""
@@ -220,6 +224,15 @@ class KVCacheManager:
             return slice(first, first + end - start)
         numbers, offsets = np.divmod(np.arange(start, end), PAGE_SIZE)
         return np.array(pages, np.intp)[numbers] * PAGE_SIZE + offsets
+
+    def _fill_skipped(self, sequence: CachedSequence, first_page: int) -> None:
+        """Gives its hidden states to the pages that were filed for the same tokens without any."""
+        tokens = self.scores["token"]
+        for number in range(first_page, pages_for(sequence.length)):
+            page, matched = self.primary.index.find(sequence.keys[number], page_tokens(sequence.tokens, number))
+            filed, own = (each * PAGE_SIZE + np.arange(matched) for each in (page, sequence.tables[0][number]))
+            is_new = (tokens[filed] == SKIPPED) & (tokens[own] != SKIPPED)
+            self.hidden[filed[is_new]], tokens[filed[is_new]] = self.hidden[own[is_new]], UNSCORED
 
     def _keeps(self, sequence: CachedSequence) -> bool:
         return self.prefix_cache and sequence.caller.is_cached

@@ -89,7 +89,7 @@ class LoadOptions(Options):
     kv_cache_tokens: int | None = option(whole(1), "Size of the page pool. [default: bounded by free memory]")
     kv_cache_dtype: str = option(
         one_of("auto", *CACHE_TYPES),
-        "How keys and values are kept; integers are faster in long texts. auto is int16 for quantized weights.",
+        "How keys and values are kept; integers are faster. auto is float32, or int16 for most quantized models.",
         default="auto",
     )
     prefix_cache: bool = option(SWITCH, "Reuse the pages of earlier prompts.", default=True)

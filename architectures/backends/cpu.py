@@ -106,6 +106,7 @@ class CpuNet(GraphNet):
     def with_head(self, hidden: Value) -> list[Value]:
         if "head_rows" not in self.inputs:
             return [hidden]
+        assert self.body.shares_keys == (hidden.shape[0] == "needed"), "keep_needed_rows goes with shared keys"
         return [hidden, *self.head(self._rows(hidden, "head_rows"))]
 
     def outputs(self, results: list[Value]) -> list[Value]:

@@ -5,7 +5,7 @@ from std.memory import bitcast
 
 from .common import Floats, W
 
-comptime ROUNDER = Float32(12582912)
+comptime _ROUNDER = Float32(12582912)
 """Adding 1.5 * 2**23 leaves the nearest integer in the low bits."""
 comptime Eight = SIMD[DType.float32, 8]
 comptime _LOG2_E = Float32(1.4426950408889634)
@@ -29,8 +29,8 @@ def polynomial[coefficients: Eight, degree: Int](x: SIMD[DType.float32, _]) -> t
 @always_inline
 def exp_nonpositive[size: SIMDLength, //, degree: Int = 5](x: SIMD[DType.float32, size]) -> type_of(x):
     """`exp(x)` for x <= 0: exactly 1 at 0, and exactly 0 where it would soon be subnormal."""
-    var shifted = fma(x, _LOG2_E, ROUNDER)
-    var fraction = polynomial[_POWERS_OF_TWO[degree - 3], degree](fma(x, _LOG2_E, ROUNDER - shifted))
+    var shifted = fma(x, _LOG2_E, _ROUNDER)
+    var fraction = polynomial[_POWERS_OF_TWO[degree - 3], degree](fma(x, _LOG2_E, _ROUNDER - shifted))
     var value = bitcast[DType.uint32, size](fraction) + (bitcast[DType.uint32, size](shifted) << 23)
     return x.lt(-60).select(type_of(x)(0), bitcast[DType.float32, size](value))
 

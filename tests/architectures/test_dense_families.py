@@ -126,6 +126,9 @@ def test_layers_that_share_keys_take_only_the_rows_that_are_read(checkpoint, tmp
 
     # The cached prompts have no hidden states, so an echo computes them again. Another request need not.
     assert base.generate(prompts[2], max_new_tokens=1).usage.cached_tokens == len(prompts[2]) - 1
+    for cached in (0, len(prompts[1]) - 1):
+        echo = base.generate(prompts[1], echo=True, **scored)
+        assert (echo.usage.cached_tokens, echo.logprobs) == (cached, expected[1].logprobs)
     assert [each.logprobs for each in base.generate(prompts, echo=True, **scored)] == [e.logprobs for e in expected]
 
 

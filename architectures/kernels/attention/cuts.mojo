@@ -1,6 +1,6 @@
 """Where attention is cut. `threads/sharing.mojo` has the terms.
 
-A job is up to 48 (token, head) pairs that share a KV head, so each page is read once for all of them. Where that gives
+A job is a few dozen (token, head) pairs that share a KV head, so each page is read once for all of them. Where that gives
 the threads too few or uneven jobs, a job takes one segment of the keys, or fewer of the pairs, or both.
 """
 

@@ -163,7 +163,7 @@ struct Attention(ImplicitlyCopyable):
                     pages[unsafe_offset=page] = Int64(Int(keys))
                 var span = Span[dtype, once](pages, self.pages.size, count, self.heads.dim, scores)
                 var tile = records.unsafe_offset(q * RECORD)
-                var plain = 0  # Keys whose scores need only be scaled
+                var plain = 0  # The first keys, whose products need only their query's scale
                 if self._first_key(last) <= start and not self.bias and not self.cap:
                     plain = min(max(self._end_key(queries.sequence, first) - start, 0), count) & -W
                 comptime for shape in range(4):

@@ -9,7 +9,7 @@ from std.math import fma, iota
 from std.memory import bitcast
 from std.sys import size_of
 
-from ..arithmetic import Eight, ROUNDER, larger, maximum_of_each, sum_of_each
+from ..arithmetic import Eight, larger, maximum_of_each, sum_of_each
 from ..common import FloatPtr, Floats, IntPtr, Ints, W, Words, on_stack, raw
 from ..weights.dots import SHORT_SUMS, UNSIGNED_BYTES, as_multiplier, dot, dot16, in_order, spread_word, widen
 from ..weights.formats import BLOCK, format_of
@@ -21,7 +21,9 @@ comptime _Q8_0 = format_of["q8_0"]()
 comptime _BYTE_QUERY = Record[_Q8_0]
 comptime _LARGEST_BYTE = Float32(255 if UNSIGNED_BYTES else 127)
 comptime _INT16_TOTAL = Float32(65400)
-"""Of a span's rounded weights. No value is above 2**15, so their weighted sum fits 32 bits."""
+"""Of a span's weights, to which rounding adds at most 128. No value is above 2**15, so the sum fits 32 bits."""
+comptime _DITHER = ((iota[DType.int32, PAGE]() * 13 & 31).cast[DType.float32]() + 0.5) / 32
+"""Added to a page's weights before they are rounded down. To the nearest, many small ones would all become zero."""
 
 
 @no_inline
@@ -44,7 +46,7 @@ def round_queries[dtype: DType](tile: FloatPtr, count: Int, width: Int):
 
 @always_inline
 def _add_word[dtype: DType, are_keys: Bool](sums: Ints, stored: Words, word: Ints) -> Ints:
-    """Bytes of keys take the place of q8_0's codes. Bytes of values take that of inputs, since weights are unsigned."""
+    """`dot` may take its codes as unsigned. So those are the keys, with q8_0's offset, or the softmax weights."""
     comptime if dtype == DType.int16:
         return dot16(sums, stored, word)
     else:
@@ -150,7 +152,7 @@ def _round_weights[ROWS: Int](codes: IntPtr, span: Span, column: Int, steps: Eig
         var scales = _value_scales(span, first, column)
         comptime for r in range(ROWS):
             var weights = span.scores.unsafe_load[width=PAGE](r * SPAN + first) * scales
-            var rounded = bitcast[DType.int32, PAGE](fma(weights, steps[r], ROUNDER))
+            var rounded = fma(weights, steps[r], _DITHER).cast[DType.int32]()
             raw[span.dtype](codes.unsafe_offset(r * SPAN)).unsafe_store(first, rounded.cast[span.dtype]())
 
 

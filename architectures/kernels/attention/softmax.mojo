@@ -10,21 +10,21 @@ from .tile import RECORD, SCORE_SCALE, SPAN, SUMS, Span, TOP, TOTAL
 
 
 @no_inline
-def softmax[ROWS: Int](tile: FloatPtr, span: Span, unscaled: Int) -> Eight:
+def softmax[ROWS: Int](tile: FloatPtr, span: Span, plain: Int) -> Eight:
     """Turns a span's scores into weights, and returns the share of its sums that each query keeps.
 
-    So many of the first scores still lack their query's scale.
+    The first `plain` scores still lack their query's scale.
     """
     comptime DEGREE = 3 if span.dtype == DType.int8 else (4 if span.dtype == DType.int16 else 5)
     var scores = span.scores
     var end = align_up(span.count, PAGE)
     var maximum = Array[Floats, 8](fill=Floats(LOWEST))
-    for key in range(0, unscaled, W):
+    for key in range(0, plain, W):
         comptime for r in range(ROWS):
             var score = scores.unsafe_load[width=W](r * SPAN + key) * tile[unsafe_offset=r * RECORD + SCORE_SCALE]
             scores.unsafe_store(r * SPAN + key, score)
             maximum[r] = larger(score, maximum[r])
-    for key in range(unscaled, end, W):
+    for key in range(plain, end, W):
         comptime for r in range(ROWS):
             maximum[r] = larger(scores.unsafe_load[width=W](r * SPAN + key), maximum[r])
     var earlier = Eight(LOWEST)

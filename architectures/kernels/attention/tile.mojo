@@ -17,7 +17,7 @@ comptime TOP = TOTAL + 16  # The highest score so far
 comptime SUMS = TOP + 32
 # Its record starts with them. The odd sizes spread records over the cache's sets.
 comptime SCORE_SCALE = TOP + 1  # Turns its products with keys into scores
-comptime QUERY_AT = SUMS  # In the type of the keys
+comptime QUERY_AT = SUMS  # As floats, or rounded as the keys are
 comptime RECORD = QUERY_AT + MAX_DIM
 
 

@@ -1,7 +1,8 @@
 """Rounds activations to integers, a span at a time. Each span has its own scale.
 
 Products of int16 are summed in 32 bits. By Cauchy-Schwarz a sum is at most the product of the two vectors' Euclidean
-norms, so each side's scale keeps its norm within a budget, and no input can overflow a sum.
+norms, so each side's scale keeps its norm within a budget, and no input can overflow a sum. A number whose square
+is beyond float32 gives NaN, as it does in a norm.
 """
 
 from std.benchmark import keep
