@@ -5,7 +5,7 @@ from pathlib import Path
 
 import click
 
-from benchmarks import STORE, accuracy, balance, limits, neighbours, scaling
+from benchmarks import STORE, accuracy, balance, encodings, limits, neighbours, scaling
 from benchmarks.avx2 import limit_to_avx2
 from benchmarks.race import race
 from benchmarks.report import HEADER, OURS, draw_chart, results, spread
@@ -16,6 +16,7 @@ _TABLES = {
     "balance": balance.report,
     "neighbours": neighbours.report,
     "scaling": scaling.report,
+    "errors": encodings.report,
     "perplexity": accuracy.report,
     "cache-perplexity": accuracy.report_caches,
 }

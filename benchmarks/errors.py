@@ -20,6 +20,10 @@ SIZES = ("135M", "1.7B")
 _LEAST_LOGPROB = -13
 
 
+def shown(error: float) -> str:
+    return f"{error:.0e}".replace("e-0", "e-").replace("e+00", "")
+
+
 def prose_ids(size: str) -> list[int]:
     from huggingface_hub import hf_hub_download
     from tokenizers import Tokenizer
@@ -47,18 +51,25 @@ def _reference(name: str) -> np.ndarray:
     return np.load(path)
 
 
-def _compute(name: str) -> np.ndarray:
+def reference_logprobs(name: str, texts: Sequence[list[int]]) -> np.ndarray:
+    """Of each token but the first, in texts of one length."""
     import torch
     from transformers import AutoModelForCausalLM
 
+    model, rows = AutoModelForCausalLM.from_pretrained(name, dtype=torch.float32), []
+    with torch.no_grad():
+        for ids in map(torch.tensor, texts):
+            rows.append(-torch.nn.functional.cross_entropy(model(ids[None]).logits[0, :-1], ids[1:], reduction="none"))
+    return np.array(rows)
+
+
+def _compute(name: str) -> np.ndarray:
     from benchmarks import encoders
 
     if name in work.TEXT_COUNTS:
         return encoders.with_sentence_transformers(name)(16)
-    ids = torch.tensor(prose_ids(SIZES[0]))
-    with torch.no_grad():
-        logits = AutoModelForCausalLM.from_pretrained(name, dtype=torch.float32)(ids[None]).logits[0]
-    return logits.log_softmax(-1).roll(1, 0)[range(WINDOW), ids][SCORED].numpy()
+    (logprobs,) = reference_logprobs(name, [prose_ids(SIZES[0])])
+    return logprobs[SCORED.start - 1 :]
 
 
 if __name__ == "__main__":

@@ -199,9 +199,10 @@ def compile_one_op() -> Measure:
     return first_output(sys.executable, "-c", _ONE_OP, empty_caches=True)
 
 
-def encode(name: str, encoding: str) -> Measure:
+def encode(name: str, encoding: str, cache_type: str = "auto") -> Checked:
     """Embeds, or reranks."""
-    model, texts = pipelines.load(name, quantization_encoding=encoding), work.mixed_texts(work.TEXT_COUNTS[name])
+    model = pipelines.load(name, quantization_encoding=encoding, kv_cache_dtype=cache_type)
+    texts = work.mixed_texts(work.TEXT_COUNTS[name])
 
     def run() -> Any:
         if name == work.RERANKER:

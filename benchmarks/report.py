@@ -5,6 +5,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from statistics import median
 
+from benchmarks.errors import shown
 from benchmarks.race import Outcome
 from benchmarks.rows import Row
 
@@ -24,7 +25,7 @@ def spread(figures: Sequence[float]) -> str:
 
 
 def _cells(outcome: Outcome) -> tuple[str, str]:
-    return spread(outcome.figures), "" if outcome.error is None else f"{outcome.error:.0e}".replace("e-0", "e-")
+    return spread(outcome.figures), "" if outcome.error is None else shown(outcome.error)
 
 
 @dataclass(frozen=True)

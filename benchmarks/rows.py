@@ -171,6 +171,7 @@ _OTHER_ROWS = {
     **_encoder_rows("embed", "MiniLM", MINILM),
     **_encoder_rows("rerank", "MiniLM reranker", RERANKER),
     **_encoder_rows("modernbert", "ModernBERT", MODERNBERT),
+    "rerank-int16": _encoder_row("MiniLM reranker as int16", RERANKER, "int16"),
     "modernbert-int16": _encoder_row("ModernBERT as int16", MODERNBERT, "int16"),
     "t5": _flan("one greedy request", 1, 1),
     "t5-beams": _flan("16 requests with 4 beams", 16, 4),

@@ -73,11 +73,11 @@ def write_contents(checkpoint: Checkpoint, name: str, encoding: str, target: Pat
 
 
 def _suits_int16(checkpoint: Checkpoint) -> bool:
-    """Scores, and vectors that are not normalized, would move by more than 1e-4."""
+    """Only a model that is made for unit vectors does: scores, other vectors and hidden states would move too far."""
     recipe = checkpoint.embedding
-    gives_unit_vectors = recipe and recipe.steps and recipe.steps[-1].kind == "normalize" and not recipe.scores
-    only_embeds = bool(gives_unit_vectors) and checkpoint.config.score_head is None
-    return checkpoint.family in EMBEDDERS_IN_INT16 and only_embeds and has_int16_dots()
+    if not (recipe and checkpoint.pools and checkpoint.family in EMBEDDERS_IN_INT16 and has_int16_dots()):
+        return False
+    return not recipe.scores and [step.kind for step in recipe.steps[-1:]] == ["normalize"]
 
 
 def _template_notices(source: str | None) -> list[str]:

@@ -144,7 +144,7 @@ def test_a_wrong_guess_costs_a_hybrid_nothing_but_its_row(tokenizer, kind, slots
     model = StandIn(tokenizer, 64, body=body, slots=slots)
     draft, own = (Copy(model, 0.3, 0.01), None) if kind == "copy" else smaller(model, body, 0.3, slots=slots // 2)
     engine, fed, execute = Engine(model, draft), [], model.execute
-    model.execute = lambda inputs, rows: fed.append(len(inputs.chunks[0])) or execute(inputs, rows)
+    model.execute = lambda inputs, *rows: fed.append(len(inputs.chunks[0])) or execute(inputs, *rows)
     tokens = drive(engine, [(0, asked)])[asked].token_ids
     assert tokens == drive(Engine(StandIn(tokenizer, 64, body=body)), [(0, asked)])[asked].token_ids
     assert engine.proposer.guessed_tokens > engine.proposer.accepted_tokens > 30

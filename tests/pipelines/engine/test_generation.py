@@ -63,7 +63,7 @@ def test_threads_share_one_batch(model, monkeypatch):
     alone = [sample(seed, wait=lambda: None) for seed in range(8)]
     execute = model._model.execute
     monkeypatch.setattr(
-        model._model, "execute", lambda inputs, rows: sizes.append(len(inputs.sequences)) or execute(inputs, rows)
+        model._model, "execute", lambda inputs, *rows: sizes.append(len(inputs.sequences)) or execute(inputs, *rows)
     )
     with ThreadPoolExecutor(8) as pool:
         assert list(pool.map(sample, range(8))) == alone

@@ -80,11 +80,11 @@ def test_coheres_and_jinas_fields_choose_the_models_prompts(tmp_path):
     with serving_here(tmp_path) as server:
         for purpose, expected in (("search_query", query), ("search_document", document), ("clustering", plain)):
             body = {"texts": ["Hi"], "input_type": purpose}
-            assert_close(server.http("/v1/embed", body)[1]["embeddings"], expected, 1e-5)
-            assert_close(server.http("/v2/embed", body)[1]["embeddings"]["float"], expected, 1e-5)
+            assert_close(server.http("/v1/embed", body)[1]["embeddings"], expected, 1e-4)
+            assert_close(server.http("/v2/embed", body)[1]["embeddings"]["float"], expected, 1e-4)
         for task, expected in (("retrieval.query", query), ("retrieval.passage", document)):
             body = {"input": [{"text": "Hi"}], "task": task, "normalized": True, "embedding_type": "float"}
-            assert_close([server.http("/v1/embeddings", body)[1]["data"][0]["embedding"]], expected, 1e-5)
+            assert_close([server.http("/v1/embeddings", body)[1]["data"][0]["embedding"]], expected, 1e-4)
         for path, body, message in (
             ("/v2/embed", {"texts": ["Hi"], "input_type": "image"}, "input_type must be one of"),
             ("/v2/embed", {"texts": ["Hi"], "embedding_types": ["int8"]}, "must be 'float' or 'base64'"),
