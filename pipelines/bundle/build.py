@@ -75,7 +75,7 @@ def write_contents(checkpoint: Checkpoint, name: str, encoding: str, target: Pat
 def _suits_int16(checkpoint: Checkpoint) -> bool:
     """Only a model that is made for unit vectors does: scores, other vectors and hidden states would move too far."""
     recipe = checkpoint.embedding
-    if not (recipe and checkpoint.pools and checkpoint.family in EMBEDDERS_IN_INT16 and has_int16_dots()):
+    if not (recipe and checkpoint.has_pooling_module and checkpoint.family in EMBEDDERS_IN_INT16 and has_int16_dots()):
         return False
     return not recipe.scores and [step.kind for step in recipe.steps[-1:]] == ["normalize"]
 

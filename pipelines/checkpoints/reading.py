@@ -39,8 +39,8 @@ class Checkpoint:
     generation: dict[str, Any]
     notices: list[str]
     embedding: Embedding | None = None
-    pools: bool = False
-    """Whether its own modules say how. Any other encoder gets the usual `embedding`."""
+    has_pooling_module: bool = False
+    """Whether its own files say how to pool. Any other encoder gets the usual `embedding`."""
 
 
 def read_checkpoint(source: Source, repository: Repository | None, use: Use | None = None) -> Checkpoint:
@@ -128,9 +128,9 @@ def _read_folder(files: _Files, source: Source, use: Use | None) -> Checkpoint:
     check_use(source.name, use, generates=may_generate, pools=pools, classifies=config.score_head is not None)
     stored = read_safetensors(files.fetch(list(source.weight_paths) or description.find_weight_files(folder)))
 
-    embedding, dense, pools = None, dict[str, Stored](), False
+    embedding, dense = None, dict[str, Stored]()
     if saved:
-        embedding, dense, vocabulary, pools = saved.embedding, saved.tensors, saved.vocabulary, saved.pools
+        embedding, dense, vocabulary = saved.embedding, saved.tensors, saved.vocabulary
         is_bare = "embed_tokens.weight" in stored and not embedding.score_tokens  # Whatever its config calls it
         if may_generate and not is_bare:
             embedding = msgspec.structs.replace(embedding, generates=True)
@@ -146,7 +146,8 @@ def _read_folder(files: _Files, source: Source, use: Use | None) -> Checkpoint:
         unused = [name for name in unused if "language_model" in name]
     notices += [*vocabulary.notices, *_unused_notices(unused, embeds=embedding is not None), *_context_notices(config)]
     generation = description.read_generation(folder)
-    return Checkpoint(family, match.config, match.tensors | dense, vocabulary, generation, notices, embedding, pools)
+    tensors, has_module = match.tensors | dense, bool(saved and saved.pools)
+    return Checkpoint(family, match.config, tensors, vocabulary, generation, notices, embedding, has_module)
 
 
 def _sentence_model(

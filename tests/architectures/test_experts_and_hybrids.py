@@ -200,7 +200,8 @@ def test_fused_experts_in_a_multimodal_checkpoint(tmp_path, caplog):
     assert ["multimodal" in message for message in our_warnings(caplog)] == [True]
 
 
-def test_packing_holds_one_expert_at_a_time(tmp_path):
+def test_packing_holds_one_expert_at_a_time(tmp_path, tmp_path_factory, monkeypatch):
+    monkeypatch.setenv("PIPELINES_CACHE_DIR", str(tmp_path_factory.mktemp("cache")))  # Its entries would be read too.
     tiny(tmp_path, "granitemoe", num_hidden_layers=1, num_local_experts=128, intermediate_size=512)
     resolve(str(tmp_path), LoadOptions(quantization_encoding="float16"))  # Imports all that is needed.
     tracemalloc.start()
