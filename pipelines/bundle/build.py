@@ -77,7 +77,7 @@ def _suits_int16(checkpoint: Checkpoint) -> bool:
     recipe = checkpoint.embedding
     if not (recipe and checkpoint.has_pooling_module and checkpoint.family in EMBEDDERS_IN_INT16 and has_int16_dots()):
         return False
-    return not recipe.scores and [step.kind for step in recipe.steps[-1:]] == ["normalize"]
+    return not recipe.scores and [step.kind for step in recipe.steps] == ["normalize"]
 
 
 def _template_notices(source: str | None) -> list[str]:

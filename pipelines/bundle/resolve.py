@@ -21,7 +21,6 @@ from pipelines.checkpoints.source import Source
 from pipelines.checkpoints.uses import Use, check_use
 from pipelines.errors import OptionError, PipelinesError
 from pipelines.options import DEFAULT_MODEL, LoadOptions
-from pipelines.system.processor import has_int16_dots
 
 if TYPE_CHECKING:
     from pipelines.checkpoints.hub import Repository
@@ -251,8 +250,7 @@ def _cached_contents(
     connect = functools.cache(lambda: open_repository(source, force=force))
 
     def entry(commit: str | None) -> Path:
-        packing = PACKING_VERSION, encoding, widen, has_int16_dots()
-        return cache.entry_path("weights", FORMAT_VERSION, source.identity(commit), *packing)
+        return cache.entry_path("weights", FORMAT_VERSION, PACKING_VERSION, source.identity(commit), encoding, widen)
 
     def fill(target: Path) -> None:
         from pipelines.bundle.build import write_contents

@@ -12,6 +12,7 @@ from architectures.errors import CheckpointError
 from architectures.weights.packing import make_pieces
 from architectures.weights.stored import Stored
 from benchmarks.hub import checkpoint_folder
+from kvcache import snapshot_file
 from pipelines.bundle.resolve import resolve
 from pipelines.options import LoadOptions
 from tests.support import SMOL, reference
@@ -113,13 +114,15 @@ def test_weights_that_would_not_fit_are_not_written(tiny_llama, tmp_path, monkey
 
 
 @pytest.mark.extra_compile
-def test_what_was_stored_when_a_type_was_widened_still_fits_its_file(tiny_llama, tmp_path):
+def test_what_was_stored_when_a_type_was_widened_still_fits_its_file(tiny_llama, tmp_path, monkeypatch):
     """Before bundle format 3, Q5_1 was loaded as the float32 encoding loads it."""
     path = as_gguf(tiny_llama, tmp_path / "a.gguf", "Q5_1")
     widened = pipelines.load(path, quantization_encoding="float32")
     expected = echoed(widened, IDS)
     assert_close(expected, reference.logprobs(rounded_copy(tiny_llama, tmp_path / "copy", "Q5_1"), IDS))
-    widened.cache_dump(tmp_path / "snapshot")
+    with monkeypatch.context() as earlier:
+        earlier.setattr(snapshot_file, "VERSION", "5")
+        widened.cache_dump(tmp_path / "snapshot")
     pipelines.export(path, tmp_path / "graphs", weights=False, quantization_encoding="float32")
     graphs = json.loads((tmp_path / "graphs" / "manifest.json").read_text())["graphs"] | {"kernel_fingerprint": "old"}
     edit_json(tmp_path / "graphs" / "manifest.json", format_version=1, encoding="auto", graphs=graphs)
@@ -132,7 +135,7 @@ def test_what_was_stored_when_a_type_was_widened_still_fits_its_file(tiny_llama,
 
 @pytest.mark.extra_compile
 def test_new_weights_are_not_rounded_to_a_files_type(tiny_llama, tmp_path):
-    loaded = pipelines.load(as_gguf(tiny_llama, tmp_path / "a.gguf", "Q5_1"))
+    loaded = pipelines.load(as_gguf(tiny_llama, tmp_path / "a.gguf", "Q5_1"), **EXACT_ATTENTION)
     before = echoed(loaded, IDS)
     with pytest.raises(pipelines.PipelinesError, match="shape"):
         loaded.set_input_embeddings(np.zeros((3, 3), np.float32))
