@@ -21,7 +21,7 @@ _LEAST_LOGPROB = -13
 
 
 def shown(error: float) -> str:
-    return f"{error:.0e}".replace("e-0", "e-").replace("e+00", "")
+    return f"{error:.0f}" if error >= 0.95 else f"{error:.0e}".replace("e-0", "e-")
 
 
 def prose_ids(size: str) -> list[int]:
