@@ -9,6 +9,7 @@ _LIMITS = {
     "CT2_FORCE_CPU_ISA": "AVX2",
     "ATEN_CPU_CAPABILITY": "avx2",
     "ONEDNN_MAX_CPU_ISA": "AVX2",
+    "OV_CPU_MAX_ISA": "AVX2",
     "MKL_ENABLE_INSTRUCTIONS": "AVX2",
 }
 """ONNX Runtime has no such setting."""
