@@ -2,7 +2,8 @@
 
 import os
 
-from pipelines.system.processor import VARIABLE, processor
+from benchmarks.c_library import c_library
+from pipelines.system.processor import VARIABLE, allowed_features, processor
 
 _LIMITS = {
     VARIABLE: "avx2",
@@ -12,7 +13,6 @@ _LIMITS = {
     "OV_CPU_MAX_ISA": "AVX2",
     "MKL_ENABLE_INSTRUCTIONS": "AVX2",
 }
-"""ONNX Runtime has no such setting."""
 
 
 def limit_to_avx2() -> None:
@@ -21,6 +21,12 @@ def limit_to_avx2() -> None:
 
 def limited_to_avx2() -> bool:
     return os.environ.get(VARIABLE) == "avx2"
+
+
+def hide_beyond_avx2() -> None:
+    """Comes before ONNX Runtime or OpenVINO is imported. Their float32 matmul, MLAS, heeds no setting."""
+    if allowed_features() != processor()[1] and c_library("avx2").hide_beyond_avx2():
+        print("CPUID cannot be trapped here, so ONNX Runtime and OpenVINO are not held to AVX2.", flush=True)
 
 
 def has_bfloat16() -> bool:

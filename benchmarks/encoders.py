@@ -10,6 +10,7 @@ import numpy as np
 
 from benchmarks import STORE, errors
 from benchmarks import workloads as work
+from benchmarks.avx2 import hide_beyond_avx2
 from benchmarks.openvino_setup import openvino_settings
 from benchmarks.workloads import THREADS, Checked, Measure, fastest, rate
 
@@ -48,6 +49,7 @@ def sentence_transformers(name: str) -> Measure:
 
 
 def onnx_runtime(name: str, *, int8: bool = False) -> Measure:
+    hide_beyond_avx2()
     import onnxruntime
 
     onnxruntime.disable_telemetry_events()

@@ -1,13 +1,11 @@
 """The machine's two limits."""
 
 import ctypes
-import subprocess
 from concurrent.futures import ThreadPoolExecutor
-from pathlib import Path
 
 import numpy as np
 
-from benchmarks import STORE
+from benchmarks.c_library import c_library
 from benchmarks.workloads import THREADS, Measure, rate
 from kvcache.memory import lazy_zeros
 
@@ -15,9 +13,7 @@ _BYTES_A_THREAD = 2**29
 
 
 def _library() -> ctypes.CDLL:
-    flags = ("-O3", "-march=native", "-ffp-contract=fast", "-shared", "-fPIC")
-    subprocess.run(["cc", *flags, Path(__file__).with_suffix(".c"), "-o", STORE / "limits.so"], check=True)
-    library = ctypes.CDLL(str(STORE / "limits.so"))
+    library = c_library("limits")
     library.read_memory.argtypes = ctypes.c_void_p, ctypes.c_size_t, ctypes.c_size_t, ctypes.c_int
     library.multiply_add.argtypes, library.multiply_add.restype = (ctypes.c_size_t, ctypes.c_float), ctypes.c_double
     return library
