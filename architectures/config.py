@@ -86,6 +86,11 @@ class ModelConfig:
         return 0
 
     @property
+    def skips_rows(self) -> bool:
+        """Whether its forward pass calls `Net.keep_needed_rows`."""
+        return False
+
+    @property
     def short_positions(self) -> int:
         """With long RoPE, the longest context for the table `rope`. A longer one takes `host.long_rope`."""
         return 0

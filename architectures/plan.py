@@ -46,6 +46,11 @@ class GraphPlan:
             "encoder": ("encode",),
         }[self.architecture.kind]
 
+    @functools.cached_property
+    def skips_rows(self) -> bool:
+        """Whether a forward pass can leave out, towards its end, the rows that no one reads."""
+        return "needed_rows" in self.inputs(self.graphs[0])
+
     @property
     def weight_bytes(self) -> int:
         """The memory that the weights take while it runs."""

@@ -33,13 +33,13 @@ NEEDED_ROWS = {
     "needed.row_offsets": Input("int32", ("offsets",)),
     "needed.adapters": Input("int64", ("needed_runs", 3)),
 }
-"""The last rows of each sequence, which alone pass the layers that share keys; and the batch's inputs for those."""
+"""The rows that go on after `Net.keep_needed_rows`, and the batch's inputs for those."""
 
 
 def _cpu_inputs(graph: str, body: Body) -> dict[str, Input]:
-    inputs = {}
-    if graph == "decode":
-        inputs = {"head_rows": Input("int32", ("rows",)), **(NEEDED_ROWS if body.shares_keys else {})}
+    inputs = {"head_rows": Input("int32", ("rows",))} if graph == "decode" else {}
+    if graph != "head" and body.config.skips_rows:
+        inputs |= NEEDED_ROWS
     return {**inputs, **ADAPTERS, "threads": THREAD_POOL}
 
 

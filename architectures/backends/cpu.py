@@ -104,9 +104,9 @@ class CpuNet(GraphNet):
         return [logits, *(value.tensor for value in summary)]
 
     def with_head(self, hidden: Value) -> list[Value]:
+        assert self.config.skips_rows == (hidden.shape[0] == "needed"), "keep_needed_rows goes with skips_rows"
         if "head_rows" not in self.inputs:
             return [hidden]
-        assert self.body.shares_keys == (hidden.shape[0] == "needed"), "keep_needed_rows goes with shared keys"
         return [hidden, *self.head(self._rows(hidden, "head_rows"))]
 
     def outputs(self, results: list[Value]) -> list[Value]:
@@ -202,7 +202,7 @@ class CpuNet(GraphNet):
 
     def _rows(self, x: Value, numbers: str) -> Value:
         rows = self.inputs[numbers].tensor
-        return self._call("rows", [x, rows], [rows.shape[0], x.shape[1]])
+        return self._call("rows", [x, rows, self._threads], [rows.shape[0], x.shape[1]])
 
     def _if_present(self, name: str) -> Value:
         return self._optional(name if name in self.tensors else None)

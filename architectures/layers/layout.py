@@ -75,10 +75,5 @@ class Body:
     cache: CacheLayout
 
     @property
-    def shares_keys(self) -> bool:
-        """Whether its last layers read earlier ones' keys, and so leave nothing that a later token needs."""
-        return any(isinstance(layer, Attention) and layer.shares for layer in self.layers.values())
-
-    @property
     def attends_to_source(self) -> bool:
         return any(isinstance(layer, Attention) and layer.sees == "source" for layer in self.layers.values())

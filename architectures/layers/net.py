@@ -130,7 +130,7 @@ class Net(ABC):
         self._store_source(keys_and_values, replace(layer, sees="all"), place)
 
     def keep_needed_rows(self, *values: Value) -> list[Value]:
-        """Comes before the first layer that shares keys. A backend may drop the rows whose result no one reads."""
+        """Comes where no later layer makes keys. A backend may drop the rows whose result no one reads."""
         return list(values)
 
     def head(self, hidden: Value) -> list[Value]:

@@ -109,7 +109,7 @@ class Engine:
                 first_rows[job] = len(head_rows)
             for context, count in zip(job.decoding.contexts, chunk.counts, strict=True):
                 end += count
-                if count and self.model.skips_rows:
+                if count and self.model.bundle.plan.skips_rows:
                     needed.append(min(max(context.cached + count - job.first_needed(context), 1), count))
                 if chooses:
                     head_rows += range(end - 1 - len(context.draft), end)

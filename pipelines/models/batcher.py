@@ -4,7 +4,7 @@ import functools
 import itertools
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
-from typing import Any
+from typing import Any, Self
 
 import numpy as np
 from max import driver
@@ -28,20 +28,25 @@ class ModelInputs:
     sources: Sequence[CachedSequence]
     """For an encoder-decoder, what each sequence attends to."""
     row_offsets: np.ndarray
-    """Where each sequence's rows start in the outputs, and where the last ends."""
+    """Where each sequence's rows start, and where the last ends."""
     arrays: dict[str, Any]
     """By the names of the graph's inputs."""
 
-    def last_rows(self, counts: Sequence[int]) -> dict[str, np.ndarray]:
-        """The inputs that let only so many of each sequence's last rows pass the layers that share keys."""
-        ends = self.row_offsets[1:].tolist()
-        rows, offsets = _ragged([range(end - count, end) for end, count in zip(ends, counts, strict=True)])
-        return {
+    @property
+    def output_offsets(self) -> np.ndarray:
+        """As `row_offsets`, among the hidden states that come out."""
+        return self.arrays.get("needed.row_offsets", self.row_offsets)
+
+    def keeping(self, needed: Sequence[range]) -> Self:
+        """For a graph that skips rows. Only these come out: a range of the batch's rows for each sequence."""
+        rows, offsets = _ragged(needed)
+        arrays = {
             "needed_rows": rows,
             "needed.positions": self.arrays["positions"][rows],
             "needed.row_offsets": offsets,
             "needed.adapters": _adapter_runs(self.sequences, offsets),
         }
+        return replace(self, arrays=self.arrays | arrays)
 
     def advance(self, tokens: Sequence[int]) -> None:
         """Moves the arrays one step on, in place. Each sequence has one token, and no state is due to be copied."""

@@ -72,7 +72,7 @@ class CpuGraphs(CompiledGraphs):
 
     def prepare(self, graph: str, arrays: Mapping[str, Any]) -> Callable[[], list[Buffer]]:
         """A function that executes the graph on the arrays as they are at each call."""
-        if "needed_rows" in self._input_names[graph] and "needed_rows" not in arrays:
+        if self._plan.skips_rows and graph != "head" and "needed_rows" not in arrays:
             arrays = {**arrays, **_all_rows(arrays)}
         own = self._own_inputs
         values = [own[name] if name in own else arrays[name] for name in self._input_names[graph]]

@@ -2,7 +2,6 @@
 
 import itertools
 from collections.abc import Sequence
-from dataclasses import replace
 
 import numpy as np
 
@@ -30,14 +29,11 @@ REPORTED_ROWS = 4096
 
 class DecoderModel(PipelineModel):
     max_source_length = 0
-    skips_rows = False
-    """Whether its last layers can leave out the rows that no one reads."""
 
     def __init__(self, bundle: Bundle, options: LoadOptions, allowance: Allowance) -> None:
         super().__init__(bundle, options, allowance)
         if bundle.plan.architecture.kind == "decoder":
             self.refuse_options("which has no encoder", "max_source_length")
-        self.skips_rows = "needed_rows" in bundle.plan.inputs("decode")
         self.configure(self.length_limit("max_length", options.max_length), options.max_batch_size)
 
     @property
@@ -91,16 +87,15 @@ class DecoderModel(PipelineModel):
     def execute(self, inputs: ModelInputs, head_rows: Sequence[int] = (), needed: Sequence[int] = ()) -> ModelOutputs:
         """Runs one forward pass, and extends each sequence's cache by its tokens.
 
-        Where `skips_rows`, only so many of each sequence's last hidden states may be `needed`: at least one, and
-        all that go through the head.
+        Where the plan `skips_rows`, only so many of each sequence's last hidden states may be `needed`: at least
+        one, and all that go through the head.
         """
-        offsets = inputs.row_offsets
         if needed:
-            last = inputs.last_rows(needed)
-            head_rows, offsets = last["needed_rows"].searchsorted(head_rows).tolist(), last["needed.row_offsets"]
-            inputs = replace(inputs, arrays=inputs.arrays | last)
+            ends = inputs.row_offsets[1:].tolist()
+            inputs = inputs.keeping([range(end - count, end) for end, count in zip(ends, needed, strict=True)])
+            head_rows = inputs.arrays["needed_rows"].searchsorted(head_rows).tolist()
         outputs = self.graphs.forward(inputs, head_rows)
-        cache, spans = self.cache, itertools.pairwise(offsets.tolist())
+        cache, spans = self.cache, itertools.pairwise(inputs.output_offsets.tolist())
         for sequence, chunk, (start, end) in zip(inputs.sequences, inputs.chunks, spans, strict=True):
             cache.commit(sequence, chunk, outputs.hidden[start:end])
         return outputs

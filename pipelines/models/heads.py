@@ -40,6 +40,11 @@ def pool(states: np.ndarray, modes: Sequence[str], skip: int = 0) -> np.ndarray:
     return np.concatenate([reducers[mode]() for mode in modes], dtype=np.float32)
 
 
+def states_needed(modes: Sequence[str], skip: int = 0) -> int | None:
+    """How many of the first states `pool` reads; None for all."""
+    return skip + 1 if set(modes) == {"cls"} else None
+
+
 def normalized(vector: np.ndarray) -> np.ndarray:
     return vector / max(float(np.square(vector).sum()) ** 0.5, 1e-12)
 

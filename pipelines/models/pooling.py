@@ -1,5 +1,6 @@
 """Models whose task needs a state for every token of a whole text: embedding, reranking and classifying."""
 
+import itertools
 from collections.abc import Sequence
 from dataclasses import dataclass
 
@@ -23,6 +24,8 @@ class Segment:
     types: list[int] | None = None
     """Which text of a pair each token belongs to."""
     adapter: AnyAdapter | None = None
+    needed: int | None = None
+    """If set, only so many of its first hidden states are read, and the others may be left out."""
 
 
 def encode(model: PipelineModel, bucket: Bucket, segments: Sequence[Segment]) -> list[np.ndarray]:
@@ -38,9 +41,12 @@ def encode(model: PipelineModel, bucket: Bucket, segments: Sequence[Segment]) ->
             types = [segment.types or [0] * len(segment.tokens) for segment in segments]
             positions = [ids for chunk in chunks if (ids := model.config.position_ids(chunk))]
             inputs = batcher.encoder_inputs(sequences, chunks, types, positions)
+            if model.bundle.plan.skips_rows:
+                spans = itertools.starmap(range, itertools.pairwise(inputs.row_offsets.tolist()))
+                inputs = inputs.keeping([rows[: each.needed] for rows, each in zip(spans, segments, strict=True)])
         else:
             inputs = batcher.decoder_inputs(sequences, chunks)
-        return np.split(model.graphs.encode(inputs, bucket), inputs.row_offsets[1:-1])
+        return np.split(model.graphs.encode(inputs, bucket), inputs.output_offsets[1:-1])
     finally:
         for sequence in reversed(sequences):
             cache.release(sequence)

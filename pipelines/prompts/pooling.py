@@ -13,7 +13,7 @@ from pipelines.engine.request import PoolingRequest
 from pipelines.errors import OptionError, PipelinesError
 from pipelines.models.base import PipelineModel
 from pipelines.models.decoder import DecoderModel
-from pipelines.models.heads import activated, apply_steps, head_logits, normalized, pool
+from pipelines.models.heads import activated, apply_steps, head_logits, normalized, pool, states_needed
 from pipelines.options import ClassifyOptions, EmbeddingOptions, RerankOptions
 from pipelines.prompts.framing import Framed, Framer
 
@@ -65,7 +65,7 @@ class PoolingBuilder:
                 vector = normalized(vector)
             return vector[:width]
 
-        request = self._requester(head, _mean_direction if normalizes else _mean)
+        request = self._requester(head, _mean_direction if normalizes else _mean, states_needed(modes, skip))
 
         def make(text: str | Sequence[int]) -> PoolingRequest:
             if not isinstance(text, str | list | tuple | np.ndarray):
@@ -87,7 +87,7 @@ class PoolingBuilder:
         def head(states: np.ndarray) -> np.ndarray:
             return activated(self._relevance_logit(states, framer.unpooled), self.recipe.score_activation)
 
-        request = self._requester(head, lambda scores, _: scores.max(axis=0))
+        request = self._requester(head, lambda scores, _: scores.max(axis=0), self._needed_to_score)
         return lambda document: request(framer.frame(query, document, second_limit=document_limit, overlaps=True))
 
     def for_classifying(
@@ -101,7 +101,7 @@ class PoolingBuilder:
         def head(states: np.ndarray) -> np.ndarray:
             return activated(head_logits(states, config, self.model.graphs.weights), config.label_activation)
 
-        request = self._requester(head, _mean)
+        request = self._requester(head, _mean, self._needed_to_score)
 
         def make(item: str | Sequence[str]) -> PoolingRequest:
             is_pair = isinstance(item, list | tuple) and len(item) == 2
@@ -128,6 +128,11 @@ class PoolingBuilder:
         own = None if self.model.options.max_length else self.model.bundle.contents.token_limit
         return min(self.model.max_length, own or self.model.max_length)
 
+    @property
+    def _needed_to_score(self) -> int | None:
+        head = self.model.config.score_head
+        return states_needed([head.pooling]) if head else None
+
     def _relevance_logit(self, states: np.ndarray, skip: int) -> np.ndarray:
         model, recipe = self.model, self.recipe
         if model.config.score_head:
@@ -138,11 +143,11 @@ class PoolingBuilder:
             return logits[:1] - logits[1:].sum()
         return apply_steps(pool(states, recipe.pooling, min(skip, len(states) - 1)), recipe.steps, model.graphs.weights)
 
-    def _requester(self, head: Head, merge: Merge) -> Callable[[Framed], PoolingRequest]:
+    def _requester(self, head: Head, merge: Merge, needed: int | None) -> Callable[[Framed], PoolingRequest]:
         caller = Caller()
 
         def request(framed: Framed) -> PoolingRequest:
-            windows = [replace(window, adapter=self.adapter) for window in framed.windows]
+            windows = [replace(window, adapter=self.adapter, needed=needed) for window in framed.windows]
             lengths = framed.lengths
             return PoolingRequest(windows, head, lambda vectors: merge(vectors, lengths), framed.truncated, caller)
 

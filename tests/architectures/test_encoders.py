@@ -1,6 +1,7 @@
 """Encoders against transformers and sentence-transformers."""
 
 import json
+from dataclasses import replace
 
 import numpy as np
 import pytest
@@ -10,7 +11,9 @@ from sentence_transformers.sentence_transformer import modules
 
 import pipelines
 from benchmarks.workloads import PROSE, mixed_texts
+from pipelines.models.pooling import Segment
 from tests.support import MINILM, MODERNBERT, RERANKER, reference
+from tests.support.adapters import adapter
 from tests.support.checkpoints import copy_of, edit_json, random_ids, tiny
 from tests.support.reference import assert_close
 
@@ -117,6 +120,20 @@ def test_same_bits_in_any_batch(minilm):
     assert np.array_equal(minilm.embed(texts), [alone.embed(text) for text in texts])
 
 
+def test_only_the_rows_that_a_head_reads_pass_the_last_layer(minilm, tmp_path):
+    model, ids = minilm._hosted.model, [random_ids(length) for length in (40, 1, 9, 70)]
+    adapted = minilm.with_adapter(adapter(MINILM, tmp_path, auto="AutoModel", size=0.05))
+    whole = [Segment(each, adapter=adapted._adapter if number % 2 else None) for number, each in enumerate(ids)]
+    cut = [replace(each, needed=needed) for each, needed in zip(whole, (1, 3, None, 2), strict=True)]
+    found = model.execute(cut)
+    assert [len(states) for states in found] == [1, 1, 9, 2]
+    for states, expected in zip(found, model.execute(whole), strict=True):
+        assert np.array_equal(states, expected[: len(states)])
+    for loaded in (minilm, adapted):
+        firsts = [states[0] for states in loaded.text_encoder().encode(ids)]
+        assert np.array_equal(loaded.embed(ids, pooling="cls", normalize=False), firsts)
+
+
 def test_the_limit_is_the_references(minilm):
     assert minilm.max_length == 256
     with pytest.raises(pipelines.PipelinesError, match="takes 256"):
@@ -128,7 +145,7 @@ def test_the_limit_is_the_references(minilm):
 @pytest.mark.extra_compile
 def test_pooling_dense_layers_and_prompts(tiny_bert, tmp_path, mode):
     torch.manual_seed(0)
-    pooling = modules.Pooling(64, mode, include_prompt=mode != "mean")
+    pooling = modules.Pooling(64, mode, include_prompt=mode not in ("mean", "cls"))
     stack = [
         modules.Transformer(str(tiny_bert), max_seq_length=40),
         pooling,

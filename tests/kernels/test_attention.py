@@ -104,6 +104,8 @@ def test_the_largest_sums_do_not_overflow(call, cache_type, name, size, used):
     A sum that wrapped would give the weight to the wrong keys, or turn the result round.
     """
     dim, length = ATTENTIONS[name]["dim"], 300
+    if cache_type == "q8_0":
+        size = max(size, 0.01)  # Its scales are float16, which has no room for smaller ones.
     head = (np.arange(dim) < used * dim // 80).astype(np.float32)
     signs = np.where(np.arange(length) % 50 == 7, -1, 1).astype(np.float32)[:, None]
     rows = np.hstack([signs * head * 8, signs * head * 8, signs * head * np.float32(size)])
@@ -112,8 +114,7 @@ def test_the_largest_sums_do_not_overflow(call, cache_type, name, size, used):
     rotation = np.repeat(np.array([[1, 0]], np.float32), dim // 2, axis=1).repeat(length, axis=0)
     bias = np.zeros((1, 2 * PAGE_SIZE + 1), np.float32)
     found = call(name, (length, dim), pool, rows, *batch, rotation, bias, bias, bias, np.zeros(1, np.int32))
-    # q8_0's scales are float16, which has no room for the smallest.
-    np.testing.assert_allclose(found, rows[:, -dim:], rtol=2e-3, atol=1e-6 * (size + (cache_type == "q8_0")))
+    np.testing.assert_allclose(found, rows[:, -dim:], rtol=2e-3, atol=1e-6 * size)
 
 
 @pytest.mark.parametrize(("cache_type", "error"), [("float32", 0), ("float16", 2e-3), ("int16", 1e-4), ("q8_0", 0.02)])

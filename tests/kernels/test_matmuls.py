@@ -166,11 +166,12 @@ def test_int16_does_not_overflow(call, rows, size):
     np.testing.assert_allclose(found, x.astype(np.float64) @ weights.T, rtol=2e-4)
 
 
-def test_int16_passes_on_what_is_not_finite(call):
+@pytest.mark.parametrize("dtype", ["int16", "q4_0", "q4_k"])
+def test_integers_pass_on_what_is_not_finite(call, dtype):
     rng = np.random.default_rng(0)
-    x, (packed, _), unused = normal(rng, 4, 200), random_matrix(rng, "int16", 40, 200), normal(rng, 1, 1)
+    x, (packed, _), unused = normal(rng, 4, 200), random_matrix(rng, dtype, 40, 200), normal(rng, 1, 1)
     x[0], x[1, 70], x[2, 199] = 0, np.nan, np.inf
-    found = call("linear_int16", (4, 40), x, packed, unused, unused, unused)
+    found = call(f"linear_{dtype}", (4, 40), x, packed, unused, unused, unused)
     assert not found[0].any() and np.isnan(found[1:3]).all() and np.isfinite(found[3]).all()
 
 

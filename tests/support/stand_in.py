@@ -32,7 +32,8 @@ class StandIn(Seq2SeqModel):
         self._batcher = Batcher(make_cache(body, pages, slots=slots, prefix_cache=prefix_cache))
         self._single_token_offsets = np.arange(batch_size + 1, dtype=np.int32)
         self.passes = []
-        self.config, self.bundle = SimpleNamespace(vocab_size=LOGITS.shape[1]), SimpleNamespace(weight_bytes=1)
+        self.config = SimpleNamespace(vocab_size=LOGITS.shape[1])
+        self.bundle = SimpleNamespace(weight_bytes=1, plan=SimpleNamespace(skips_rows=False))
 
     def shares_adapters(self, other):
         return True

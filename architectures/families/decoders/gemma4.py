@@ -35,6 +35,10 @@ class Gemma4Config(gemma.GemmaConfig):
         if any(self.last_to_cache(i) is None for i in range(self.layers)):
             raise CheckpointError("a layer shares keys and values, but no earlier layer of its type has any")
 
+    @property
+    def skips_rows(self) -> bool:
+        return self.caching_layers < self.layers
+
     def last_to_cache(self, layer: int) -> int | None:
         """Of the layers of this one's type."""
         is_full = layer in self.full_layers

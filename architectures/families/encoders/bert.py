@@ -57,6 +57,10 @@ class BertConfig(ModelConfig):
         return self.segment_types
 
     @property
+    def skips_rows(self) -> bool:
+        return True
+
+    @property
     def score_head(self) -> ScoreHead | None:
         return ScoreHead(activation=self.scorer) if self.scorer else None
 
@@ -166,6 +170,8 @@ def encode(net: Net, c: BertConfig) -> Value:
 def blocks(net: Net, c: BertConfig, x: Value) -> Value:
     for i in range(c.layers):
         mixed = net.attention(net.linear(x, f"{i}.qkv"), f"{i}.attention")
+        if i == c.layers - 1:
+            x, mixed = net.keep_needed_rows(x, mixed)
         x = net.norm(net.linear(mixed, f"{i}.out", residual=x), f"{i}.attention_norm")
         inner = net.linear(x, f"{i}.up", activation=c.activation)
         x = net.norm(net.linear(inner, f"{i}.down", residual=x), f"{i}.mlp_norm")

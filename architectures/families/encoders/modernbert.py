@@ -36,6 +36,10 @@ class ModernBertConfig(ModelConfig):
     head_bias: bool = field(metadata=NOT_IN_GRAPH)
 
     @property
+    def skips_rows(self) -> bool:
+        return True
+
+    @property
     def score_head(self) -> ScoreHead | None:
         return self.head if self.labels else None
 
@@ -99,7 +103,10 @@ def encode(net: Net, c: ModernBertConfig) -> Value:
     x = net.norm(net.embed_inputs(), "embedding_norm")
     for i in range(c.layers):
         qkv = net.linear(x, f"{i}.qkv", norm=f"{i}.attention_norm" if i else None)
-        x = net.linear(net.attention(qkv, f"{i}.attention"), f"{i}.out", residual=x)
+        mixed = net.attention(qkv, f"{i}.attention")
+        if i == c.layers - 1:
+            x, mixed = net.keep_needed_rows(x, mixed)
+        x = net.linear(mixed, f"{i}.out", residual=x)
         inner = net.linear(x, f"{i}.up", norm=f"{i}.mlp_norm", activation=c.activation)
         x = net.linear(inner, f"{i}.down", residual=x)
     return net.norm(x, "norm")

@@ -75,7 +75,7 @@ struct Attention(ImplicitlyCopyable):
         var records = on_stack[DType.float32, JOB_QUERIES * RECORD]()
         var sequence = queries.sequence
         var count = queries.count
-        self.pages.prefetch_keys(sequence, kv_head, queries.first_key)
+        self.pages.prefetch(sequence, kv_head, queries.first_key)
         var padded = count - count % TILE_ROWS + tile_height[TILE_ROWS](count % TILE_ROWS)
         self._read_queries(records, queries, kv_head, padded)
 
@@ -125,8 +125,8 @@ struct Attention(ImplicitlyCopyable):
     @no_inline
     def write(self, sums: FloatPtr, queries: Queries, kv_head: Int):
         var dim = self.heads.dim
+        var token, member = divmod(queries.first, self.group)
         for q in range(queries.count):
-            var token, member = divmod(queries.first + q, self.group)
             var row = self.heads.first_row(queries.sequence) + token
             var head = kv_head * self.group + member
             var total = sums.unsafe_load[width=W](q * SUMS + TOTAL).reduce_add()
@@ -142,6 +142,7 @@ struct Attention(ImplicitlyCopyable):
                 if self.gated:
                     value *= activate(load_up_to(gates.unsafe_offset(i), dim - i), SIGMOID)
                 store_up_to(target.unsafe_offset(i), value, dim - i)
+            token, member = self._next(token, member)
 
     @no_inline
     def _segment[dtype: DType, once: Bool](self, records: FloatPtr, queries: Queries, kv_head: Int, segment: Int):

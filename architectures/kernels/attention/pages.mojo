@@ -65,15 +65,10 @@ struct Pages(ImplicitlyCopyable):
         return self.keys(sequence, head, position).unsafe_offset(self.size)
 
     @always_inline
-    def prefetch_keys(self, sequence: Int, head: Int, position: Int):
+    def prefetch(self, sequence: Int, head: Int, position: Int, *, with_values: Bool = False):
+        """The keys of the page that holds this position."""
         var keys = Int(self.keys(sequence, head, position))
-        for address in range(keys, keys + self.size, 64):
-            prefetch_l2(address)
-
-    @always_inline
-    def prefetch_to_store(self, sequence: Int, head: Int, position: Int):
-        var keys = Int(self.keys(sequence, head, position))
-        for address in range(keys, keys + 2 * self.size, 64):
+        for address in range(keys, keys + (2 if with_values else 1) * self.size, 64):
             prefetch_l2(address)
 
     @no_inline
@@ -143,11 +138,11 @@ struct Heads(ImplicitlyCopyable):
         var heads = on_stack[DType.float32, 2 * _STORED_AT_ONCE * MAX_DIM]()
         var start = self.length(sequence) - self.count(sequence)
         var value_column = self.row_size - (pages.kv_heads - head) * self.dim
-        pages.prefetch_keys(sequence, head, start + first)
+        pages.prefetch(sequence, head, start + first, with_values=end - first > 1)
         for low in range(first, end, _STORED_AT_ONCE):
             var count = min(_STORED_AT_ONCE, end - low)
             if (low - first) % PAGE == 0 and count > 1:
-                pages.prefetch_to_store(sequence, head, start + min(low + PAGE, end - 1))
+                pages.prefetch(sequence, head, start + min(low + PAGE, end - 1), with_values=True)
             for i in range(count):
                 var row = self.first_row(sequence) + low + i
                 self.read(heads.unsafe_offset(2 * i * pages.width), row, self.key_column + head * self.dim, KEY)

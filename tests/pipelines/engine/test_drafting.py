@@ -1,7 +1,5 @@
 """Drafts on the stand-in model: whatever they guess and however they are scheduled, they change nothing."""
 
-from types import SimpleNamespace
-
 import numpy as np
 import pytest
 from hypothesis import given, settings
@@ -59,7 +57,7 @@ class Copy(QuantizedDraft):
 
 def smaller(model, body, noise, pages=64, max_length=1000, **options):
     own = Noisy(model.tokenizer, pages, model.max_batch_size, body, **options)
-    own.noise, own.max_length, own.bundle = noise, max_length, SimpleNamespace(weight_bytes=0.01)
+    own.noise, own.max_length, own.bundle.weight_bytes = noise, max_length, 0.01
     return SeparateDraft(model, own), own
 
 

@@ -28,7 +28,7 @@ def test_a_late_error_does_not_wait_for_its_turn():
     requests = made_beside(make, range(10000))
     with pytest.raises(ValueError, match="5000"):
         for _ in itertools.islice(requests, 4000):
-            failing.wait()
+            assert failing.wait(60)
             time.sleep(0.001)
 
 
