@@ -12,7 +12,7 @@ import numpy as np
 from benchmarks import SMOL, STORE, errors, llama_cpp
 from benchmarks import workloads as work
 from benchmarks.openvino_setup import openvino_settings
-from benchmarks.workloads import THREADS, Checked, Measure, fastest, rate, token_ids
+from benchmarks.workloads import THREADS, Checked, Measure, rate, token_ids
 
 _SMALL = SMOL.format("135M")
 
@@ -96,4 +96,9 @@ def openvino_prefill(size: str, kind: str, prompt: int) -> Measure:
             model.step()
         return errors.of_logprobs(size, request.read_all()[0].generated_log_probs[errors.SCORED])
 
-    return Checked(fastest([with_attention("PA"), with_attention("SDPA")]), error)
+    def speed_with(backend: str) -> float:
+        """Its model is freed afterwards: two of 1.7B in float32 would not fit in 24 GiB."""
+        measure = with_attention(backend)
+        return max(measure(), measure())
+
+    return Checked(with_attention(max(("PA", "SDPA"), key=speed_with)), error)
