@@ -97,8 +97,9 @@ def openvino_prefill(size: str, kind: str, prompt: int) -> Measure:
         return errors.of_logprobs(size, request.read_all()[0].generated_log_probs[errors.SCORED])
 
     def speed_with(backend: str) -> float:
-        """Its model is freed afterwards: two of 1.7B in float32 would not fit in 24 GiB."""
         measure = with_attention(backend)
         return max(measure(), measure())
 
-    return Checked(with_attention(max(("PA", "SDPA"), key=speed_with)), error)
+    # One model at a time: two of 1.7B in float32 would not fit in 24 GiB.
+    measured_error = error()
+    return Checked(with_attention(max(("PA", "SDPA"), key=speed_with)), lambda: measured_error)
