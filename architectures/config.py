@@ -91,6 +91,11 @@ class ModelConfig:
         return False
 
     @property
+    def states_size(self) -> int:
+        """For a built-in draft, the width of its model's hidden states."""
+        return self.hidden_size
+
+    @property
     def short_positions(self) -> int:
         """With long RoPE, the longest context for the table `rope`. A longer one takes `host.long_rope`."""
         return 0

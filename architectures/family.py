@@ -56,6 +56,10 @@ class Architecture(Generic[Config]):
     """Tensors that a checkpoint may hold to no effect."""
     interleaves_experts: bool = False
     """How a checkpoint lays out an expert's fused matrices; see `weights/stacks.py`."""
+    guesses_for: tuple[str, ...] = ()
+    """The families whose built-in draft it is. Such a draft cannot run alone: it starts from its model's states."""
+    hand_on: Callable[[Net, Value], Value] = lambda net, hidden: hidden
+    """The states from which a built-in draft's next guess starts, given those that its head reads."""
 
     @property
     def kind(self) -> Kind:

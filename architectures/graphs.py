@@ -1,5 +1,6 @@
 """Turns a plan into one MAX module, so that all of a model's graphs compile together."""
 
+from functools import partial
 from pathlib import Path
 
 from max.dtype import DType
@@ -31,7 +32,8 @@ def build_module(plan: GraphPlan) -> Graph:
             if name == "head":
                 results = net.head(net.inputs["hidden"].tensor)
             else:
-                results = net.with_head(getattr(plan.architecture, name)(net, plan.config))
+                forward = partial(getattr(plan.architecture, name), c=plan.config)
+                results = net.run(forward, plan.architecture.hand_on)
             graph.output(*net.outputs(results))
     return graph
 

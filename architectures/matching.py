@@ -12,10 +12,10 @@ from architectures.weights.stacks import stack_experts
 from architectures.weights.stored import Stored
 
 # Older releases of transformers saved constants among the weights. BERT's pooler serves only its heads,
-# and Qwen's `mtp` layers only guess ahead.
+# Qwen's `mtp` layers are a draft of their own, and an assistant's clusters only choose which logits to compute.
 WITHOUT_EFFECT = re.compile(
     r"(position_ids|token_type_ids|inv_freq|\.(attn|attention)\.bias|\.masked_bias|coder\.version)$"
-    r"|(^|\.)pooler\.|EncDecAttention\.relative_attention_bias|^mtp\."
+    r"|(^|\.)pooler\.|EncDecAttention\.relative_attention_bias|^(model\.)?mtp\.|^masked_emb"
 )
 _ADAPTER = re.compile(r"\.(lora_[AB]|lora_embedding_[AB]|base_layer|ia3_l)\b")
 

@@ -12,10 +12,10 @@ from architectures.backends.backend import Backend
 from architectures.backends.inputs import Input, batch_inputs
 from architectures.config import ModelConfig
 from architectures.family import Architecture
-from architectures.layers.layout import Body, lay_out_cache
+from architectures.layers.layout import Body, any_sees, lay_out_cache, places_in
 from architectures.layers.specs import Recurrent
 from architectures.registry import ARCHITECTURES
-from architectures.weights.specs import HOST_PREFIX, TensorInfo
+from architectures.weights.specs import EXACT_HEAD, HOST_PREFIX, TensorInfo, head_name
 
 Device = Literal["cpu", "gpu"]
 
@@ -27,6 +27,8 @@ class GraphPlan:
     tensors: Mapping[str, TensorInfo]
     backend: Backend
     device: Device
+    model: "GraphPlan | None" = None
+    """For a built-in draft or a quantized copy, the model that it guesses for."""
 
     @property
     def architecture(self) -> Architecture[Any]:
@@ -35,8 +37,33 @@ class GraphPlan:
     @functools.cached_property
     def body(self) -> Body:
         layers = self.architecture.layers(self.config)
-        cache = lay_out_cache(layers, self.config.hidden_size)
-        return Body(self.config, self.tensors, layers, cache)
+        model = self.model
+        if model is None:
+            return Body(self.config, self.tensors, layers, lay_out_cache(layers, self.config.hidden_size))
+        tensors = {**self.tensors, **{name: model.tensors[theirs] for name, theirs in self.borrowed.items()}}
+        if any_sees(layers, "model"):
+            cache = places_in(model.body.cache, layers)
+        else:
+            cache = lay_out_cache(layers, self.config.hidden_size)
+        states_size = self.config.states_size if self.architecture.guesses_for else 0
+        return Body(self.config, tensors, layers, cache, states_size)
+
+    @property
+    def borrowed(self) -> dict[str, str]:
+        """The tensors that a draft reads in its model's weights, each with its name there."""
+        if self.model is None:
+            return {}
+        head = head_name(self.model.tensors)
+        if self.architecture.guesses_for:
+            return {name: name for name in ("embeddings", head) if name not in self.tensors}
+        return {EXACT_HEAD: head} if self.tensors[head] != self.model.tensors[head] else {}
+
+    def model_traits(self) -> str:
+        """What a draft's graphs take for granted about its model."""
+        if self.model is None:
+            return ""
+        described = [f"{name} {self.body.tensors[name]}" for name in self.borrowed]
+        return "; ".join([*described, str(self.body.cache)] if self.body.attends_to_model else described)
 
     @property
     def graphs(self) -> tuple[str, ...]:

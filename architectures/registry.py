@@ -17,6 +17,7 @@ from architectures.families.decoders import (
     qwen3_5,
     qwen3_moe,
 )
+from architectures.families.drafts import gemma4_assistant, qwen3_5_mtp
 from architectures.families.encoder_decoders import bart, t5
 from architectures.families.encoders import bert, modernbert, nomic_bert
 from architectures.family import Architecture
@@ -52,12 +53,23 @@ ARCHITECTURES: dict[str, Architecture[Any]] = {
     "modernbert": modernbert.MODERNBERT,
     "nomic_bert": nomic_bert.NOMIC_BERT,
     "gemma3_text-encoder": gemma.GEMMA_ENCODER,
+    "qwen3_5_mtp": qwen3_5_mtp.QWEN3_5_MTP,
+    "gemma4_assistant": gemma4_assistant.GEMMA4_ASSISTANT,
 }
 TEXT_HALVES = {name: f"{name}_text" for name in ("gemma3", "gemma4", "qwen3_5", "qwen3_5_moe")}
 """The multimodal models whose text half runs alone."""
 EMBEDDERS_IN_INT16 = ("bert", "mpnet")
 """The families whose unit vectors have stayed within 1e-4 in int16, on every real model that was tried."""
 _GENERATING_CLASSES = ("ForCausalLM", "LMHeadModel", "ConditionalGeneration", "BartModel", "GPT2Model")
+
+
+def is_built_in_draft(family: str) -> bool:
+    return family in ARCHITECTURES and bool(ARCHITECTURES[family].guesses_for)
+
+
+def has_built_in_drafts(family: str) -> bool:
+    """Whether some models of this family have one."""
+    return any(family in each.guesses_for for each in ARCHITECTURES.values())
 
 
 def generates(hub: HubConfig) -> bool:

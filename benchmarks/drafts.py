@@ -4,10 +4,12 @@ import functools
 import itertools
 import re
 from collections.abc import Iterator
+from unittest import mock
 
 from benchmarks import SMOL, llama_cpp
 from benchmarks.ours import decoding_speed, load
-from benchmarks.workloads import QUESTIONS, THREADS, Measure, fastest, token_ids
+from benchmarks.workloads import QUESTIONS, STEPS, THREADS, Measure, fastest, token_ids
+from pipelines.engine.speculative import estimates, proposer
 
 _NEW_TOKENS = {"135M": 128, "360M": 128, "1.7B": 64}
 _CHAT = (
@@ -21,12 +23,31 @@ def _prompts() -> Iterator[str]:
     return itertools.cycle(map(_CHAT.format, QUESTIONS))
 
 
-def answers(size: str, draft: str, temperature: float) -> Measure:
+def answers(size: str, draft: str, temperature: float, kind: str | None = None) -> Measure:
     """`draft` may be another size of SmolLM2."""
-    model, prompts = load(size, draft=SMOL.format(draft) if draft in _NEW_TOKENS else draft), _prompts()
+    model, prompts = load(size, kind, draft=SMOL.format(draft) if draft in _NEW_TOKENS else draft), _prompts()
     generate = functools.partial(model.generate, raw=True, max_new_tokens=_NEW_TOKENS[size], temperature=temperature)
     seeds = itertools.count()
     return lambda: decoding_speed(generate(next(prompts), seed=next(seeds)))
+
+
+def round_of_guesses(size: str, kind: str, guesses: int) -> Measure:
+    """Seconds to make and check so many. With random weights none holds, so the proposer is told that all will."""
+    mock.patch.object(proposer, "_LONGEST_GUESS", guesses).start()
+    mock.patch.object(proposer, "PromptLookup").start().return_value.guess.return_value = []
+    mock.patch.object(estimates.Odds, "note").start()
+    mock.patch.object(estimates, "_USUAL_CHANCES", [1.0] * 6).start()
+    model = load(size, kind, draft="built-in")
+    counts = model._hosted.statistics  # noqa: SLF001
+
+    def measure() -> float:
+        before = counts()
+        speed = decoding_speed(model.generate(token_ids(1), max_new_tokens=STEPS, ignore_eos=True))
+        assert counts().accepted_tokens == before.accepted_tokens
+        assert counts().guessed_tokens - before.guessed_tokens >= guesses * (STEPS - guesses)
+        return 1 / speed
+
+    return measure
 
 
 def random_tokens(draft: str) -> Measure:
@@ -36,9 +57,9 @@ def random_tokens(draft: str) -> Measure:
     return lambda: decoding_speed(generate(seed=next(seeds)))
 
 
-def llama_cpp_answers(size: str, draft: str) -> Measure:
+def llama_cpp_answers(size: str, draft: str, kind: str | None) -> Measure:
     """With the draft as Q8_0, as we have it, and at the best of three lengths of guess."""
-    files = "-m", llama_cpp.model_file(size, "F16"), "-md", llama_cpp.model_file(draft, "Q8_0")
+    files = "-m", llama_cpp.model_file(size, kind or "F16"), "-md", llama_cpp.model_file(draft, "Q8_0")
     work = "--spec-type", "draft-simple", "-t", THREADS, "-c", 512, "-n", _NEW_TOKENS[size], "--temp", 0
 
     def speed(setting: tuple[int, float], prompt: str) -> float:

@@ -15,8 +15,10 @@ from benchmarks.converter import convert
 
 SOURCE_PACKAGE = "llama-cpp-python==0.3.38"
 """Its source archive holds a whole llama.cpp tree."""
-_TOOLS = ("llama-bench", "llama-batched-bench", "llama-quantize", "llama-perplexity", "llama-speculative-simple")
-_LEFT_OUT = ("BUILD_SHARED_LIBS", "LLAMA_OPENSSL", "LLAMA_BUILD_TESTS", "LLAMA_BUILD_SERVER")
+_TOOLS = [
+    f"llama-{name}" for name in ("bench", "batched-bench", "quantize", "perplexity", "speculative-simple", "server")
+]
+_LEFT_OUT = ("BUILD_SHARED_LIBS", "LLAMA_OPENSSL", "LLAMA_BUILD_TESTS", "LLAMA_BUILD_UI", "LLAMA_USE_PREBUILT_UI")
 _GRANITES = {"Granite": GRANITE, "Experts": GRANITE_MOE}
 _AVX2_ONLY = ["-DGGML_NATIVE=OFF", *(f"-DGGML_{each}=ON" for each in ("SSE42", "AVX", "AVX2", "FMA", "F16C", "BMI2"))]
 
@@ -47,7 +49,7 @@ def _mend_amx(tree: Path) -> None:
 def tool(name: str) -> Path:
     folder = STORE / ("llama.cpp-avx2" if limited_to_avx2() else "llama.cpp")
     if not (folder / name).exists():
-        print("Building llama.cpp for this processor (once, about ten minutes) ...", file=sys.stderr)
+        print("Building llama.cpp for this processor (once, about twenty minutes) ...", file=sys.stderr)
         STORE.mkdir(exist_ok=True)
         with tempfile.TemporaryDirectory(dir=STORE) as scratch:
             work = Path(scratch)

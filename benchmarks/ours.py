@@ -1,21 +1,17 @@
 """max-pipelines, through its public interface. Each function sets a piece of work up and returns its measure."""
 
-import atexit
-import json
 import os
 import subprocess
 import sys
 import tempfile
-import threading
 import time
-import urllib.request
-from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import Any
 
 import pipelines
 from benchmarks import GRANITE, SMOL, STORE, errors, llama_cpp
 from benchmarks import workloads as work
+from benchmarks.clients import Post, start_server, streaming_clients
 from benchmarks.workloads import Checked, Measure, rate, timed, token_ids
 
 SMALL = SMOL.format("135M")
@@ -29,10 +25,13 @@ engine.InferenceSession(devices=[driver.CPU()]).compile(graph)
 """
 
 
-def load(size: str = "135M", kind: str | None = None, draft: str = "none", **options: Any) -> pipelines.LanguageModel:
+def _model(size: str, kind: str | None) -> Path | str:
     """With a `kind`, the very file that llama.cpp reads."""
-    model = llama_cpp.model_file(size, kind) if kind else SMOL.format(size)
-    return pipelines.load(model, prefix_cache=False, draft=draft, **options)
+    return llama_cpp.model_file(size, kind) if kind else SMOL.format(size)
+
+
+def load(size: str = "135M", kind: str | None = None, draft: str = "none", **options: Any) -> pipelines.LanguageModel:
+    return pipelines.load(_model(size, kind), prefix_cache=False, draft=draft, **options)
 
 
 def decoding_speed(completion: pipelines.Completion) -> float:
@@ -44,6 +43,12 @@ def decode(
 ) -> Measure:
     model, new = load(size, kind, speculate=speculate), work.LENGTHS[size][1]
     return lambda: decoding_speed(model.generate(token_ids(depth), max_new_tokens=new + 1, ignore_eos=True, **options))
+
+
+def step(size: str, kind: str, rows: int = 1) -> Measure:
+    """Seconds for a pass of decoding, with one row for each sequence."""
+    model, prompts = load(size, kind), [token_ids(1, seed) for seed in range(rows)]
+    return lambda: 1 / decoding_speed(model.generate(prompts, max_new_tokens=work.STEPS, ignore_eos=True)[0])
 
 
 def call_tool(*, constrained: bool) -> Measure:
@@ -119,31 +124,12 @@ def rewrite(*, speculate: bool) -> Measure:
     return measure
 
 
-def _server(*flags: str, size: str = "135M") -> Any:
-    """Returns a function that posts to a new server's completions route."""
-    command = [*COMMAND, "serve", "--model", SMOL.format(size), "--port", "0", *flags]
-    process = subprocess.Popen(command, stderr=subprocess.PIPE)
-    atexit.register(process.terminate)
-    assert process.stderr
-    address = next(line for line in process.stderr if line.startswith(b"Serving")).split()[-1].decode()
-    threading.Thread(target=process.stderr.read, daemon=True).start()  # Its log would fill the pipe.
-
-    def post(**body: Any) -> bytes:
-        headers = {"Content-Type": "application/json"}
-        request = urllib.request.Request(f"{address}/v1/completions", json.dumps(body).encode(), headers)
-        with urllib.request.urlopen(request) as response:
-            return response.read()
-
-    return post
+def _server(*flags: str, size: str = "135M", kind: str | None = None) -> Post:
+    return start_server(*COMMAND, "serve", "--model", _model(size, kind), "--port", 0, *flags)
 
 
-def clients(size: str = "135M", *, new: int = work.DECODE, draft: str = "none") -> Measure:
-    post, pool = _server("--no-prefix-cache", "--draft", draft, size=size), ThreadPoolExecutor(work.CLIENTS)
-
-    def client(seed: int) -> bytes:
-        return post(prompt=token_ids(1, seed), max_tokens=new, temperature=0, ignore_eos=True, stream=True)
-
-    return rate(work.CLIENTS * new, lambda: list(pool.map(client, range(work.CLIENTS))))
+def clients(size: str = "135M", kind: str | None = None, *, new: int = work.DECODE, draft: str = "none") -> Measure:
+    return streaming_clients(_server("--no-prefix-cache", "--draft", draft, size=size, kind=kind), new)
 
 
 def four_choices(*flags: str) -> Measure:

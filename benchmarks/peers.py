@@ -11,6 +11,7 @@ import numpy as np
 
 from benchmarks import SMOL, STORE, errors, llama_cpp
 from benchmarks import workloads as work
+from benchmarks.clients import start_server, streaming_clients
 from benchmarks.openvino_setup import openvino_settings
 from benchmarks.workloads import THREADS, Checked, Measure, rate, token_ids
 
@@ -19,6 +20,22 @@ _SMALL = SMOL.format("135M")
 
 def llama_batched() -> Measure:
     return lambda: llama_cpp.batched_speed("135M", "F16", THREADS, sequences=work.CLIENTS, prompt=1, new=work.DECODE)
+
+
+def llama_server(size: str, kind: str) -> Measure:
+    """With flash attention or without, and with one cache for all clients or one for each."""
+    command = [
+        llama_cpp.tool("llama-server"),
+        "-m",
+        llama_cpp.model_file(size, kind),
+        "--host",
+        "127.0.0.1",
+        "--port",
+        0,
+    ]
+    command += ["-t", THREADS, "-np", work.CLIENTS, "-c", 4096, "--cache-ram", 0]
+    settings = itertools.product(("on", "off"), ("--kv-unified", "--no-kv-unified"))
+    return work.fastest([streaming_clients(start_server(*command, "-fa", *each), work.DECODE) for each in settings])
 
 
 def _ctranslate2(kind: str, model: str, precision: str) -> tuple[Any, Callable[[list[int]], list[str]]]:

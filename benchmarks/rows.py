@@ -100,7 +100,12 @@ def _file_rows(programs: Programs, size: str, kind: str) -> dict[str, Row]:
     found = {}
     for work, measure, target, benches in (
         ("prefill", prefill, _target(*_PREFILL_TARGETS.get((size, kind), (1.2, 1.2))), prefillers),
-        ("decode", partial(ours.decode, size, kind), 1.25 if size == "135M" else 1.05, decoders),
+        (
+            "decode",
+            partial(ours.decode, size, kind),
+            1.25 if size == "135M" or (size == "1.7B" and kind != "F16") else 1.05,
+            decoders,
+        ),
     ):
         name = f"{work}-{size}-{kind}".lower()
         goals = [Goal(target, benches)]
@@ -150,6 +155,11 @@ _OTHER_ROWS = {
         "Decode, 1.7B bfloat16", partial(ours.weights_read, "1.7B"), [Goal(0.8, {"Memory": limits.bandwidth})], "GB/s"
     ),
     "clients": Row("16 clients decoding over HTTP", ours.clients, [Goal(1.8, _BATCHED)]),
+    "clients-q8_0": Row(
+        "16 clients decoding over HTTP, Q8_0",
+        partial(ours.clients, kind="Q8_0"),
+        [Goal(2.5, {"llama.cpp's server": partial(peers.llama_server, "135M", "Q8_0")})],
+    ),
     "score": Row("Scoring 512 tokens with echo, as int16", ours.score, [Goal(_target(1.8, 1.6), _SCORERS)]),
     "sampling": Row(
         "Sampling with top-p and logprobs", partial(_SAMPLED, logprobs=5), [Goal(0.9, {"Greedy": ours.decode})]
@@ -198,11 +208,15 @@ _OTHER_ROWS = {
 }
 
 
-def _drafted(work: str, size: str, target: float, draft: str = "auto", temperature: float = 0) -> Row:
-    goals = [Goal(target, {"No draft": partial(drafts.answers, size, "none", temperature)})]
+def _drafted(
+    work: str, size: str, target: float, draft: str = "auto", temperature: float = 0, kind: str | None = None
+) -> Row:
+    answers = partial(drafts.answers, size, temperature=temperature, kind=kind)
+    goals = [Goal(target, {"No draft": partial(answers, "none")})]
     if draft != "auto":
-        goals.append(Goal(1.2, {"llama.cpp, same draft": partial(drafts.llama_cpp_answers, size, draft)}))
-    return Row(f"{size}, {work}", partial(drafts.answers, size, draft, temperature), goals, cycle=len(QUESTIONS))
+        goals.append(Goal(1.2, {"llama.cpp, same draft": partial(drafts.llama_cpp_answers, size, draft, kind)}))
+    name = f"{size} {kind}" if kind else size
+    return Row(f"{name}, {work}", partial(answers, draft), goals, cycle=len(QUESTIONS))
 
 
 def _undisturbed(work: str, measure: Callable[..., Measure]) -> Row:
@@ -211,11 +225,24 @@ def _undisturbed(work: str, measure: Callable[..., Measure]) -> Row:
 
 
 _DRAFT_ROWS = {
-    "draft-360m": _drafted("default draft", "360M", 1.5),
-    "draft-1.7b": _drafted("default draft", "1.7B", 1.7),
+    "draft-360m": _drafted("default draft", "360M", 1.6),
+    "draft-1.7b": _drafted("default draft", "1.7B", 1.9),
     "draft-360m-sampled": _drafted("default draft, temperature 0.8", "360M", 1.35, temperature=0.8),
     "draft-1.7b-sampled": _drafted("default draft, temperature 0.8", "1.7B", 1.35, temperature=0.8),
-    "draft-model": _drafted("with 135M as its draft", "1.7B", 2.3, draft="135M"),
+    "draft-model": _drafted("with 135M as its draft", "1.7B", 2.4, draft="135M"),
+    "draft-model-q4_k_m": _drafted("with 135M as its draft", "1.7B", 1.9, draft="135M", kind="Q4_K_M"),
+    "four-rows": Row(
+        "1.7B Q4_K_M, a pass over four rows",
+        partial(ours.step, "1.7B", "Q4_K_M", rows=4),
+        [Goal(1.2, {"One row": partial(ours.step, "1.7B", "Q4_K_M")})],
+        "s",
+    ),
+    "draft-built-in": Row(
+        "DeltaNet-4B Q4_K_M, three built-in guesses and their check",
+        partial(drafts.round_of_guesses, "DeltaNet-4B", "Q4_K_M", 3),
+        [Goal(1.5, {"A plain step": partial(ours.step, "DeltaNet-4B", "Q4_K_M")})],
+        "s",
+    ),
     "draft-135m": _drafted("by default", "135M", 0.97),
     "draft-random": _undisturbed("360M, random tokens", drafts.random_tokens),
     "draft-clients": _undisturbed("360M, 16 clients", partial(ours.clients, "360M", new=32)),

@@ -16,6 +16,8 @@ Measure = Callable[[], float]
 THREADS = usual_threads()
 PREFILL, DECODE, DEPTH, CLIENTS = 512, 128, 2048, 16
 LONG_PROMPT, LONG_DEPTH = 6000, 8000
+STEPS = 25
+"""Where the figure is the time of one."""
 LENGTHS = {"135M": (PREFILL, DECODE), "360M": (PREFILL, DECODE), "1.7B": (192, 32), "Granite": (256, 64)}
 LENGTHS |= dict.fromkeys(("Experts", "Mamba2", "DeltaNet"), (PREFILL, 64))
 """For each size of SmolLM2, and for each other model, the tokens of a prefill and of a run of decoding."""
@@ -28,14 +30,14 @@ QUERY = "Which methods does a class need to act as a sequence?"
 PROSE = " ".join(" ".join(topics[name] for name in ("types", "specialnames")).split())
 """From the reference manual that ships with Python."""
 QUESTIONS = (
-    "I have a job interview tomorrow and I am nervous. What should I do tonight?",
-    "Why is the sky blue, but a sunset red?",
-    "Plan a weekend in Lisbon for two people on a small budget.",
-    "Write a Python function that merges two sorted lists, with a docstring.",
-    "Write a SQL query for the five customers who spent the most last year, and explain it.",
-    "Write a JavaScript class for a queue with a size limit.",
-    "Write the opening of a short story about a lighthouse keeper.",
-    "Write a paragraph on the causes of the French Revolution.",
+    "My neighbour's dog barks all night. How can I raise it with them politely?",
+    "How do vaccines teach the body to fight a disease?",
+    "Suggest three dinners that I can cook with rice, eggs and frozen peas.",
+    "Write a Python function that counts the words in a file and prints the ten commonest.",
+    "Write a Bash script that backs up a folder to a dated archive, and explain it.",
+    "Write a C function that reverses a linked list.",
+    "Write the first page of a diary kept on a voyage to Antarctica.",
+    "Write a paragraph on how the printing press changed Europe.",
 )
 """Chat, code and prose."""
 _OTHER_SCRIPTS = (

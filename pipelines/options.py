@@ -105,9 +105,10 @@ class LoadOptions(Options):
     )
     draft: PathLike = option(
         NAME_OR_PATH,
-        "What guesses ahead, for the same tokens sooner: a quantized copy, or a smaller model with this vocabulary.",
+        "What guesses ahead, for the same tokens sooner: the model's own layers for that, a quantized copy, "
+        "or a smaller model with this vocabulary.",
         default="auto",
-        metavar="auto|none|q4_0|q8_0|MODEL",
+        metavar="auto|none|built-in|q4_0|q8_0|MODEL",
         in_bundle=True,
     )
     devices: str = option(TEXT, "cpu, gpu or gpu:N.", metavar="DEVICE", default="cpu", in_bundle=True)

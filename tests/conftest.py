@@ -67,3 +67,9 @@ def minilm():
 @pytest.fixture
 def model(tiny_llama):
     return pipelines.load(tiny_llama)
+
+
+@pytest.fixture
+def usual_costs(monkeypatch):
+    """By the clock, no draft pays for a tiny model, and tests would differ from run to run."""
+    monkeypatch.setattr("pipelines.engine.speculative.estimates.PassCosts.note_model", lambda *_: None)

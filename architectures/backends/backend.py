@@ -36,8 +36,20 @@ NEEDED_ROWS = {
 """The rows that go on after `Net.keep_needed_rows`, and the batch's inputs for those."""
 
 
+HEAD_ROWS = {"head_rows": Input("int32", ("rows",)), "head_panels": Input("int32", ("panels",))}
+"""The rows that go through the head; and for a draft, the panels of the head that it scores, or none for all."""
+GREEDY_LOOP = {
+    "trail.tokens": Input("int32", ("later_passes", "trail_rows"), mutable=True),
+    "trail.margins": Input("float32", ("later_passes", "trail_rows"), mutable=True),
+    "trail.hidden": Input("float32", ("later_passes", "trail_rows", "trail_width"), mutable=True),
+    "watched": Input("int32", ("watched",)),
+    "least_margin": Input("float32", (1,)),
+}
+"""For `kernels/greedy.mojo`. With an empty trail, a graph makes one pass."""
+
+
 def _cpu_inputs(graph: str, body: Body) -> dict[str, Input]:
-    inputs = {"head_rows": Input("int32", ("rows",))} if graph == "decode" else {}
+    inputs = HEAD_ROWS | GREEDY_LOOP if graph == "decode" else {}
     if graph != "head" and body.config.skips_rows:
         inputs |= NEEDED_ROWS
     return {**inputs, **ADAPTERS, "threads": THREAD_POOL}

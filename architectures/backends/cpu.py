@@ -1,16 +1,20 @@
 """`Net` on the CPU's kernels, which know weight types, norms and activations by name."""
 
+from collections.abc import Callable
 from functools import cached_property
+from typing import Any
 
+import numpy as np
 from max.dtype import DType
 from max.graph import TensorType, ops
 
-from architectures.backends.backend import NEEDED_ROWS
+from architectures.backends.backend import GREEDY_LOOP, NEEDED_ROWS
 from architectures.backends.operands import GraphNet
 from architectures.backends.threads import ADAPTED_HANDLE_WORDS, HANDLE_WORDS
 from architectures.layers.layout import Place
-from architectures.layers.net import Epilogue, Value
+from architectures.layers.net import Epilogue, Net, Value
 from architectures.layers.specs import Attention, Recurrent
+from architectures.weights.specs import EXACT_HEAD, head_name
 from kvcache.params import TOP_SCORES
 
 
@@ -25,6 +29,9 @@ class CpuNet(GraphNet):
 
     def multiply(self, x: Value, factors: Value, first_column: int) -> Value:
         return self._call("multiply", [x, factors, self._number(first_column), self._threads], list(x.shape))
+
+    def join(self, left: Value, right: Value) -> Value:
+        return ops.concat([left, right], axis=1)
 
     def recurrent(self, rows: Value, name: str) -> Value:
         layer, place = self.body.layers[name], self.body.cache.places[name]
@@ -93,25 +100,76 @@ class CpuNet(GraphNet):
 
     def head(self, hidden: Value) -> list[Value]:
         """The logits, then each row's log-sum-exp, best ids and best logits."""
-        (logits,) = super().head(hidden)
-        rows = logits.shape[0]
-        types = [
-            TensorType(DType.float32, [rows], self.device),
-            TensorType(DType.int32, [rows, TOP_SCORES], self.device),
-            TensorType(DType.float32, [rows, TOP_SCORES], self.device),
-        ]
-        summary = ops.custom("pipelines_scores", self.device, [logits, self._threads], types)
-        return [logits, *(value.tensor for value in summary)]
+        panels = self.inputs.get("head_panels", self._no_panels)
+        logits = self._logits("head", hidden, head_name(self.tensors), panels)
+        if EXACT_HEAD in self.tensors:
+            _, top_ids, _ = self._scores(logits)
+            logits = self._logits("rescore", hidden, EXACT_HEAD, logits, top_ids)
+        return [logits, *self._scores(logits)]
 
-    def with_head(self, hidden: Value) -> list[Value]:
-        assert self.config.skips_rows == (hidden.shape[0] == "needed"), "keep_needed_rows goes with skips_rows"
+    def run(self, forward: Callable[[Net], Value], hand_on: Callable[[Net, Value], Value]) -> list[Value]:
+        """A decoder's graph is a loop. Each pass ends with the head, and may give the next one its best tokens.
+
+        The results are the number of passes, and the last one's hidden states and head.
+        """
         if "head_rows" not in self.inputs:
-            return [hidden]
-        return [hidden, *self.head(self._rows(hidden, "head_rows"))]
+            return super().run(forward, hand_on)
+        threads = self._threads  # Outside the loop, so that they stay for all passes.
+
+        def one_pass(passes: Value, goes_on: Value, tokens: Value, states: Value, *_: Value) -> list[Any]:
+            self._move_on(passes, tokens, states)
+            hidden = forward(self)
+            assert self.config.skips_rows == (hidden.shape[0] == "needed"), "keep_needed_rows goes with skips_rows"
+            logits, *scores = self.head(self._rows(hidden, "head_rows"))
+            states = hand_on(self, hidden)
+            operands = [*(self.inputs[name] for name in GREEDY_LOOP), passes, states, *scores, threads]
+            types = [passes.type, goes_on.type, tokens.type]
+            return [*ops.inplace_custom("pipelines_next_pass", self.device, operands, types), states, logits, *scores]
+
+        rows = self.inputs["head_rows"].shape[0]
+        hidden_shape = ["needed" if self.config.skips_rows else "tokens", self.config.hidden_size]
+        head_types = [self._float_type([rows, self.config.vocab_size]), *self._score_types(rows)]
+        states = self.states if self.body.states_size else self._unset(self._float_type(hidden_shape))
+        start = [self._number(0), ops.constant([True], DType.bool, self.device), self.tokens, states]
+        passes, _, _, *results = ops.while_loop(
+            [*start, *map(self._unset, head_types)], lambda _, goes_on, *__: goes_on.reshape([]), one_pass
+        )
+        return [passes, *results]
 
     def outputs(self, results: list[Value]) -> list[Value]:
         ops.inplace_custom("pipelines_stop_threads", self.device, [self.inputs["threads"], results[-1]])
         return results
+
+    def _move_on(self, passes: Value, tokens: Value, states: Value) -> None:
+        """To the pass that follows so many. A draft that sees the model caches nothing, and so stays in its place."""
+        counting = () if self.body.attends_to_model else ("positions", "needed.positions", "lengths")
+        moved = {name: self.inputs[name] + passes for name in counting if name in self.inputs}
+        self.inputs = {**self.inputs, **moved, "tokens": tokens, "states": states}
+
+    def _logits(self, kernel: str, hidden: Value, matrix: str, *operands: Value) -> Value:
+        bias, activation, scale, _ = self._head_epilogue
+        return self._call(
+            kernel,
+            [hidden, self._packed(matrix), self._if_present(bias), *operands, self._threads_and_adapters],
+            [hidden.shape[0], self.tensors[matrix].shape[0]],
+            weight_type=self.tensors[matrix].dtype,
+            biased=bias in self.tensors,
+            activation=activation or "none",
+            scale=float(scale),
+        )
+
+    def _scores(self, logits: Value) -> list[Value]:
+        results = ops.custom(
+            "pipelines_scores", self.device, [logits, self._threads], self._score_types(logits.shape[0])
+        )
+        return [value.tensor for value in results]
+
+    def _score_types(self, rows: Any) -> list[TensorType]:
+        top_ids = TensorType(DType.int32, [rows, TOP_SCORES], self.device)
+        return [self._float_type([rows]), top_ids, self._float_type([rows, TOP_SCORES])]
+
+    def _unset(self, kind: TensorType) -> Value:
+        return ops.custom("pipelines_unset", self.device, [self._threads], [kind])[0].tensor
 
     def _embed(self, name: str, ids: Value, media: Value | None, onto: Value | None, shift: int, scale: float) -> Value:
         return self._call(
@@ -177,9 +235,10 @@ class CpuNet(GraphNet):
             "dim": layer.head_dim,
             "scale": float(layer.scale),
             "cap": float(layer.cap),
-            "stores": layer.sees != "source" and not layer.shares,
-            "causal": layer.sees == "past",
-            "window": layer.window,
+            "stores": layer.sees in ("past", "all") and not layer.shares,
+            "causal": layer.sees in ("past", "model"),
+            # The model has no key yet for a draft's own token.
+            "window": max(layer.window - 1, 0) if layer.sees == "model" else layer.window,
             "rotates": layer.rope is not None,
             "norm": self.config.norm if layer.head_norms else "none",
             "eps": self._eps,
@@ -209,6 +268,10 @@ class CpuNet(GraphNet):
 
     def _or_unused(self, value: Value | None) -> Value:
         return self._unused if value is None else value
+
+    @property
+    def _no_panels(self) -> Value:
+        return ops.constant(np.zeros(0, np.int32), DType.int32, self.device)
 
     @cached_property
     def _one(self) -> Value:

@@ -26,6 +26,9 @@ def batch_inputs(graph: str, body: Body) -> dict[str, Input]:
         "row_offsets": Input("int32", ("offsets",)),
         "lengths": Input("int32", ("batch",)),
     }
+    if body.states_size:
+        del inputs["media"]
+        inputs["states"] = Input("float32", ("tokens", body.states_size))
     if graph == "encode":
         inputs["segments"] = Input("int32", ("tokens",))
     has_source = graph == "decode" and body.attends_to_source

@@ -65,5 +65,7 @@ class GraphNet(Net):
     def _call(self, kernel: str, operands: list[Any], shape: list[Any], **parameters: float | str) -> Value:
         """One of our ops with a single result. One that takes a buffer keeps its place among those that write it."""
         call = ops.inplace_custom if any(isinstance(each, BufferValue) for each in operands) else ops.custom
-        result = TensorType(DType.float32, shape, self.device)
-        return call(f"pipelines_{kernel}", self.device, operands, [result], parameters)[0].tensor
+        return call(f"pipelines_{kernel}", self.device, operands, [self._float_type(shape)], parameters)[0].tensor
+
+    def _float_type(self, shape: list[Any]) -> TensorType:
+        return TensorType(DType.float32, shape, self.device)

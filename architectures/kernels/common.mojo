@@ -129,9 +129,14 @@ def copy(target: FloatPtr, source: FloatPtr, size: Int):
 
 
 @always_inline
-def clear(target: FloatPtr, size: Int):
+def fill(target: FloatPtr, size: Int, value: Float32):
     for i in range(0, size, W):
-        store_up_to(target.unsafe_offset(i), Floats(0), size - i)
+        store_up_to(target.unsafe_offset(i), Floats(value), size - i)
+
+
+@always_inline
+def clear(target: FloatPtr, size: Int):
+    fill(target, size, 0)
 
 
 @always_inline

@@ -6,6 +6,7 @@ from dataclasses import dataclass, replace
 from typing import NamedTuple
 
 from architectures.config import ModelConfig
+from architectures.errors import CheckpointError
 from architectures.layers.specs import Attention, Layers, Recurrent
 from architectures.weights.specs import TensorInfo
 from kvcache.params import NO_LAYERS, KVCacheParams, PageSpec, SlotSpec
@@ -57,11 +58,25 @@ def lay_out_cache(layers: Layers, hidden_size: int) -> CacheLayout:
     return CacheLayout(KVCacheParams(hidden_size, replace(primary, layers=layers_of(0)), others), places)
 
 
+def places_in(cache: CacheLayout, layers: Layers) -> CacheLayout:
+    """For a draft's layers that see the model, whose cache this is."""
+    groups = cache.params.groups
+    kinds = [replace(group, layers=()) for group in groups]
+    places = {}
+    for name, layer in layers.items():
+        kind = _kind_of_state(layer)
+        if kind not in kinds or (isinstance(kind, PageSpec) and kind.window == 1):
+            raise CheckpointError(f"the model has no layer with the heads and the window of the draft's {name}")
+        group = kinds.index(kind)
+        places[name] = Place(group, len(groups[group].layers) - 1)
+    return CacheLayout(cache.params, places)
+
+
 def _kind_of_state(layer: Attention | Recurrent) -> PageSpec | SlotSpec:
     """A group's spec, as yet without layers."""
     if isinstance(layer, Recurrent):
         return SlotSpec((), layer.state_shape)
-    window = layer.window if layer.sees == "past" else 0
+    window = layer.window if layer.sees in ("past", "model") else 0
     return PageSpec((), layer.kv_heads, layer.head_dim, window)
 
 
@@ -73,7 +88,17 @@ class Body:
     tensors: Mapping[str, TensorInfo]
     layers: Layers
     cache: CacheLayout
+    states_size: int = 0
+    """For a built-in draft, the width of the model's hidden states."""
 
     @property
     def attends_to_source(self) -> bool:
-        return any(isinstance(layer, Attention) and layer.sees == "source" for layer in self.layers.values())
+        return any_sees(self.layers, "source")
+
+    @property
+    def attends_to_model(self) -> bool:
+        return any_sees(self.layers, "model")
+
+
+def any_sees(layers: Layers, what: str) -> bool:
+    return any(isinstance(layer, Attention) and layer.sees == what for layer in layers.values())

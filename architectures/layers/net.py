@@ -1,13 +1,13 @@
 """The operations that a forward pass may use. A family does not know which backend implements them."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import replace
 from typing import TYPE_CHECKING, Any, NamedTuple, TypeAlias
 
 from architectures.layers.layout import Body, Place
 from architectures.layers.specs import Attention
-from architectures.weights.specs import pieces
+from architectures.weights.specs import head_name, pieces
 
 if TYPE_CHECKING:  # MAX's graph builder is slow to import, and a start from a bundle does without it.
     from max.graph import TensorValue
@@ -48,6 +48,11 @@ class Net(ABC):
     def segments(self) -> Value:
         return self.inputs["segments"].tensor
 
+    @property
+    def states(self) -> Value:
+        """For a built-in draft, the final hidden state from which each token was chosen."""
+        return self.inputs["states"].tensor
+
     def embeddings_of(self, side: str) -> str:
         """The name of the encoder's or the decoder's token table. They seldom have their own."""
         own = f"{side}.embeddings"
@@ -72,6 +77,10 @@ class Net(ABC):
     def multiply(self, x: Value, factors: Value, first_column: int) -> Value:
         """By as many columns of `factors` as `x` has, or by its only column."""
 
+    def join(self, left: Value, right: Value) -> Value:
+        """Side by side."""
+        raise NotImplementedError("this backend has no drafts")
+
     def linear(
         self,
         x: Value,
@@ -95,7 +104,7 @@ class Net(ABC):
     def attention(self, rows: Value, name: str) -> Value:
         """Rows hold queries, keys and values. Without values, the keys serve for both.
 
-        For a layer that sees the source or shares another's keys, they hold only queries.
+        For a layer that sees the source or the model, or shares another's keys, they hold only queries.
         """
         return self._attention(rows, *self._attention_layer(name))
 
@@ -135,14 +144,11 @@ class Net(ABC):
 
     def head(self, hidden: Value) -> list[Value]:
         """The logits."""
-        matrix = "head" if "head" in self.tensors else "embeddings"
-        if self.config.logit_cap:
-            return [self._matmul(hidden, matrix, None, Epilogue("head.bias", "soft_cap", self.config.logit_cap))]
-        return [self._matmul(hidden, matrix, None, Epilogue("head.bias", None, self.config.logit_scale))]
+        return [self._matmul(hidden, head_name(self.tensors), None, self._head_epilogue)]
 
-    def with_head(self, hidden: Value) -> list[Value]:
-        """A forward pass's hidden states and, if the graph is told of rows that need it, the head's results."""
-        return [hidden]
+    def run(self, forward: "Callable[[Net], Value]", hand_on: "Callable[[Net, Value], Value]") -> list[Value]:
+        """A forward pass's hidden states, as they are handed on. A backend may add the head's results."""
+        return [hand_on(self, forward(self))]
 
     def outputs(self, results: list[Value]) -> list[Value]:
         """Ends the graph."""
@@ -166,6 +172,12 @@ class Net(ABC):
 
     @abstractmethod
     def _store_source(self, keys_and_values: Value, layer: Attention, place: Place) -> None: ...
+
+    @property
+    def _head_epilogue(self) -> Epilogue:
+        if self.config.logit_cap:
+            return Epilogue("head.bias", "soft_cap", self.config.logit_cap)
+        return Epilogue("head.bias", None, self.config.logit_scale)
 
     def _attention_layer(self, name: str) -> tuple[Attention, Place]:
         layer = self.body.layers[name]

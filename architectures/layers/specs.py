@@ -18,8 +18,9 @@ class Attention:
     kv_heads: int
     head_dim: int
     scale: float
-    sees: Literal["past", "all", "source"] = "past"
-    """The tokens up to its own, which it caches; its whole sequence, of which it keeps nothing; or the encoder's."""
+    sees: Literal["past", "all", "source", "model"] = "past"
+    """The tokens up to its own, which it caches; its whole sequence, of which it keeps nothing; the encoder's; or, in
+    a draft, the tokens before its own, as the last such layer of the model has cached them."""
     window: int = 0
     """A query sees the keys that are nearer than this, on either side if it sees all; 0 for no limit."""
     rope: str | None = None

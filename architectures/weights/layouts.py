@@ -59,16 +59,6 @@ def pack(rows: np.ndarray, info: TensorInfo) -> np.ndarray:
     return np.concatenate(runs, axis=2).reshape(info.stored_shape)
 
 
-def some_rows(panels: np.ndarray, info: TensorInfo, rows: np.ndarray) -> np.ndarray:
-    """The bytes of a few rows, with their padding. The matrix holds floats or int16, and is not gated."""
-    weight_type = WEIGHT_TYPES[info.dtype]
-    ((_, unit),) = weight_type.runs
-    numbers, lanes = np.divmod(rows, PANEL)
-    if weight_type.pairs_halves:
-        lanes = lanes % _HALF * 2 + lanes // _HALF
-    return panels.view(f"u{unit}").reshape(len(panels), -1, PANEL)[numbers, :, lanes].view(np.uint8)
-
-
 def unpack(panels: np.ndarray, info: TensorInfo) -> np.ndarray:
     """The inverse of `pack`."""
     weight_type = WEIGHT_TYPES[info.dtype]

@@ -13,6 +13,8 @@ PANEL = 32
 """A packed matrix is cut into panels of this many outputs."""
 HOST_PREFIX = "host."
 """Marks a tensor that is used outside the graphs."""
+EXACT_HEAD = "exact_head"
+"""In a quantized copy's graphs, the head of the model that it guesses for."""
 
 
 @dataclass(frozen=True)
@@ -146,6 +148,11 @@ def host_linear(name: str, outputs: int, inputs: int, *, bias: bool = True, modu
     if bias:
         specs[f"{HOST_PREFIX}{name}.bias"] = stacked(outputs, f"{module}.bias")
     return specs
+
+
+def head_name(tensors: Container[str]) -> str:
+    """A tied model's embeddings are its output head too."""
+    return "head" if "head" in tensors else "embeddings"
 
 
 def piece_name(name: str, index: int) -> str:

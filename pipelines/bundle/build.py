@@ -67,6 +67,8 @@ def write_contents(checkpoint: Checkpoint, name: str, encoding: str, target: Pat
                 generation=checkpoint.generation,
                 embedding=checkpoint.embedding,
                 tokenizing=vocabulary.tokenizing,
+                has_draft_layers=checkpoint.draft_layers is not None,
+                draft_file=checkpoint.draft_file,
                 notices=checkpoint.notices + _template_notices(vocabulary.chat_template),
             ),
         ).write(target)

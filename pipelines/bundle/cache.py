@@ -14,6 +14,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Literal
 
+from architectures.registry import is_built_in_draft
 from pipelines.bundle.folder import Folder
 from pipelines.bundle.manifest import Manifest
 from pipelines.checkpoints.source import covers
@@ -132,8 +133,10 @@ def remove_outdated(current: Folder) -> None:
     if not origin:
         return
     for entry in entries():
-        same = entry.origin == origin and entry.manifest and entry.manifest.encoding == current.manifest.encoding
-        if same and entry.path != current.path:
+        ours, theirs = current.manifest, entry.manifest
+        if entry.origin != origin or entry.path == current.path or theirs is None:
+            continue
+        if (theirs.encoding, is_built_in_draft(theirs.family)) == (ours.encoding, is_built_in_draft(ours.family)):
             remove(entry)
 
 

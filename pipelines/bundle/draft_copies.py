@@ -26,14 +26,14 @@ class QuantizedCopy:
     """Its size is known at once; its weights and graphs are made by `build`."""
 
     def __init__(self, original: Bundle, weight_type: str, head_type: str = "q4_0") -> None:
-        """The head is up to a third of a small model. It may be coarse where `speculative/rescoring.py` corrects it."""
+        """The head is up to a third of a small model. It may be coarse where the model's own corrects it."""
         self._original = original
         old = original.weights
         recipes = {name: _shrunk(recipe, weight_type, head_type) for name, recipe in old.recipes.items()}
         tensors = {name: recipe.info for name, recipe in recipes.items()}
         changed = [recipes[name].spec for name in tensors if tensors[name] != old.recipes[name].info]
         self.shrinks_layers = any(isinstance(spec, Matrix) and spec.role == "layer" for spec in changed)
-        offsets, self.size = lay_out(tensors)
+        offsets, self.weight_bytes = lay_out(tensors)
         manifest = msgspec.structs.replace(
             old.manifest,
             encoding=f"{weight_type}/{head_type} draft from {old.manifest.encoding}",
@@ -47,7 +47,8 @@ class QuantizedCopy:
 
     def build(self, beside: Bundle, options: LoadOptions) -> Bundle:
         """The compiler uses one core, so the copy is made while the graphs of the model that it serves compile."""
-        planned, plan = self._planned, self._planned.plan()
+        planned = self._planned
+        plan = replace(planned.plan(), model=beside.plan if self._original is beside else self._original.plan.model)
         is_new = not planned.path.exists()
         with ThreadPoolExecutor() as threads:
             graphs = threads.submit(find_graphs, planned, plan, planned, None, "the draft from ")
@@ -64,7 +65,7 @@ class QuantizedCopy:
         from architectures.weights.requantize import requantize
 
         old, manifest = self._original.weights, self._planned.manifest
-        check_space(target, self.size)
+        check_space(target, self.weight_bytes)
         stored = old.map_weights()
         with working(f"Quantizing a draft from {manifest.source} (once)"), (target / WEIGHTS).open("wb") as file:
             for name, info in manifest.tensors.items():

@@ -1,14 +1,17 @@
-"""Chooses the bundle that guesses ahead for a model: the one exported with it, a quantized copy, or a smaller model."""
+"""Chooses the bundle that guesses ahead for a model: a built-in draft, a quantized copy, or a smaller model."""
 
 import json
 import logging
 import os
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
+from architectures.errors import CheckpointError
+from pipelines.bundle.built_in_drafts import built_in_source, fitted
 from pipelines.bundle.draft_copies import QuantizedCopy
 from pipelines.bundle.folder import Folder
 from pipelines.bundle.manifest import DRAFT, TOKENIZER
-from pipelines.bundle.resolve import Bundle, is_bundle, resolve
+from pipelines.bundle.resolve import Bundle, is_bundle, resolve_draft, resolve_draft_layers
 from pipelines.errors import OptionError, PipelinesError
 from pipelines.options import DRAFT_TYPES, LoadOptions
 from pipelines.system.cores import most_threads
@@ -24,7 +27,7 @@ _log = logging.getLogger("pipelines")
 
 
 def find_draft(bundle: Bundle, options: LoadOptions, spare_memory: int | None = None) -> Bundle | None:
-    """Builds it, if need be. Without a figure for the spare memory, as for an export, none is made unasked."""
+    """Builds it, if need be. Without a figure for the spare memory, as for an export, no copy is made unasked."""
     choice = os.fspath(options.draft)
     if choice == "none":
         return None
@@ -33,16 +36,17 @@ def find_draft(bundle: Bundle, options: LoadOptions, spare_memory: int | None = 
             return None
         raise OptionError("draft", f"does not apply to {bundle.name}, which {reason}")
     if choice == "auto":
-        if bundle.weights.manifest.has_draft:
-            return _affordable(_exported(bundle, options), spare_memory)
-        return _default(bundle, options, spare_memory or 0)
-    draft = _copy(bundle, choice, options) if choice in DRAFT_TYPES else _smaller_model(bundle, choice, options)
-    size = draft.size if isinstance(draft, QuantizedCopy) else draft.weight_bytes
+        return _default(bundle, options, spare_memory)
+    if choice == "built-in":
+        draft = _built_in(bundle, options)
+    else:
+        draft = _copy(bundle, choice, options) if choice in DRAFT_TYPES else _named(bundle, choice, options)
+    size = draft.weight_bytes
     if size >= bundle.weight_bytes:
         raise OptionError("draft", f"{choice} is no smaller than {bundle.name}")
     if spare_memory is not None and size > spare_memory:
         raise OptionError("draft", f"{choice} needs {human_size(size)}, but {human_size(spare_memory)} is available")
-    return draft.build(bundle, options) if isinstance(draft, QuantizedCopy) else draft
+    return _built(draft, bundle, options)
 
 
 def is_copy(draft: Bundle, bundle: Bundle) -> bool:
@@ -60,35 +64,68 @@ def _cannot_draft(bundle: Bundle) -> str | None:
     return None
 
 
-def _default(bundle: Bundle, options: LoadOptions, spare_memory: int) -> Bundle | None:
-    size = bundle.weight_bytes
-    may_build = bundle.source is not None and options.serialized_model_path is None
-    if not may_build or size < _SMALLEST_MODEL or bundle.pools or most_threads() < 2:
-        return None
-    copy = QuantizedCopy(bundle, "q4_0")
-    if copy.size > _LARGEST_SHARE * size or copy.size + _AMPLE_MEMORY > spare_memory:
+def _default(bundle: Bundle, options: LoadOptions, spare_memory: int | None) -> Bundle | None:
+    if bundle.weights.manifest.has_draft:
+        exported = _exported(bundle, options)
+        return exported if _is_affordable(exported, bundle, spare_memory) else None
+    if bundle.source is None or options.serialized_model_path is not None or bundle.pools:
         return None
     try:
-        return copy.build(bundle, options)
-    except (PipelinesError, OSError) as error:
+        if built_in_source(bundle):
+            draft = _built_in(bundle, options)
+            return _built(draft, bundle, options) if _is_affordable(draft, bundle, spare_memory) else None
+        copy = _default_copy(bundle, spare_memory or 0)
+        return copy.build(bundle, options) if copy else None
+    except (PipelinesError, CheckpointError, OSError) as error:
         bundle.find_graphs()  # The fault may have been the model's own.
         _log.warning("%s runs without a draft: %s.", bundle.name, error)
         return None
 
 
-def _affordable(draft: Bundle, spare_memory: int | None) -> Bundle | None:
-    """A draft that is no copy needs room for its cache too."""
+def _default_copy(bundle: Bundle, spare_memory: int) -> QuantizedCopy | None:
+    if bundle.weight_bytes < _SMALLEST_MODEL or most_threads() < 2:
+        return None
+    copy = QuantizedCopy(bundle, "q4_0")
+    size = copy.weight_bytes
+    return copy if size <= _LARGEST_SHARE * bundle.weight_bytes and size + _AMPLE_MEMORY <= spare_memory else None
+
+
+def _built(draft: Bundle | QuantizedCopy, bundle: Bundle, options: LoadOptions) -> Bundle:
+    """The compiler uses one core, so the model's graphs compile meanwhile."""
+    if isinstance(draft, QuantizedCopy):
+        return draft.build(bundle, options)
+    with ThreadPoolExecutor() as threads:
+        graphs = threads.submit(draft.find_graphs)
+        bundle.find_graphs()
+    graphs.result()
+    return draft
+
+
+def _is_affordable(draft: Bundle | QuantizedCopy, bundle: Bundle, spare_memory: int | None) -> bool:
+    """It may need room for a cache too."""
     if spare_memory is None or 2 * draft.weight_bytes <= spare_memory:
-        return draft
-    _log.warning("Memory is short, so the draft in %s is not used.", draft.name)
-    return None
+        return True
+    _log.warning("Memory is short, so the draft of %s is not used.", bundle.name)
+    return False
+
+
+def _built_in(bundle: Bundle, options: LoadOptions) -> Bundle | QuantizedCopy:
+    if bundle.source is None:
+        draft = _exported(bundle, options) if bundle.weights.manifest.has_draft else None
+        if draft and draft.plan.architecture.guesses_for:
+            return draft
+        raise OptionError("draft", f"built-in was not exported with {bundle.name}; export it again with that")
+    if (source := built_in_source(bundle)) is None:
+        remedy = "if it has an mtp- file or an assistant elsewhere, name that"
+        raise OptionError("draft", f"built-in does not apply to {bundle.name}, which has no such layers; {remedy}")
+    return _in_eight_bits(fitted(resolve_draft_layers(source, verify=options.verify), bundle))
 
 
 def _exported(bundle: Bundle, options: LoadOptions) -> Bundle:
     path = bundle.weights.path / DRAFT
     if not path.is_dir():
         raise PipelinesError(f"the bundle {bundle.weights.path} lacks its folder {DRAFT}; copy or export it again")
-    return _checked(resolve(str(path), LoadOptions(verify=options.verify)), bundle)
+    return _checked(resolve_draft(str(path), verify=options.verify), bundle)
 
 
 def _copy(bundle: Bundle, weight_type: str, options: LoadOptions) -> Bundle | QuantizedCopy:
@@ -103,14 +140,20 @@ def _copy(bundle: Bundle, weight_type: str, options: LoadOptions) -> Bundle | Qu
     return copy
 
 
-def _smaller_model(bundle: Bundle, name: str, options: LoadOptions) -> Bundle | QuantizedCopy:
+def _named(bundle: Bundle, name: str, options: LoadOptions) -> Bundle | QuantizedCopy:
     if bundle.source is None and not is_bundle(Path(name).expanduser()):
         raise OptionError("draft", f"{name} must be exported too, since the bundle {bundle.name} compiles nothing")
     try:
-        draft = resolve(name, LoadOptions(verify=options.verify))
+        draft = resolve_draft(name, verify=options.verify)
     except PipelinesError as error:
-        raise OptionError("draft", f"is auto, none, {', '.join(DRAFT_TYPES)} or a model, but {error}") from error
-    _checked(draft, bundle)
+        raise OptionError(
+            "draft", f"is auto, none, built-in, {', '.join(DRAFT_TYPES)} or a model, but {error}"
+        ) from error
+    return _in_eight_bits(_checked(draft, bundle))
+
+
+def _in_eight_bits(draft: Bundle) -> Bundle | QuantizedCopy:
+    """Unless it is smaller already, or is a bundle."""
     if draft.source is None:
         return draft
     copy = QuantizedCopy(draft, "q8_0", head_type="q8_0")
@@ -122,6 +165,10 @@ def _checked(draft: Bundle, bundle: Bundle) -> Bundle:
         raise OptionError("draft", f"cannot be {draft.adapter.name}, which is an adapter")
     if reason := _cannot_draft(draft):
         raise OptionError("draft", f"cannot be {draft.name}, which {reason}")
+    if draft.plan.architecture.guesses_for:
+        return fitted(draft, bundle)
+    if is_copy(draft, bundle):
+        return draft.guessing_for(bundle)
     if not _share_vocabulary(draft.weights, bundle.weights):
         raise OptionError("draft", f"{draft.name} has another vocabulary than {bundle.name}")
     return draft

@@ -35,6 +35,7 @@ def _wanted(plan: GraphPlan, gpu_target: str | None) -> Graphs:
         platform=platform,
         cpu_features=sorted(allowed_features()),
         gpu_target=gpu_target,
+        model=plan.model_traits(),
     )
 
 
@@ -49,6 +50,8 @@ def _misfit(found: Graphs, wanted: Graphs) -> str | None:
         return f"for a processor with {', '.join(lacking)}, which this one lacks"
     if (found.strategy, found.gpu_target) != (wanted.strategy, wanted.gpu_target):
         return f"for the {found.strategy} strategy on {found.gpu_target or 'the CPU'}"
+    if found.model != wanted.model:
+        return "as the draft of another model"
     return None
 
 

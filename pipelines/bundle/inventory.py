@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from architectures.errors import CheckpointError
-from architectures.registry import identify
+from architectures.registry import identify, is_built_in_draft
 from architectures.weights.gguf.file_names import all_parts
 from pipelines.bundle import cache
 from pipelines.bundle.folder import Folder
@@ -38,7 +38,12 @@ def _built() -> Iterator[LocalModel]:
     compiled = [entry.manifest.graphs for entry in entries if entry.manifest and entry.manifest.graphs]
     for entry in entries:
         manifest = entry.manifest
-        if not manifest or not manifest.contents or manifest.encoding not in ENCODINGS:
+        if (
+            not manifest
+            or not manifest.contents
+            or manifest.encoding not in ENCODINGS
+            or is_built_in_draft(manifest.family)
+        ):
             continue
         if all(Path(each).exists() for each in entry.origin):
             is_relative = entry.origin and not Path(manifest.source).is_absolute()
@@ -80,7 +85,7 @@ def _models_in(name: str, folder: Path, sizes: dict[Path, int]) -> Iterator[Loca
 
 def _is_supported(folder: Path) -> bool:
     try:
-        identify(read_json(folder / "config.json"), pools=(folder / "modules.json").is_file())
+        family = identify(read_json(folder / "config.json"), pools=(folder / "modules.json").is_file())
     except (CheckpointError, OSError):
         return False
-    return True
+    return not is_built_in_draft(family)

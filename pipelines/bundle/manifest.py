@@ -13,7 +13,7 @@ from pipelines.bundle.migrations import EARLIER_VERSIONS
 from pipelines.checkpoints.contents import Contents
 from pipelines.errors import PipelinesError
 
-FORMAT_VERSION = 7
+FORMAT_VERSION = 8
 MANIFEST = "manifest.json"
 WEIGHTS = "weights.bin"
 TOKENIZER = "tokenizer.json"
@@ -43,6 +43,8 @@ class Graphs(msgspec.Struct, frozen=True, kw_only=True):
     platform: str
     cpu_features: list[str]
     gpu_target: str | None
+    model: str = ""
+    """What a draft's graphs take for granted about its model."""
 
 
 class Manifest(msgspec.Struct, frozen=True, kw_only=True):

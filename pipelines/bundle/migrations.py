@@ -1,6 +1,6 @@
 """What the bundles of earlier releases differ in."""
 
-EARLIER_VERSIONS = (1, 2, 3, 4, 5, 6)
+EARLIER_VERSIONS = (1, 2, 3, 4, 5, 6, 7)
 """Each later one only adds families, weight types, or fields whose defaults are what the one before it meant."""
 
 _EARLY_TYPES = frozenset({"float32", "bfloat16", "float16", "q8_0", "q4_0", "q4_k", "q6_k"})

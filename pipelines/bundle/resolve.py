@@ -7,10 +7,11 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Literal
 
-from architectures.backends.backend import BACKENDS, Backend, default_backend
+from architectures.backends.backend import BACKENDS, CPU, Backend, default_backend
 from architectures.config import ModelConfig
 from architectures.errors import CheckpointError
 from architectures.plan import Device, GraphPlan
+from architectures.registry import is_built_in_draft
 from pipelines.bundle import cache
 from pipelines.bundle.folder import Folder
 from pipelines.bundle.graphs import check_same_shape, find_graphs
@@ -74,6 +75,10 @@ class Bundle:
         config, embedding = self.plan.config, self.contents.embedding
         return bool(config.score_head and len(config.labels) <= 1) or bool(embedding and embedding.scores)
 
+    def guessing_for(self, model: "Bundle") -> "Bundle":
+        """For a draft that reads some of that model's weights."""
+        return replace(self, plan=replace(self.plan, model=model.plan))
+
     def find_graphs(self) -> Folder:
         """Compiles them, unless they came with the bundle or are in the cache."""
         return self._graphs
@@ -88,6 +93,9 @@ class _Purpose:
     gpu_target: str | None = None
     runs: bool = True
     use: Use | None = None
+    as_draft: bool = False
+    draft_layers: bool = False
+    """Only the checkpoint's built-in draft is wanted."""
 
 
 def is_bundle(path: Path) -> bool:
@@ -101,7 +109,21 @@ def resolve(
     if options.gpu is not None:
         gpu_target = gpu_target or _local_gpu(options.gpu)
     _check_before_download(options, gpu_target)
-    purpose = _Purpose(gpu_target, runs, use)
+    return _resolve_named(model, options, _Purpose(gpu_target, runs, use))
+
+
+def resolve_draft(name: str, *, verify: bool) -> Bundle:
+    """As `resolve`, but it may be one that cannot run alone."""
+    return _resolve_named(name, LoadOptions(verify=verify), _Purpose(as_draft=True))
+
+
+def resolve_draft_layers(source: Source, *, verify: bool) -> Bundle:
+    """The built-in draft that this checkpoint holds, or is."""
+    weights = _cached_contents(source, "auto", LoadOptions(verify=verify), CPU, _Purpose(draft_layers=True))
+    return Bundle(source.name, weights, weights.plan(), weights, None, source)
+
+
+def _resolve_named(model: str | None, options: LoadOptions, purpose: _Purpose) -> Bundle:
     if model is None or is_bundle(Path(model).expanduser()):
         return _resolve(model, options, purpose)
     source = Source.parse(model, options.revision, options.weight_paths)
@@ -158,6 +180,8 @@ def _resolve(model: str | None, options: LoadOptions, purpose: _Purpose) -> Bund
         source = Source.parse(model, options.revision, options.weight_paths)
         backend = chosen or _compiled_for(precompiled, device) or default_backend(device)
         weights = _cached_contents(source, encoding, options, backend, purpose)
+    if is_built_in_draft(weights.manifest.family) and not purpose.as_draft:
+        raise PipelinesError(f"{model} only guesses ahead for another model; give it as that one's --draft")
     if precompiled:
         check_same_shape(weights, precompiled)
     precompiled = precompiled or weights
@@ -250,13 +274,16 @@ def _cached_contents(
     connect = functools.cache(lambda: open_repository(source, force=force))
 
     def entry(commit: str | None) -> Path:
-        return cache.entry_path("weights", FORMAT_VERSION, PACKING_VERSION, source.identity(commit), encoding, widen)
+        how = encoding, widen, purpose.draft_layers
+        return cache.entry_path("weights", FORMAT_VERSION, PACKING_VERSION, source.identity(commit), *how)
 
     def fill(target: Path) -> None:
         from pipelines.bundle.build import write_contents
         from pipelines.checkpoints.reading import read_checkpoint
 
         checkpoint = read_checkpoint(source, connect(), purpose.use)
+        if purpose.draft_layers:
+            checkpoint = checkpoint.built_in_draft(source.name)
         _check_layers(backend, checkpoint.config, source.name)
         write_contents(checkpoint, source.name, encoding, target, widen=widen, runs=purpose.runs)
         cache.record_origin(target, source.origin())

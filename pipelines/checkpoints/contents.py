@@ -60,5 +60,9 @@ class Contents(msgspec.Struct, frozen=True, kw_only=True):
     """Takes the chat template's place when there are tools."""
     response_template: dict[str, Any] | None = None
     """How transformers would take a reply apart."""
+    has_draft_layers: bool = False
+    """Whether the checkpoint holds a built-in draft."""
+    draft_file: str | None = None
+    """Or which GGUF file of its repository does."""
     notices: list[str] = msgspec.field(default_factory=list)
     """What the checkpoint has and the bundle does not follow. Each continues a sentence after the model's name."""

@@ -18,9 +18,13 @@ def gguf_models(names: Iterable[str]) -> list[Path]:
 
 
 def _is_accessory(path: Path) -> bool:
-    """A vision projector, or an importance matrix. A model that was quantized with one may say so in its name."""
+    """A vision projector, a draft or an importance matrix. A model that was quantized with one may say so."""
     name = path.name.upper()
-    return "MMPROJ" in name or name.startswith("IMATRIX") or ("IMATRIX" in name and not _QUANTIZED.search(name))
+    return (
+        "MMPROJ" in name
+        or name.startswith(("IMATRIX", "MTP-", "DFLASH-", "EAGLE3-"))
+        or ("IMATRIX" in name and not _QUANTIZED.search(name))
+    )
 
 
 def _type_of(path: Path) -> str | None:
@@ -29,6 +33,18 @@ def _type_of(path: Path) -> str | None:
         if types := _QUANTIZED.findall(name.upper()) or _FLOAT.findall(name.upper()):
             return str(types[-1])
     return None
+
+
+def draft_file_for(model: Path, files: Iterable[Path]) -> Path | None:
+    """The `mtp-` file that is named after this model. Q8_0 comes first, as the type that floats would be rounded to."""
+    found = set()
+    for path in files:
+        if path.name.startswith("mtp-") and path.suffix == ".gguf":
+            name = whole_stem(path).upper().removeprefix("MTP-")
+            untyped = _FLOAT.sub("", _QUANTIZED.sub("", name)).strip("-._")
+            if re.match(rf"{re.escape(untyped)}($|[-._])", whole_stem(model).upper()):
+                found.add((-len(untyped), _type_of(path) != "Q8_0", all_parts(path)[0]))
+    return min(found)[-1] if found else None
 
 
 def tags_of(models: list[Path]) -> list[str]:

@@ -9,9 +9,10 @@ import msgspec
 
 from architectures.config import ModelConfig
 from architectures.errors import CheckpointError
+from architectures.families.drafts import qwen3_5_mtp
 from architectures.family import Kind, without_own_head
-from architectures.matching import has_tensors, match_tensors, name_some
-from architectures.registry import ARCHITECTURES, TEXT_HALVES, generates
+from architectures.matching import Match, has_tensors, match_tensors, name_some
+from architectures.registry import ARCHITECTURES, TEXT_HALVES, generates, is_built_in_draft
 from architectures.weights.gguf.config import hub_config, own_fields
 from architectures.weights.gguf.file import FAMILIES, GGUFFile
 from architectures.weights.gguf.file_names import all_parts
@@ -19,7 +20,7 @@ from architectures.weights.gguf.tensors import hub_tensors
 from architectures.weights.stored import Stored, read_safetensors
 from pipelines.checkpoints import description
 from pipelines.checkpoints.contents import Embedding
-from pipelines.checkpoints.gguf_tags import gguf_models, tags_of
+from pipelines.checkpoints.gguf_tags import draft_file_for, gguf_models, tags_of
 from pipelines.checkpoints.gguf_vocabulary import read_gguf_vocabulary
 from pipelines.checkpoints.hub import Repository
 from pipelines.checkpoints.sentence_files import SentenceModel, read_sentence_files
@@ -41,6 +42,18 @@ class Checkpoint:
     embedding: Embedding | None = None
     has_pooling_module: bool = False
     """Whether its own files say how to pool. Any other encoder gets the usual `embedding`."""
+    draft_layers: Match | None = None
+    """Those of a built-in draft that it holds beside its own."""
+    draft_file: str | None = None
+    """Or the GGUF file of its repository that has them."""
+
+    def built_in_draft(self, name: str) -> "Checkpoint":
+        """The one that it is, or holds."""
+        if is_built_in_draft(self.family):
+            return self
+        if self.draft_layers is None:
+            raise CheckpointError(f"{name} has no layers for guessing ahead")
+        return Checkpoint("qwen3_5_mtp", self.draft_layers.config, self.draft_layers.tensors, self.vocabulary, {}, [])
 
 
 def read_checkpoint(source: Source, repository: Repository | None, use: Use | None = None) -> Checkpoint:
@@ -51,7 +64,9 @@ def read_checkpoint(source: Source, repository: Repository | None, use: Use | No
         paths = list(source.weight_paths)
         if repository and source.tag:
             paths = all_parts(repository.find_tagged(source.tag))
-        return _read_gguf(GGUFFile(files.fetch(paths)[0]), source.name)
+        checkpoint = _read_gguf(GGUFFile(files.fetch(paths)[0]), source.name)
+        draft_file = draft_file_for(paths[0], map(Path, repository.names)) if repository else None
+        return replace(checkpoint, draft_file=str(draft_file)) if draft_file else checkpoint
     if repository:
         if not source.weight_paths:
             _refuse_only_gguf(repository.names, source.name)
@@ -107,14 +122,27 @@ def _read_gguf(file: GGUFFile, name: str) -> Checkpoint:
     family = FAMILIES[file.architecture]
     held: Any = own_fields(file)
     config = replace(description.parse_config(family, hub_config(file), name), **held)
-    match = match_tensors(ARCHITECTURES[family], config, hub_tensors(file))
+    stored = hub_tensors(file)
+    match = match_tensors(ARCHITECTURES[family], config, stored)
     # llama.cpp leaves no tensor unused, so one that we lack is part of the model. A classifier's head is not.
     if needed := [tensor for tensor in match.unused if not tensor.startswith("cls.")]:
         raise CheckpointError(f"{name} has tensors that are not supported in a {family}: {name_some(needed)}")
     vocabulary, generation = read_gguf_vocabulary(file)
     notices = [*vocabulary.notices, *_unused_notices(match.unused, embeds=False), *_context_notices(config)]
     notices += [unread_notice(key, file.decimal(key)) for key in file.unread()]
-    return Checkpoint(family, match.config, match.tensors, vocabulary, generation, notices)
+    draft = _draft_layers(family, config, stored)
+    checkpoint = Checkpoint(family, match.config, match.tensors, vocabulary, generation, notices, draft_layers=draft)
+    is_only_draft = draft and not any(tensor.startswith("model.layers.") for tensor in stored)
+    return checkpoint.built_in_draft(name) if is_only_draft else checkpoint
+
+
+def _draft_layers(family: str, config: Any, stored: Mapping[str, Stored]) -> Match | None:
+    """Of the built-in drafts, only Qwen3.5's lies among its model's tensors."""
+    architecture = qwen3_5_mtp.QWEN3_5_MTP
+    if family not in architecture.guesses_for:
+        return None
+    config = qwen3_5_mtp.config_for(config)
+    return match_tensors(architecture, config, stored) if has_tensors(architecture, config, stored) else None
 
 
 def _read_folder(files: _Files, source: Source, use: Use | None) -> Checkpoint:
@@ -147,7 +175,8 @@ def _read_folder(files: _Files, source: Source, use: Use | None) -> Checkpoint:
     notices += [*vocabulary.notices, *_unused_notices(unused, embeds=embedding is not None), *_context_notices(config)]
     generation = description.read_generation(folder)
     tensors, has_module = match.tensors | dense, bool(saved and saved.pools)
-    return Checkpoint(family, match.config, tensors, vocabulary, generation, notices, embedding, has_module)
+    draft = _draft_layers(family, config, stored)
+    return Checkpoint(family, match.config, tensors, vocabulary, generation, notices, embedding, has_module, draft)
 
 
 def _sentence_model(

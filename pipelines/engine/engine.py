@@ -1,14 +1,15 @@
 """The engine that generates and scores: add, cancel, step."""
 
+import math
 import time
 from collections.abc import Hashable, Mapping, Sequence
 
 from pipelines.engine.events import Event, is_last
-from pipelines.engine.greedy import is_plain_greedy, run_greedily
 from pipelines.engine.job import Chunk, Job, PoolingJob
 from pipelines.engine.request import AnyRequest, PoolingRequest
+from pipelines.engine.sampling import Sampling, greedy_passes
 from pipelines.engine.scheduler import Batch, Scheduler
-from pipelines.engine.speculative.draft_models import DraftModel
+from pipelines.engine.speculative.draft import Draft
 from pipelines.engine.speculative.proposer import Proposer
 from pipelines.models.batcher import ModelInputs
 from pipelines.models.context import TextContext
@@ -17,17 +18,18 @@ from pipelines.models.logprobs import HeadOutputs
 
 DEFAULT_STEPS = 8
 _LONGEST_RUN = 0.1
-"""Seconds after which a run of steps ends early, so that a slow model still streams smoothly."""
+"""Seconds that a run of steps may take, so that a slow model still streams smoothly."""
 
 
 class Engine:
     """For one thread at a time."""
 
-    def __init__(self, model: DecoderModel, draft: DraftModel | None = None) -> None:
+    def __init__(self, model: DecoderModel, draft: Draft | None = None) -> None:
         self.model = model
         self.scheduler = Scheduler(model.max_batch_size, model.options.max_num_steps or DEFAULT_STEPS)
         self.proposer = Proposer(draft, always_looks_up=model.options.speculate)
         self._jobs: dict[AnyRequest, Job] = {}
+        self._pass_seconds = _LONGEST_RUN / 2  # Of the last one without a prompt
 
     def add(self, request: AnyRequest, owner: Hashable) -> None:
         """Requests with the same owner share their turns."""
@@ -80,22 +82,33 @@ class Engine:
             self._write(jobs)
             return
         inputs = self.model.prepare_initial_token_inputs([context.held for context in contexts], tokens, sources)
-        deadline = time.perf_counter() + _LONGEST_RUN
-        if batch.steps > 1 and is_plain_greedy(self.model, jobs):
-            head = run_greedily(self.model, jobs, inputs, batch.steps, deadline)
-            for row, job in enumerate(jobs):
-                self._choose(job, head, row)
-            self._write(jobs)
-            return
-        for steps_left in reversed(range(batch.steps)):
+        if batch.steps > 1:
+            self._run_steps(inputs, jobs, batch.steps)
+        else:
             self._forward(inputs, chunks, contexts)
-            self._write(jobs)
-            if not steps_left or time.perf_counter() > deadline:
+        self._write(jobs)
+
+    def _run_steps(self, inputs: ModelInputs, jobs: Sequence[Job], steps: int) -> None:
+        """Passes of one token a sequence. Where the choice is simply the best token, the graph makes it and goes on."""
+        contexts = [job.decoding.contexts[0] for job in jobs]
+        samplings = [job.request.sampling for job in jobs]
+        is_watched = self.model.options.speculate or any(job.reports_scores for job in jobs)
+        steps = min(steps, math.ceil(_LONGEST_RUN / self._pass_seconds))
+        while True:
+            began = time.perf_counter()
+            run = self.model.execute_greedily(inputs, greedy_passes(samplings, 1 if is_watched else steps))
+            self._note_pass(len(jobs), (time.perf_counter() - began) / run.passes)
+            for row, job in enumerate(jobs):
+                contexts[row].tokens += run.tokens[:, row].tolist()
+                self._choose(job, run.head, row)
+            steps -= run.passes
+            tokens = [context.tokens[-1] for context in contexts]
+            has_ended = any(map(Sampling.ends, samplings, tokens)) or any(
+                job.error or job.transcript.finish_reason for job in jobs
+            )
+            if not steps or has_ended or any(context.draft for context in contexts):
                 return
-            any_ended = any(job.error or job.transcript.finish_reason for job in jobs)
-            if any_ended or any(context.draft for context in contexts):
-                return
-            inputs = self.model.prepare_next_token_inputs([context.tokens[-1] for context in contexts], inputs)
+            inputs = self.model.prepare_next_token_inputs(tokens, inputs, run.passes)
 
     def _forward(self, inputs: ModelInputs, chunks: Mapping[Job, Chunk], contexts: Sequence[TextContext]) -> None:
         """One forward pass, and a choice of tokens wherever it reached the end of a sequence."""
@@ -116,7 +129,7 @@ class Engine:
         began = time.perf_counter()
         head = self.model.execute(inputs, head_rows, needed).head
         if len(head_rows) == end:
-            self.proposer.note_pass(end, time.perf_counter() - began)
+            self._note_pass(end, time.perf_counter() - began)
         for context in contexts:
             if not context.generated:  # Other jobs may be waiting for this prompt.
                 self.model.cache.publish(context.held, goes_on=True)
@@ -124,19 +137,25 @@ class Engine:
             for job, row in first_rows.items():
                 self._choose(job, head, row)
 
+    def _note_pass(self, rows: int, seconds: float) -> None:
+        self._pass_seconds = seconds
+        self.proposer.note_pass(rows, seconds)
+
     def _choose(self, job: Job, head: HeadOutputs, row: int) -> None:
         guessed = len(job.decoding.contexts[0].draft)
         try:
             gained = job.decoding.advance(head, row)
         except Exception as error:  # Whatever one request's options provoke, the others go on.
-            job.error = error
+            self._write([job])  # A run of steps may have gone past a stop string.
+            if not job.transcript.finish_reason:
+                job.error = error
             return
         if gained and job.reports_scores:
             self.model.record_scores(job.decoding.contexts[0], head, row, gained)
         if guessed:
             job.decoding.drop_rejected()
         if gained:
-            self.proposer.review(job, guessed, gained - 1)
+            self.proposer.review(job, guessed, head.top_ids[row : row + gained])
 
     def _write(self, jobs: Sequence[Job]) -> None:
         """Brings each transcript up to date with its sequence."""

@@ -4,12 +4,14 @@ import copy
 import functools
 import math
 import random
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Literal, NamedTuple
 
 import numpy as np
 
 from pipelines.errors import PipelinesError
+from pipelines.models.compiled import Greedy
 from pipelines.models.context import TextContext
 from pipelines.models.logprobs import HeadOutputs
 
@@ -67,14 +69,21 @@ class Sampling:
 
     @property
     def is_plain_greedy(self) -> bool:
-        """Whether each token but the first and the last is the best one, unless that is watched or breaks a grammar."""
-        return not (self.temperature or self.is_penalized or self.no_repeat_ngram_size)
+        """Whether each token but the first and the last is the best one, unless that is watched."""
+        return not (self.temperature or self.is_penalized or self.no_repeat_ngram_size or self.grammar)
 
-    @property
+    @functools.cached_property
     def watched_ids(self) -> frozenset[int]:
         """Those that may end the text, or be banned."""
         ends = () if self.ignore_eos and not self.min_new_tokens else self.eos_ids
         return self.suppress_tokens.union(ends, self.begin_suppress_tokens, (word[-1] for word in self.bad_words))
+
+
+def greedy_passes(samplings: Sequence[Sampling], most: int, least_margin: float = 0.0) -> Greedy:
+    """How far a graph can choose these sequences' tokens by itself."""
+    if most == 1 or not all(sampling.is_plain_greedy for sampling in samplings):
+        return Greedy()
+    return Greedy(most, frozenset[int]().union(*(sampling.watched_ids for sampling in samplings)), least_margin)
 
 
 def only_bans(sampling: Sampling, context: TextContext) -> list[int] | None:
@@ -189,7 +198,9 @@ class Sampler:
         return self._sampling.grammar.copy() if self._sampling.grammar else None
 
     def draft_sampler(self) -> "DraftSampler":
-        return DraftSampler(self._sampling, copy.copy(self._random))
+        sampler = DraftSampler(self._sampling, copy.copy(self._random) if self._sampling.temperature else self._random)
+        sampler.grammar = self.grammar.for_guesses() if self.grammar else None
+        return sampler
 
     def choose(self, head: HeadOutputs, row: int, context: TextContext) -> int:
         token = self._pick(head, row, context)
@@ -213,10 +224,13 @@ class Sampler:
             if logits.max() == -np.inf:
                 raise PipelinesError(ALL_BANNED)
         if not sampling.temperature:
-            return int(logits.argmax())
+            return self._best(logits)
         ids, weights = weigh(logits, sampling)
         index = self._draw(weights)
         return index if ids is None else int(ids[index])
+
+    def _best(self, logits: np.ndarray) -> int:
+        return int(logits.argmax())
 
     def _draw(self, weights: np.ndarray) -> int:
         return draw(weights, self._random.random())
@@ -225,17 +239,20 @@ class Sampler:
 class DraftSampler(Sampler):
     """Chooses from a draft's logits with the random numbers that a sampler will draw next, so the two mostly agree."""
 
-    grammar = None
-    """A text that a grammar has begun mostly keeps to it unaided, and a mask may cost as much as a draft's pass."""
     _margin: float
 
     def guess(self, head: HeadOutputs, row: int, context: TextContext) -> tuple[int, float]:
         """Also gives about how far the logits would have to move for another token to be chosen."""
-        token = self._pick(head, row, context)
-        if self._sampling.temperature:
-            return token, self._margin * self._sampling.temperature
         best, second = head.top_logits[row, :2].tolist()
-        return token, best - second if token == head.top_ids[row, 0] else 0
+        self._margin = best - second
+        return self.choose(head, row, context), self._margin * (self._sampling.temperature or 1)
+
+    def _best(self, logits: np.ndarray) -> int:
+        token = super()._best(logits)
+        self._margin = float(
+            logits[token] - max(logits[:token].max(initial=-np.inf), logits[token + 1 :].max(initial=-np.inf))
+        )
+        return token
 
     def _draw(self, weights: np.ndarray) -> int:
         chance = self._random.random()

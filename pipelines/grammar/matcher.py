@@ -28,7 +28,11 @@ _FRAME_BYTES = 1024
 """At most what a shape has beside its schemas."""
 _SECONDS_A_MASK = 0.05
 """What a mask may take on average."""
+_SECONDS_A_GUESS = 0.002
+"""What a mask may take on average for a draft, whose pass is not much longer."""
 _SECONDS_AHEAD = 1.0
+_LARGEST_FOR_GUESSES = 2**20
+"""Bytes. Each round of guesses takes a copy."""
 _TOO_COMPLEX = "the JSON schema is too complex to follow: too many of its branches stay possible at once; simplify it"
 
 
@@ -36,7 +40,13 @@ _TOO_COMPLEX = "the JSON schema is too complex to follow: too many of its branch
 class _Allowance:
     """Processor time for masks, shared by a request's sequences. Masks are made while all other requests wait."""
 
+    seconds_a_mask: float = _SECONDS_A_MASK
     seconds: float = _SECONDS_AHEAD
+
+    @functools.cached_property
+    def for_guesses(self) -> "_Allowance":
+        """Apart from this one, so that guessing never makes a request fail."""
+        return _Allowance(_SECONDS_A_GUESS, _SECONDS_AHEAD / 10)
 
 
 class Grammar:
@@ -48,6 +58,13 @@ class Grammar:
 
     def copy(self) -> "Grammar":
         return Grammar(self._matcher.deep_copy(), self.verdict, self._allowance)
+
+    def for_guesses(self) -> "Grammar | None":
+        """A copy at the same place, unless following it would cost more than a draft gains."""
+        allowance = self._allowance.for_guesses
+        if allowance.seconds < 0 or self.verdict.size > _LARGEST_FOR_GUESSES:
+            return None
+        return Grammar(self._matcher.deep_copy(), self.verdict, allowance)
 
     def allowed(self) -> np.ndarray | None:
         """Not zero for each token that may come next. None if all may."""
@@ -74,7 +91,7 @@ class Grammar:
             raise PipelinesError(_TOO_COMPLEX)
         began = time.thread_time()
         result = work()
-        left = self._allowance.seconds + _SECONDS_A_MASK - (time.thread_time() - began)
+        left = self._allowance.seconds + self._allowance.seconds_a_mask - (time.thread_time() - began)
         self._allowance.seconds = min(left, _SECONDS_AHEAD)
         self._check()
         return result
@@ -98,6 +115,10 @@ class WaitingGrammar(Grammar):
 
     def copy(self) -> "Grammar":
         return WaitingGrammar(self._calls.copy(), self._markup, self._pieces)
+
+    def for_guesses(self) -> "Grammar | None":
+        """Until a call begins, the guesses are as free as the text."""
+        return self._calls.for_guesses() if self._splitter.section == "calls" else None
 
     def allowed(self) -> np.ndarray | None:
         return self._calls.allowed() if self._splitter.section == "calls" else None

@@ -46,7 +46,8 @@ def export(
     """Writes a bundle: a folder that `load` opens without compiling, offline and anywhere.
 
     Without `weights` it holds only the graphs, for any checkpoint of the same shape. With `devices="gpu"`,
-    a `target` such as "sm_90a" compiles for that GPU on a machine without one. It holds a draft only if one is named.
+    a `target` such as "sm_90a" compiles for that GPU on a machine without one.
+    It holds the model's built-in draft, if there is one, and any other only if it is named.
     """
     settings = LoadOptions.from_keywords(options)
     for name, option in LoadOptions.declared():

@@ -24,7 +24,7 @@ from pipelines.checks import check_number
 from pipelines.errors import OptionError, PipelinesError, UnloadedError, user_errors
 from pipelines.models.adapters import LoadedAdapter
 from pipelines.models.batcher import Batcher
-from pipelines.models.compiled import CompiledGraphs
+from pipelines.models.compiled import NO_WEIGHTS, CompiledGraphs, Weights
 from pipelines.models.cpu import CpuGraphs
 from pipelines.models.portable import PortableGraphs
 from pipelines.models.towers import Towers
@@ -52,7 +52,10 @@ class PipelineModel:
     max_length: int
     max_batch_size: int
 
-    def __init__(self, bundle: Bundle, options: LoadOptions, allowance: Allowance) -> None:
+    def __init__(
+        self, bundle: Bundle, options: LoadOptions, allowance: Allowance, tokenizer: Tokenizer | None = None
+    ) -> None:
+        """A draft is given its model's tokenizer, since reading its own would only delay the start."""
         self.bundle = bundle
         self.options = options
         self.config = bundle.plan.config
@@ -67,7 +70,7 @@ class PipelineModel:
         """What is left beside the weights, before any cache takes it."""
         self.cache_bytes = 0
         """What its cache may grow to."""
-        self.tokenizer = Tokenizer(
+        self.tokenizer = tokenizer or Tokenizer(
             bundle.weights.path / TOKENIZER,
             bundle.contents.special_tokens,
             truncation_side=bundle.contents.tokenizing.truncation_side,
@@ -95,8 +98,9 @@ class PipelineModel:
     def device(self) -> driver.Device:
         return driver.CPU() if self.options.gpu is None else driver.Accelerator(self.options.gpu)
 
-    def load_model(self) -> None:
-        self.change_bundle(self.bundle)
+    def load_model(self, model: Weights = NO_WEIGHTS) -> None:
+        """A draft borrows some of the weights of its `model`."""
+        self.change_bundle(self.bundle, model)
 
     def unload(self) -> None:
         """Frees its weights, its towers and its cache, whoever still has the model."""
@@ -109,12 +113,12 @@ class PipelineModel:
             raise UnloadedError(self.bundle.name)
         return part
 
-    def change_bundle(self, bundle: Bundle) -> None:
+    def change_bundle(self, bundle: Bundle, model: Weights = NO_WEIGHTS) -> None:
         """To the same checkpoint in other types. Nothing changes if its graphs cannot be had."""
         if self._adapters and not self.shares_adapters(bundle):
             raise PipelinesError(f"{bundle.name} takes new weights beside an adapter only if it is loaded as float32")
         if bundle.plan.backend == CPU:
-            self._graphs = CpuGraphs(bundle, self.allowance.threads, long_context=self.long_context)
+            self._graphs = CpuGraphs(bundle, self.allowance.threads, long_context=self.long_context, model=model)
         else:
             row_multiple = self.options.pad_to_multiple_of or 1
             self._graphs = PortableGraphs(bundle, self.device, row_multiple, long_context=self.long_context)

@@ -37,6 +37,10 @@ class ModelInputs:
         """As `row_offsets`, among the hidden states that come out."""
         return self.arrays.get("needed.row_offsets", self.row_offsets)
 
+    def having(self, **arrays: np.ndarray) -> Self:
+        """With these inputs added or replaced."""
+        return replace(self, arrays=self.arrays | arrays)
+
     def keeping(self, needed: Sequence[range]) -> Self:
         """For a graph that skips rows. Only these come out: a range of the batch's rows for each sequence."""
         rows, offsets = _ragged(needed)
@@ -46,13 +50,7 @@ class ModelInputs:
             "needed.row_offsets": offsets,
             "needed.adapters": _adapter_runs(self.sequences, offsets),
         }
-        return replace(self, arrays=self.arrays | arrays)
-
-    def advance(self, tokens: Sequence[int]) -> None:
-        """Moves the arrays one step on, in place. Each sequence has one token, and no state is due to be copied."""
-        self.arrays["tokens"][:] = tokens
-        self.arrays["positions"] += 1
-        self.arrays["lengths"] += 1
+        return self.having(**arrays)
 
 
 class Batcher:
@@ -93,18 +91,22 @@ class Batcher:
             _place_media(arrays, sequences)
         return ModelInputs("decode", sequences, chunks, sources, offsets, arrays)
 
-    def next_inputs(self, previous: ModelInputs, tokens: Sequence[int], row_offsets: np.ndarray) -> ModelInputs:
-        """One more token for each sequence of the batch that has just run, whose chunks ended in text."""
-        arrays = previous.arrays | {
+    def next_inputs(
+        self, previous: ModelInputs, tokens: Sequence[int], row_offsets: np.ndarray, passes: int = 1
+    ) -> ModelInputs:
+        """One more token for each sequence of the batch that has just made so many passes. Its chunks ended in text."""
+        positions, arrays = previous.arrays["positions"], dict(previous.arrays)
+        if len(tokens) < previous.row_offsets[-1]:
+            positions = positions.take(previous.row_offsets[1:] - 1, axis=-1)
+            arrays |= {"row_offsets": row_offsets, "adapters": _adapter_runs(previous.sequences, row_offsets)}
+            if previous.sources:
+                arrays["source_offsets"] = row_offsets[previous.row_offsets.searchsorted(arrays["source_offsets"])]
+        arrays |= {
             "tokens": np.array(tokens, np.int32),
-            "positions": previous.arrays["positions"].take(previous.row_offsets[1:] - 1, axis=-1) + 1,
-            "row_offsets": row_offsets,
-            "lengths": previous.arrays["lengths"] + 1,
-            "adapters": _adapter_runs(previous.sequences, row_offsets),
+            "positions": positions + passes,
+            "lengths": arrays["lengths"] + passes,
             **self._slots(previous.sequences, row_offsets),
         }
-        if previous.sources:
-            arrays["source_offsets"] = row_offsets[previous.row_offsets.searchsorted(arrays["source_offsets"])]
         chunks = [[token] for token in tokens]
         return ModelInputs("decode", previous.sequences, chunks, previous.sources, row_offsets, arrays)
 

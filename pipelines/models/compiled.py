@@ -2,12 +2,12 @@
 
 import contextlib
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
+from typing import NamedTuple
 
 import numpy as np
 from max import driver, engine
-from max.driver import Buffer
 
 from architectures.weights.positions import LONG_ROPE
 from architectures.weights.specs import HOST_PREFIX
@@ -18,8 +18,8 @@ from pipelines.models.logprobs import HeadOutputs
 from pipelines.system.cores import relaxed_timers
 from pipelines.system.forks import note_threads_started
 
-Accept = Callable[[list[int]], bool]
-"""Says whether every sequence takes its best token, and goes on."""
+Weights = Mapping[str, np.ndarray]
+NO_WEIGHTS: Weights = {}
 
 
 @dataclass(frozen=True)
@@ -30,23 +30,44 @@ class ModelOutputs:
     """For the rows that the caller chose."""
 
 
+class Greedy(NamedTuple):
+    """How long a graph goes on feeding itself its best tokens. A pass whose output is not finite is always the last."""
+
+    passes: int = 1
+    """At most."""
+    watched: frozenset[int] = frozenset()
+    """A pass is the last if any sequence's best token is one of these."""
+    least_margin: float = 0.0
+    """Or if it leads the second best by less than this. Only the CPU's graphs, which run drafts, heed that."""
+
+
 @dataclass(frozen=True)
 class GreedyRun:
-    tokens: list[list[int]]
-    """For every pass but the last, each sequence's best token."""
-    hidden: list[Buffer]
-    """For every pass."""
+    tokens: np.ndarray
+    """[passes but the last, sequences]: the best ones."""
+    margins: np.ndarray
+    """By how much each of those led, on the CPU's graphs."""
+    hidden: np.ndarray
+    """[passes, sequences, width]"""
     head: HeadOutputs
     """Of the last pass, with a row for each sequence. The caller chooses from it."""
+
+    @classmethod
+    def of_one_pass(cls, hidden: np.ndarray, head: HeadOutputs) -> "GreedyRun":
+        return cls(np.zeros((0, len(hidden)), np.int32), np.zeros((0, len(hidden)), np.float32), hidden[None], head)
+
+    @property
+    def passes(self) -> int:
+        return len(self.hidden)
 
 
 class CompiledGraphs(ABC):
     """For one thread at a time."""
 
-    runs_ahead = False
-    """Whether `run_greedily` makes all its passes before it asks if their tokens are accepted."""
-
-    def __init__(self, bundle: Bundle, device: driver.Device, *, long_context: bool) -> None:
+    def __init__(
+        self, bundle: Bundle, device: driver.Device, *, long_context: bool, model: Weights = NO_WEIGHTS
+    ) -> None:
+        """A draft borrows some of the weights of its `model`."""
         note_threads_started(self)
         self._plan = bundle.plan
         self._device = device
@@ -55,12 +76,13 @@ class CompiledGraphs(ABC):
         self._session = engine.InferenceSession(devices=[device])
         self._input_names = {graph: tuple(self._plan.inputs(graph)) for graph in self._plan.graphs}
         self._has_run = False
-        self.bind(bundle.weights.map_weights())
+        borrowed = {name: model[theirs] for name, theirs in self._plan.borrowed.items()}
+        self.bind(bundle.weights.map_weights() | borrowed)
 
-    def bind(self, weights: Mapping[str, np.ndarray]) -> None:
+    def bind(self, weights: Weights) -> None:
         """Takes each tensor's bytes, in its stored shape. MAX reads them in place."""
         registry = {}
-        for name, info in self._plan.tensors.items():
+        for name, info in self._plan.body.tensors.items():
             assert weights[name].shape == info.stored_shape
             if not name.startswith(HOST_PREFIX):
                 registry[name] = weights[name].view(np.float32) if info.layout == "plain" else weights[name]
@@ -78,11 +100,8 @@ class CompiledGraphs(ABC):
     def head(self, hidden: np.ndarray) -> HeadOutputs: ...
 
     @abstractmethod
-    def run_greedily(self, inputs: ModelInputs, steps: int, accept: Accept, deadline: float) -> GreedyRun:
-        """Several passes, each fed the best tokens of the one before. `inputs` have one token a sequence.
-
-        A pass is the last if its best tokens are not accepted, or if its output is not finite.
-        """
+    def run_greedily(self, inputs: ModelInputs, greedy: Greedy) -> GreedyRun:
+        """Passes that are each fed the best tokens of the one before. `inputs` have one token a sequence."""
 
     def encode(self, inputs: ModelInputs, bucket: "Bucket") -> np.ndarray:
         """The hidden states of a batch that fits the bucket."""

@@ -1,12 +1,10 @@
 """Runs graphs that are built on the CPU's kernels."""
 
 import functools
-import math
 import os
 import threading
-import time
 import weakref
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -18,7 +16,7 @@ from architectures.backends.threads import GRAIN, JOIN_THREADS, thread_memory
 from architectures.weights.specs import matrix_numbers
 from pipelines.bundle.resolve import Bundle
 from pipelines.models.batcher import NO_ADAPTERS, ModelInputs
-from pipelines.models.compiled import Accept, CompiledGraphs, GreedyRun, ModelOutputs
+from pipelines.models.compiled import NO_WEIGHTS, CompiledGraphs, Greedy, GreedyRun, ModelOutputs, Weights
 from pipelines.models.logprobs import HeadOutputs
 from pipelines.system.cores import pin_threads
 
@@ -27,13 +25,16 @@ _POOL_THREAD = "\N{FIRE} Thread"
 
 
 class CpuGraphs(CompiledGraphs):
-    def __init__(self, bundle: Bundle, threads: int, *, long_context: bool) -> None:
+    def __init__(self, bundle: Bundle, threads: int, *, long_context: bool, model: Weights = NO_WEIGHTS) -> None:
         self._threads = threads
-        super().__init__(bundle, driver.CPU(), long_context=long_context)
+        self._buffers: dict[str, tuple[np.ndarray, Buffer]] = {}
+        """The last array of each input. Most are given again, and wrapping one takes as long as a small op."""
+        self._loop_inputs = functools.lru_cache(8)(functools.partial(_loop_inputs, bundle.plan.config.states_size))
+        super().__init__(bundle, driver.CPU(), long_context=long_context, model=model)
         # With no core to spare, a thread that slept while Python ran would wake on another's core and wait there.
         pin_threads(_POOL_THREAD, threads)
 
-    def bind(self, weights: Mapping[str, np.ndarray]) -> None:
+    def bind(self, weights: Weights) -> None:
         super().bind(weights)
         self._helpers = Helpers(self._models, self._threads)
         addresses = [self._registry[name].ctypes.data for name in matrix_numbers(self._plan.tensors)]
@@ -44,50 +45,58 @@ class CpuGraphs(CompiledGraphs):
 
     def forward(self, inputs: ModelInputs, head_rows: Sequence[int] = ()) -> ModelOutputs:
         """The graph ends with the output head, which saves a second execution for each token."""
-        arrays = inputs.arrays | {"head_rows": np.array(head_rows, np.int32)}
-        with self._timers():
-            hidden, *head = self.prepare(inputs.graph, arrays)()
-        return ModelOutputs(hidden.to_numpy(), _head_outputs(head) if head_rows else None)
+        if inputs.graph == "encode":
+            (hidden,) = self._execute("encode", inputs.arrays)
+            return ModelOutputs(hidden)
+        arrays = self._loop_inputs(0, Greedy()) | inputs.arrays | {"head_rows": np.array(head_rows, np.int32)}
+        _, hidden, *head = self._execute("decode", arrays)
+        return ModelOutputs(hidden, HeadOutputs(*head) if head_rows else None)
 
     def head(self, hidden: np.ndarray) -> HeadOutputs:
-        with self._timers():
-            return _head_outputs(self.prepare("head", {"hidden": hidden, "adapters": NO_ADAPTERS})())
+        return HeadOutputs(*self._execute("head", {"hidden": hidden, "adapters": NO_ADAPTERS}))
 
-    def run_greedily(self, inputs: ModelInputs, steps: int, accept: Accept, deadline: float) -> GreedyRun:
-        """Each pass pushes Python out of the processor's caches, so the inputs are bound once and advanced in place."""
-        rows = np.arange(len(inputs.sequences), dtype=np.int32)
-        execute = self.prepare(inputs.graph, inputs.arrays | {"head_rows": rows})
-        states: list[Buffer] = []
-        chosen: list[list[int]] = []
-        while True:
-            hidden, *head = execute()
-            states.append(hidden)
-            _, normalizers, top_ids, _ = head
-            best = top_ids.to_numpy()[:, 0].tolist()
-            is_over = len(states) == steps or time.perf_counter() > deadline
-            if is_over or not math.isfinite(sum(normalizers.to_numpy().tolist())) or not accept(best):
-                return GreedyRun(chosen, states, _head_outputs(head))
-            chosen.append(best)
-            inputs.advance(best)
+    def run_greedily(self, inputs: ModelInputs, greedy: Greedy) -> GreedyRun:
+        """All in one execution: between two, Python and MAX take a tenth of a small model's pass."""
+        loop = self._loop_inputs(len(inputs.sequences), greedy)
+        (passes,), hidden, *head = self._execute("decode", loop | inputs.arrays)
+        if passes == 1:
+            return GreedyRun.of_one_pass(hidden, HeadOutputs(*head))
+        tokens, margins, earlier = (loop[f"trail.{name}"][: passes - 1] for name in ("tokens", "margins", "hidden"))
+        return GreedyRun(tokens.copy(), margins.copy(), np.concatenate([earlier, hidden[None]]), HeadOutputs(*head))
 
-    def prepare(self, graph: str, arrays: Mapping[str, Any]) -> Callable[[], list[Buffer]]:
-        """A function that executes the graph on the arrays as they are at each call."""
-        if self._plan.skips_rows and graph != "head" and "needed_rows" not in arrays:
+    def _execute(self, graph: str, arrays: Mapping[str, Any]) -> list[np.ndarray]:
+        if "needed_rows" in self._input_names[graph] and "needed_rows" not in arrays:
             arrays = {**arrays, **_all_rows(arrays)}
         own = self._own_inputs
-        values = [own[name] if name in own else arrays[name] for name in self._input_names[graph]]
-        buffers = [each if isinstance(each, Buffer) else Buffer.from_dlpack(each) for each in values]
-        return functools.partial(self._helpers.execute, self._models[graph], *buffers)
+        buffers = [own[name] if name in own else self._buffer(name, arrays[name]) for name in self._input_names[graph]]
+        with self._timers():
+            return [result.to_numpy() for result in self._helpers.execute(self._models[graph], *buffers)]
+
+    def _buffer(self, name: str, value: np.ndarray | Buffer) -> Buffer:
+        if isinstance(value, Buffer):
+            return value
+        if name not in self._buffers or self._buffers[name][0] is not value:
+            self._buffers[name] = value, Buffer.from_dlpack(value)
+        return self._buffers[name][1]
+
+
+def _loop_inputs(width: int, rows: int, greedy: Greedy) -> dict[str, np.ndarray]:
+    """With the whole head for each row."""
+    trail = greedy.passes - 1, rows
+    return {
+        "head_rows": np.arange(rows, dtype=np.int32),
+        "head_panels": np.zeros(0, np.int32),
+        "trail.tokens": np.empty(trail, np.int32),
+        "trail.margins": np.empty(trail, np.float32),
+        "trail.hidden": np.empty((*trail, width), np.float32),
+        "watched": np.fromiter(greedy.watched, np.int32),
+        "least_margin": np.array([greedy.least_margin], np.float32),
+    }
 
 
 def _all_rows(arrays: Mapping[str, Any]) -> dict[str, np.ndarray]:
-    """The very same arrays, which `ModelInputs.advance` changes in place."""
     same = {f"needed.{name}": arrays[name] for name in ("positions", "row_offsets", "adapters")}
     return same | {"needed_rows": np.arange(len(arrays["tokens"]), dtype=np.int32)}
-
-
-def _head_outputs(results: Sequence[Buffer]) -> HeadOutputs:
-    return HeadOutputs(*(result.to_numpy() for result in results))
 
 
 class Helpers:

@@ -5,6 +5,7 @@ from collections.abc import Sequence
 
 import numpy as np
 
+from dataprocessing.tokenizer import Tokenizer
 from kvcache.groups import CachedSequence
 from kvcache.manager import KVCacheManager
 from kvcache.params import PAGE_SIZE, Capacity, pages_for
@@ -13,7 +14,7 @@ from pipelines.errors import PipelinesError
 from pipelines.models.base import Allowance, PipelineModel
 from pipelines.models.batcher import Batcher, Chunks, ModelInputs
 from pipelines.models.capacity import most_pages, usual_capacity, usual_slots
-from pipelines.models.compiled import Accept, GreedyRun, ModelOutputs
+from pipelines.models.compiled import Greedy, GreedyRun, ModelOutputs
 from pipelines.models.context import TextContext
 from pipelines.models.logprobs import HeadOutputs, TokenScore, token_scores
 from pipelines.options import LoadOptions
@@ -30,8 +31,10 @@ REPORTED_ROWS = 4096
 class DecoderModel(PipelineModel):
     max_source_length = 0
 
-    def __init__(self, bundle: Bundle, options: LoadOptions, allowance: Allowance) -> None:
-        super().__init__(bundle, options, allowance)
+    def __init__(
+        self, bundle: Bundle, options: LoadOptions, allowance: Allowance, tokenizer: Tokenizer | None = None
+    ) -> None:
+        super().__init__(bundle, options, allowance, tokenizer)
         if bundle.plan.architecture.kind == "decoder":
             self.refuse_options("which has no encoder", "max_source_length")
         self.configure(self.length_limit("max_length", options.max_length), options.max_batch_size)
@@ -80,9 +83,9 @@ class DecoderModel(PipelineModel):
     ) -> ModelInputs:
         return self.batcher.decoder_inputs(sequences, chunks, sources)
 
-    def prepare_next_token_inputs(self, tokens: Sequence[int], previous: ModelInputs) -> ModelInputs:
+    def prepare_next_token_inputs(self, tokens: Sequence[int], previous: ModelInputs, passes: int = 1) -> ModelInputs:
         """Continues a batch whose pages were reserved beforehand, without asking the scheduler."""
-        return self.batcher.next_inputs(previous, tokens, self._single_token_offsets[: len(tokens) + 1])
+        return self.batcher.next_inputs(previous, tokens, self._single_token_offsets[: len(tokens) + 1], passes)
 
     def execute(self, inputs: ModelInputs, head_rows: Sequence[int] = (), needed: Sequence[int] = ()) -> ModelOutputs:
         """Runs one forward pass, and extends each sequence's cache by its tokens.
@@ -100,12 +103,11 @@ class DecoderModel(PipelineModel):
             cache.commit(sequence, chunk, outputs.hidden[start:end])
         return outputs
 
-    def execute_greedily(self, inputs: ModelInputs, steps: int, accept: Accept, deadline: float) -> GreedyRun:
+    def execute_greedily(self, inputs: ModelInputs, greedy: Greedy) -> GreedyRun:
         """As `execute`, for the passes of `CompiledGraphs.run_greedily`."""
-        run = self.graphs.run_greedily(inputs, steps, accept, deadline)
-        hidden = np.stack([each.to_numpy() for each in run.hidden], axis=1)
+        run = self.graphs.run_greedily(inputs, greedy)
         for row, (sequence, first) in enumerate(zip(inputs.sequences, inputs.chunks, strict=True)):
-            self.cache.commit(sequence, [*first, *(best[row] for best in run.tokens)], hidden[row])
+            self.cache.commit(sequence, [*first, *run.tokens[:, row].tolist()], run.hidden[:, row])
         return run
 
     def record_scores(self, context: TextContext, head: HeadOutputs, row: int, count: int) -> None:

@@ -1,7 +1,6 @@
 """Runs graphs that are built on the portable kernels, on a GPU or on the CPU."""
 
 import itertools
-import time
 import weakref
 from collections.abc import Mapping, Sequence
 from typing import Any
@@ -14,7 +13,7 @@ from max.engine import Model
 from kvcache.params import pages_for
 from pipelines.bundle.resolve import Bundle
 from pipelines.models.batcher import ModelInputs
-from pipelines.models.compiled import Accept, Bucket, CompiledGraphs, GreedyRun, ModelOutputs
+from pipelines.models.compiled import Bucket, CompiledGraphs, Greedy, GreedyRun, ModelOutputs
 from pipelines.models.logprobs import HeadOutputs
 
 _ROWS_AND_PARTS = 32
@@ -23,8 +22,6 @@ _keys = itertools.count()
 
 
 class PortableGraphs(CompiledGraphs):
-    runs_ahead = True
-
     def __init__(self, bundle: Bundle, device: driver.Device, row_multiple: int, *, long_context: bool) -> None:
         super().__init__(bundle, device, long_context=long_context)
         self._row_multiple = row_multiple
@@ -46,25 +43,27 @@ class PortableGraphs(CompiledGraphs):
         logits, _, _ = self._run("head", {"hidden": hidden, "parts": _parts(len(hidden))})
         return HeadOutputs.from_logits(logits.to_numpy())
 
-    def run_greedily(self, inputs: ModelInputs, steps: int, accept: Accept, deadline: float) -> GreedyRun:
+    def run_greedily(self, inputs: ModelInputs, greedy: Greedy) -> GreedyRun:
         """The best tokens stay on the device, and nothing comes to the host until all passes are queued."""
         arrays, parts = inputs.arrays, _parts(len(inputs.sequences))
         states, heads = [], []
         while True:
             states += self._run(inputs.graph, _sizes(arrays) | arrays)
             heads.append(self._run("head", {"hidden": states[-1], "parts": parts}))
-            if len(states) == steps or time.perf_counter() > deadline:
+            if len(states) == greedy.passes:
                 break
             _, best, _ = heads[-1]
             arrays = arrays | {"tokens": best, "positions": arrays["positions"] + 1, "lengths": arrays["lengths"] + 1}
         chosen: list[list[int]] = []
         for _, best, means in heads[:-1]:
             ids = best.to_numpy().tolist()
-            if not np.isfinite(means.to_numpy()).all() or not accept(ids):
+            if not np.isfinite(means.to_numpy()).all() or not greedy.watched.isdisjoint(ids):
                 break
             chosen.append(ids)
         logits, _, _ = heads[len(chosen)]
-        return GreedyRun(chosen, states[: len(chosen) + 1], HeadOutputs.from_logits(logits.to_numpy()))
+        tokens = np.array(chosen, np.int32).reshape(-1, len(inputs.sequences))
+        hidden = np.stack([each.to_numpy() for each in states[: len(chosen) + 1]])
+        return GreedyRun(tokens, np.zeros(tokens.shape), hidden, HeadOutputs.from_logits(logits.to_numpy()))
 
     def encode(self, inputs: ModelInputs, bucket: Bucket) -> np.ndarray:
         if not (self.captures and bucket.shape):

@@ -14,7 +14,7 @@ from pipelines.bundle.resolve import Bundle
 from pipelines.checkpoints.unsupported_settings import check_settings
 from pipelines.checks import PathLike, as_tuple
 from pipelines.engine.engine import Engine
-from pipelines.engine.speculative.draft_models import load_draft
+from pipelines.engine.speculative.loading import load_draft
 from pipelines.errors import InterruptedRequestError, OptionError, PipelinesError, UnloadedError, user_errors
 from pipelines.models.base import Allowance
 from pipelines.models.decoder import DecoderModel, Seq2SeqModel

@@ -8,6 +8,7 @@ from typing import Any
 import numpy as np
 
 from architectures.weights.recipes import Recipe
+from architectures.weights.specs import head_name
 from architectures.weights.types import WEIGHT_TYPES
 from pipelines.bundle.migrations import earlier_type_sets
 from pipelines.bundle.resolve import with_writable_types
@@ -23,7 +24,7 @@ class LiveWeights:
         self._origin = model.bundle.contents.fingerprint
         self._first_types = self._types
         self._replaced: dict[str, Any] = {}  # Kept while the checkpoint may have to be packed again
-        self.head = "head" if "head" in self._recipes else "embeddings"
+        self.head = head_name(self._recipes)
 
     @property
     def _recipes(self) -> Mapping[str, Recipe]:

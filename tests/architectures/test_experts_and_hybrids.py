@@ -13,7 +13,6 @@ from transformers.integrations.mxfp4 import convert_moe_packed_tensors
 
 import pipelines
 from pipelines.bundle.resolve import resolve
-from pipelines.engine.speculative.estimates import PassCosts
 from pipelines.engine.speculative.prompt_lookup import PromptLookup
 from pipelines.options import LoadOptions
 from tests.support import FIXTURES, GRANITE_MOE, agents, our_warnings, reference
@@ -89,8 +88,7 @@ def test_same_bits_in_any_chunks_and_after_a_rewind(checkpoint, family):
 
 @extra_compile
 @pytest.mark.parametrize("family", ["granite-mamba", "qwen3_moe"])
-def test_same_bits_with_a_quantized_draft(checkpoint, family, monkeypatch):
-    monkeypatch.setattr(PassCosts, "note_model", lambda *_: None)  # By the clock, no draft would pay.
+def test_same_bits_with_a_quantized_draft(checkpoint, family, usual_costs):
     prompts, plain = [IDS[:490], IDS[:9]], pipelines.load(checkpoint(family))
     drafted = pipelines.load(checkpoint(family), draft="q8_0")
     for prompt in prompts:

@@ -14,6 +14,7 @@ import transformers
 from safetensors.numpy import load_file, save_file
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers, processors
 
+from benchmarks.hybrids import mtp_module
 from benchmarks.workloads import PROSE
 
 VOCABULARY = 300
@@ -126,7 +127,20 @@ def save_tokenizer(folder, tokenizer, template=TEMPLATE):
 def tiny(folder, family="llama", *, auto="AutoModelForCausalLM", seed=0, **settings):
     family, usual = VARIANTS.get(family, (family, {}))
     config = transformers.AutoConfig.for_model(family, **tiny_settings(family, **usual | settings))
-    return with_random_weights(getattr(transformers, auto).from_config(config), folder, seed)
+    model = getattr(transformers, auto).from_config(config)
+    if settings.get("mtp_num_hidden_layers"):
+        model.mtp = mtp_module(model)
+    return with_random_weights(model, folder, seed)
+
+
+def tiny_assistant(folder, *, width=72, **settings):
+    """For `tiny(..., "gemma4_text")`."""
+    text = tiny_settings("gemma4_text", hidden_size=40, num_attention_heads=2, num_hidden_layers=3)
+    text |= {"layer_types": [_SLIDING, _SLIDING, _FULL], "num_kv_shared_layers": 3, "use_double_wide_mlp": False}
+    text |= {"hidden_size_per_layer_input": 0, "vocab_size_per_layer_input": 0, "final_logit_softcapping": None}
+    text_config = transformers.Gemma4TextConfig(**text | settings)
+    config = transformers.Gemma4AssistantConfig(text_config=text_config, backbone_hidden_size=width)
+    return with_random_weights(transformers.Gemma4AssistantForCausalLM(config), folder, seed=1)
 
 
 def tiny_settings(family, **settings):

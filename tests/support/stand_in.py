@@ -5,11 +5,12 @@ from types import SimpleNamespace
 
 import numpy as np
 
+from architectures.weights.specs import TensorInfo
 from pipelines.engine.events import Error
 from pipelines.engine.request import Request
 from pipelines.engine.sampling import Sampling
 from pipelines.models.batcher import Batcher
-from pipelines.models.compiled import ModelOutputs
+from pipelines.models.compiled import GreedyRun, ModelOutputs
 from pipelines.models.decoder import Seq2SeqModel
 from pipelines.models.logprobs import HeadOutputs
 from pipelines.options import LoadOptions
@@ -25,15 +26,43 @@ def state(seen, source):
     return hash((*source, -1, *seen)) % STATES
 
 
+def bundle_of(share):
+    """With that share of the model's weights."""
+    size, body = share * 10**9, SimpleNamespace(tensors={"head": TensorInfo("float32", "panels", (24, 32))})
+    plan = SimpleNamespace(skips_rows=False, body=body, tensors={"layers": SimpleNamespace(size=size)})
+    return SimpleNamespace(weight_bytes=size, plan=plan)
+
+
+def graphs_of(forward, head=None, counting=("positions", "lengths")):
+    """With the loop of the CPU's graphs, which changes no other inputs between passes than these."""
+
+    def run_greedily(inputs, greedy):
+        rows, tokens, margins, states = len(inputs.sequences), [], [], []
+        while True:
+            outputs = forward(inputs, range(rows))
+            states.append(outputs.hidden)
+            best, margin = outputs.head.top_ids[:, 0], -np.diff(outputs.head.top_logits[:, :2])[:, 0]
+            is_sure = np.isfinite(outputs.head.normalizers).all() and margin.min() >= greedy.least_margin
+            if len(states) == greedy.passes or not is_sure or not greedy.watched.isdisjoint(best.tolist()):
+                trail = np.array(tokens, np.int32).reshape(-1, rows), np.reshape(margins, (-1, rows))
+                return GreedyRun(*trail, np.stack(states), outputs.head)
+            tokens.append(best)
+            margins.append(margin)
+            moved = {name: inputs.arrays[name] + 1 for name in counting}
+            inputs = inputs.having(tokens=best, states=outputs.hidden, **moved)
+
+    return SimpleNamespace(forward=forward, head=head, run_greedily=run_greedily)
+
+
 class StandIn(Seq2SeqModel):
     def __init__(self, tokenizer, pages, batch_size=8, body=("full",), prefix_cache=True, slots=6, **options):
         self.tokenizer, self.max_batch_size, self.options = tokenizer, batch_size, LoadOptions(**options)
-        self._graphs = SimpleNamespace(forward=self.forward, head=lambda hidden: self.head(hidden), runs_ahead=False)
+        self._graphs = graphs_of(self.forward, lambda hidden: self.head(hidden))
         self._batcher = Batcher(make_cache(body, pages, slots=slots, prefix_cache=prefix_cache))
         self._single_token_offsets = np.arange(batch_size + 1, dtype=np.int32)
-        self.passes = []
+        self.body, self.passes = body, []
         self.config = SimpleNamespace(vocab_size=LOGITS.shape[1])
-        self.bundle = SimpleNamespace(weight_bytes=1, plan=SimpleNamespace(skips_rows=False))
+        self.bundle = bundle_of(share=1)
 
     def shares_adapters(self, other):
         return True
@@ -61,11 +90,10 @@ class StandIn(Seq2SeqModel):
         return HeadOutputs.from_logits(LOGITS[hidden[:, 0].astype(int)])
 
 
-def request(tokens, new, *, source=(), echo=False, **sampling):
+def request(tokens, new, *, source=(), echo=False, logprobs=1, **sampling):
     sampling = Sampling(max_new_tokens=new, **sampling)
-    return Request(
-        tokens=tokens, source=list(source), sampling=sampling, logprobs=1, echo=[b""] * len(tokens) if echo else None
-    )
+    echoed = [b""] * len(tokens) if echo else None
+    return Request(tokens=tokens, source=list(source), sampling=sampling, logprobs=logprobs, echo=echoed)
 
 
 def drive(engine, arrivals, departures=(), owners=None):

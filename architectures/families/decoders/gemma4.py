@@ -1,6 +1,7 @@
 """Gemma 4: Gemma 3's blocks, with embeddings for each layer, and late layers that read earlier ones' keys."""
 
 from dataclasses import dataclass, replace
+from typing import Any, ClassVar
 
 import numpy as np
 
@@ -16,6 +17,9 @@ from architectures.weights.specs import Array, Matrix, Spec, linear, stacked
 
 @dataclass(frozen=True, kw_only=True)
 class Gemma4Config(gemma.GemmaConfig):
+    caches: ClassVar[bool] = True
+    """Whether it has any keys and values of its own."""
+
     full_head_dim: int
     full_kv_heads: int
     """These two are for the layers without a window."""
@@ -32,12 +36,12 @@ class Gemma4Config(gemma.GemmaConfig):
         check_head_dim(self.full_head_dim)
         if self.full_kv_heads < 1 or self.heads % self.full_kv_heads:
             raise CheckpointError(f"{self.heads} attention heads do not divide among {self.full_kv_heads} KV heads")
-        if any(self.last_to_cache(i) is None for i in range(self.layers)):
+        if self.caches and any(self.last_to_cache(i) is None for i in range(self.layers)):
             raise CheckpointError("a layer shares keys and values, but no earlier layer of its type has any")
 
     @property
     def skips_rows(self) -> bool:
-        return self.caching_layers < self.layers
+        return self.caches and self.caching_layers < self.layers
 
     def last_to_cache(self, layer: int) -> int | None:
         """Of the layers of this one's type."""
@@ -46,6 +50,10 @@ class Gemma4Config(gemma.GemmaConfig):
 
 
 def parse(hub: HubConfig) -> Gemma4Config:
+    return Gemma4Config(**parse_fields(hub))
+
+
+def parse_fields(hub: HubConfig) -> dict[str, Any]:
     require(hub, is_causal=True, use_bidirectional_attention="vision")
     if hub["hidden_size_per_layer_input"]:
         require(hub, vocab_size_per_layer_input=hub["vocab_size"])
@@ -53,15 +61,14 @@ def parse(hub: HubConfig) -> Gemma4Config:
     if hub.get("enable_moe_block"):
         fields |= blocks.parse_experts(hub["num_experts"], hub["top_k_experts"], hub["moe_intermediate_size"])
     full = _full_layer_settings(hub, fields["full_layers"])
-    return Gemma4Config(
-        **fields,
-        full_head_dim=full.get("head_dim", fields["head_dim"]),
-        full_kv_heads=full.get("num_key_value_heads", fields["kv_heads"]),
-        keys_are_values=bool(hub["attention_k_eq_v"]),
-        caching_layers=fields["layers"] - hub["num_kv_shared_layers"],
-        sharing_intermediate_size=fields["intermediate_size"] * (2 if hub["use_double_wide_mlp"] else 1),
-        per_layer_size=hub["hidden_size_per_layer_input"] or 0,
-    )
+    return fields | {
+        "full_head_dim": full.get("head_dim", fields["head_dim"]),
+        "full_kv_heads": full.get("num_key_value_heads", fields["kv_heads"]),
+        "keys_are_values": bool(hub["attention_k_eq_v"]),
+        "caching_layers": fields["layers"] - hub["num_kv_shared_layers"],
+        "sharing_intermediate_size": fields["intermediate_size"] * (2 if hub["use_double_wide_mlp"] else 1),
+        "per_layer_size": hub["hidden_size_per_layer_input"] or 0,
+    }
 
 
 def _full_layer_settings(hub: HubConfig, full_layers: tuple[int, ...]) -> HubConfig:
@@ -176,7 +183,7 @@ def decode(net: Net, c: Gemma4Config) -> Value:
     return net.norm(x, "norm")
 
 
-GEMMA4 = Architecture(
+GEMMA4: Architecture[Any] = Architecture(
     config_type=Gemma4Config,
     parse=parse,
     weights=weights,

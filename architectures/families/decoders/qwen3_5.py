@@ -104,9 +104,13 @@ def layers(c: Qwen35Config) -> Layers:
 def decode(net: Net, c: Qwen35Config) -> Value:
     x = net.embed_inputs()
     for i in range(c.layers):
-        x = blocks.mixer(net, c, x, i)
-        x = _mixture(net, c, x, i) if c.experts else blocks.mlp(net, c, x, i)
+        x = block(net, c, x, i)
     return net.norm(x, "norm")
+
+
+def block(net: Net, c: Qwen35Config, x: Value, i: int) -> Value:
+    x = blocks.mixer(net, c, x, i)
+    return _mixture(net, c, x, i) if c.experts else blocks.mlp(net, c, x, i)
 
 
 def _mixture(net: Net, c: Qwen35Config, x: Value, i: int) -> Value:

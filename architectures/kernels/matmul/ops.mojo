@@ -1,4 +1,4 @@
-"""The ops of a linear layer. An op has no optional inputs: those that are not used hold anything.
+"""The ops of a linear layer and of the output head. An op has no optional inputs: those that are not used hold anything.
 
 The `handle` is `pipelines_with_adapters`'s, for the threads and the batch's adapters.
 """
@@ -7,11 +7,13 @@ import extensibility
 from std.sys import size_of
 
 from ..activations import activation_named
-from ..common import FloatPtr, Scratch
-from ..norm import Norm, norm_named
-from ..tensors import Handle, Matrix, OutMatrix, PackedMatrix, data
+from ..common import FloatPtr, Scratch, copy, fill, raw
+from ..norm import NO_NORM, Norm, norm_named
+from ..tensors import Handle, IntMatrix, IntVector, Matrix, OutMatrix, PackedMatrix, data
 from ..threads.pool import ThreadPool
+from ..weights.panels import PANEL
 from .adapters import Adapters, Shrunk, ShrunkPtr, shrink
+from .chosen import multiply_chosen
 from .driver import Matmul
 from .epilogue import Epilogue
 from .jobs import run_matmul
@@ -32,10 +34,10 @@ def _run_adapted[weight_type: StaticString](var matmul: Matmul[weight_type], ada
 
 
 @always_inline
-def _multiply[
+def _matmul[
     weight_type: StaticString
-](x: Matrix, weights: PackedMatrix, norm: Norm, epilogue: Epilogue, handle: Handle):
-    var matmul = Matmul[weight_type](
+](x: Matrix, weights: PackedMatrix, norm: Norm, epilogue: Epilogue) -> Matmul[weight_type]:
+    return Matmul[weight_type](
         data(x),
         data(weights),
         norm,
@@ -45,6 +47,10 @@ def _multiply[
         weights.dim_size(0),
         weights.dim_size(1),
     )
+
+
+@always_inline
+def _multiply[weight_type: StaticString](matmul: Matmul[weight_type], handle: Handle):
     var adapters = Adapters(handle, matmul.weights)
     if adapters.count:
         _run_adapted(matmul, adapters, ThreadPool(handle))
@@ -88,7 +94,7 @@ struct LinearOp:
             shrunk=None,
         )
         var normalize = Norm(norm_named[norm](), data(norm_weights), eps)
-        _multiply[weight_type](x, weights, normalize, epilogue, handle)
+        _multiply(_matmul[weight_type](x, weights, normalize, epilogue), handle)
 
 
 @extensibility.register("pipelines_joined_linear")
@@ -134,9 +140,76 @@ struct JoinedLinearOp:
             tokens=None,
             shrunk=None,
         )
-        _multiply[type0](x, weights0, normalize, epilogue, handle)
+        _multiply(_matmul[type0](x, weights0, normalize, epilogue), handle)
         epilogue.move_on(outputs1, data(bias1))
-        _multiply[type1](x, weights1, normalize, epilogue, handle)
+        _multiply(_matmul[type1](x, weights1, normalize, epilogue), handle)
         comptime if outputs2:
             epilogue.move_on(outputs2, data(bias2))
-            _multiply[type2](x, weights2, normalize, epilogue, handle)
+            _multiply(_matmul[type2](x, weights2, normalize, epilogue), handle)
+
+
+@always_inline
+def _head[
+    weight_type: StaticString, biased: Bool, activation: StaticString, scale: Float32
+](logits: OutMatrix, hidden: Matrix, weights: PackedMatrix, bias: Matrix) -> Matmul[weight_type]:
+    var epilogue = Epilogue(
+        result=data(logits),
+        bias=data(bias),
+        residual=data(logits),
+        biased=biased,
+        adds=False,
+        activation=activation_named[activation](),
+        scale=scale,
+        gated=False,
+        outputs=logits.dim_size(1),
+        stride=logits.dim_size(1),
+        tokens=None,
+        shrunk=None,
+    )
+    return _matmul[weight_type](hidden, weights, Norm(NO_NORM, data(bias), 0), epilogue)
+
+
+@extensibility.register("pipelines_head")
+struct HeadOp:
+    """If any panels are listed, the logits of all others are minus infinity."""
+
+    @staticmethod
+    def execute[
+        weight_type: StaticString, biased: Bool, activation: StaticString, scale: Float32
+    ](logits: OutMatrix, hidden: Matrix, weights: PackedMatrix, bias: Matrix, panels: IntVector, handle: Handle):
+        var matmul = _head[weight_type, biased, activation, scale](logits, hidden, weights, bias)
+        if panels.dim_size(0):
+            fill(data(logits), logits.size(), Float32.MIN)
+            multiply_chosen(matmul, data(panels), panels.dim_size(0), ThreadPool(handle))
+        else:
+            _multiply(matmul, handle)
+
+
+@extensibility.register("pipelines_rescore")
+struct RescoreOp:
+    """Corrects the logits of a coarse head with these weights, in the panels of each row's best few tokens."""
+
+    comptime BEST = 6
+
+    @staticmethod
+    def execute[
+        weight_type: StaticString, biased: Bool, activation: StaticString, scale: Float32
+    ](
+        logits: OutMatrix,
+        hidden: Matrix,
+        weights: PackedMatrix,
+        bias: Matrix,
+        coarse: Matrix,
+        top_ids: IntMatrix,
+        handle: Handle,
+    ):
+        copy(data(logits), data(coarse), logits.size())
+        var panels = List[Int32]()
+        for row in range(top_ids.dim_size(0)):
+            for rank in range(Self.BEST):
+                var panel = top_ids[row, rank] // PANEL
+                if panel not in panels:
+                    panels.append(panel)
+        var matmul = _head[weight_type, biased, activation, scale](logits, hidden, weights, bias)
+        multiply_chosen(matmul, raw[DType.int32](panels.unsafe_ptr()), len(panels), ThreadPool(handle))
+        _ = panels^

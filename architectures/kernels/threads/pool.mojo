@@ -270,6 +270,11 @@ struct ThreadPool(TrivialRegisterPassable):
         self.expect_matrix(self._memory.history(number + 1)[] if looks_ahead else Region.nothing())
 
     @always_inline
+    def repeat_matrices(self):
+        """The graph goes on with its first matmul."""
+        self._memory.header()[].matmuls.store(0)
+
+    @always_inline
     def expect_matrix(self, matrix: Region):
         """Has idle threads fetch this one instead."""
         self._memory.header()[].coming = matrix

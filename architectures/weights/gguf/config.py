@@ -30,7 +30,7 @@ def hub_config(file: GGUFFile) -> Settings:
         "is_causal": file.setting("attention.causal", True),
     }
     config["rope_parameters"] = _rope(file, config["head_dim"])
-    if file.architecture != "gemma4":  # It sets these for each layer.
+    if not file.architecture.startswith("gemma4"):  # It sets these for each layer.
         config["intermediate_size"] = file.setting("feed_forward_length", 0 if _experts(file) else None)
         config["num_key_value_heads"] = file.kv_heads
     if file.architecture != "gptneox":
@@ -242,6 +242,10 @@ def _gemma4(file: GGUFFile, config: Settings) -> Settings:
     }
 
 
+def _gemma4_assistant(file: GGUFFile, config: Settings) -> Settings:
+    return _gemma4(file, config) | {"backbone_hidden_size": file.setting("embedding_length_out")}
+
+
 _OWN_SETTINGS: dict[str, Callable[[GGUFFile, Settings], Settings]] = {
     "smollm3": _smollm3,
     "granite": _granite,
@@ -257,4 +261,5 @@ _OWN_SETTINGS: dict[str, Callable[[GGUFFile, Settings], Settings]] = {
     "gemma2": _gemma,
     "gemma3": _gemma,
     "gemma4": _gemma4,
+    "gemma4-assistant": _gemma4_assistant,
 }

@@ -25,6 +25,7 @@ FAMILIES = {
     "gemma2": "gemma2",
     "gemma3": "gemma3_text",
     "gemma4": "gemma4_text",
+    "gemma4-assistant": "gemma4_assistant",
     "gptneox": "gpt_neox",
 }
 """Each architecture's `model_type`."""
@@ -59,8 +60,9 @@ class GGUFFile:
 
     @property
     def layers(self) -> int:
-        """Without those at the end that only guess ahead."""
-        return int(self.setting("block_count") - self.setting("nextn_predict_layers", 0))
+        """Without those at the end that only guess ahead, unless there are no others."""
+        count = int(self.setting("block_count"))
+        return count - int(self.setting("nextn_predict_layers", 0)) or count
 
     @property
     def kv_heads(self) -> int:

@@ -99,6 +99,12 @@ _MODULES = {
         "post_ffw_norm_1": "post_feedforward_layernorm_1",
         "post_ffw_norm_2": "post_feedforward_layernorm_2",
     },
+    "gemma4-assistant": {
+        **_GEMMA,
+        "layer_output_scale.weight": "layer_scalar",
+        "nextn.pre_projection": "pre_projection",
+        "nextn.post_projection": "post_projection",
+    },
     "gptneox": {
         **_LLAMA,
         "token_embd": "embed_in",
@@ -109,6 +115,21 @@ _MODULES = {
         "ffn_down": "mlp.dense_4h_to_h",
     },
 }
+
+
+_AROUND_MTP = {
+    "nextn.eh_proj": "fc",
+    "nextn.enorm": "pre_fc_norm_embedding",
+    "nextn.hnorm": "pre_fc_norm_hidden",
+    "nextn.shared_head_norm": "norm",
+}
+
+
+def mtp_name(architecture: str, layer: int, module: str, suffix: str) -> str:
+    """For a layer that only guesses ahead, counted among those."""
+    if module in _AROUND_MTP and layer == 0:
+        return f"mtp.{_AROUND_MTP[module]}{suffix}"
+    return f"mtp.layers.{layer}.{hub_name(architecture, module, suffix) or module + suffix}"
 
 
 def hub_name(architecture: str, module: str, suffix: str) -> str | None:

@@ -6,7 +6,7 @@ from functools import partial
 import numpy as np
 
 from architectures.weights.gguf.file import GGUFFile
-from architectures.weights.gguf.modules import hub_name
+from architectures.weights.gguf.modules import hub_name, mtp_name
 from architectures.weights.stored import Stored
 
 _FLOATS = {"F64": "float64", "F32": "float32", "F16": "float16", "BF16": "bfloat16"}
@@ -24,7 +24,7 @@ def hub_tensors(file: GGUFFile) -> dict[str, Stored]:
     for name, tensor in file.tensors.items():
         parts = _NAME.fullmatch(name)
         layer, module, suffix = parts.groups() if parts else (None, name, "")
-        if module in _IN_CONFIG or (layer and int(layer) in guessing):
+        if module in _IN_CONFIG:
             continue
         kind = tensor.tensor_type.name
         stored = Stored(
@@ -33,7 +33,9 @@ def hub_tensors(file: GGUFFile) -> dict[str, Stored]:
             partial(_regrouped, tensor.data, _row_groups(file, module)),
         )
         hub_spelling = hub_name(file.architecture, module, suffix)
-        if hub_spelling and layer:
+        if layer and int(layer) in guessing:
+            hub_spelling = mtp_name(file.architecture, guessing.index(int(layer)), module, suffix)
+        elif hub_spelling and layer:
             hub_spelling = f"{layers}.{layer}.{hub_spelling}"
         found[hub_spelling or name] = _as_on_hub(file, module + suffix, stored) if stored.dtype else stored
     _split_projections(file, found)

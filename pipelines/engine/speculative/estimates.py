@@ -5,6 +5,8 @@ from dataclasses import dataclass
 
 _MARGINS = (0.25, 0.5, 1, 2, 4)
 """The bounds between classes of guesses, by how far the draft's logits are from giving another token."""
+SURE_MARGIN = 1
+"""From here on, a guess is so likely to hold that the next is worth making."""
 _USUAL_CHANCES = (0.5, 0.6, 0.78, 0.88, 0.95, 0.98)
 _FIRST_WEIGHT, _MOST_WEIGHT = 4, 100
 """How many guesses a chance counts for, at first and at most."""
@@ -55,6 +57,11 @@ class Odds:
         self.mean = 0.85
         """The chance of a guess that is yet to be made."""
         self._classes = {sampled: [Chance(value) for value in _USUAL_CHANCES] for sampled in (False, True)}
+
+    @property
+    def when_sure(self) -> float:
+        """About the chance of a greedy guess with at least the `SURE_MARGIN`."""
+        return self._classes[False][_MARGINS.index(SURE_MARGIN) + 2].value
 
     def rate(self, margin: float, *, sampled: bool) -> Chance:
         """Takes note of a new guess."""

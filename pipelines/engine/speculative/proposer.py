@@ -7,15 +7,18 @@ import weakref
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 
+import numpy as np
+
 from pipelines.engine.decoding import SingleDecoding
 from pipelines.engine.job import Chunk, Job
-from pipelines.engine.sampling import DraftSampler
+from pipelines.engine.sampling import DraftSampler, greedy_passes
 from pipelines.engine.scheduler import Batch
-from pipelines.engine.speculative.draft_models import DraftModel
-from pipelines.engine.speculative.estimates import Chance, Odds, PassCosts
+from pipelines.engine.speculative.draft import Draft
+from pipelines.engine.speculative.estimates import SURE_MARGIN, Chance, Odds, PassCosts
 from pipelines.engine.speculative.prompt_lookup import PromptLookup
+from pipelines.engine.speculative.shortlist import Shortlist, joined
+from pipelines.models.compiled import GreedyRun
 from pipelines.models.context import TextContext
-from pipelines.models.logprobs import HeadOutputs
 
 _LONGEST_GUESS = 11
 _LEAST_GAIN = 1.05
@@ -35,11 +38,16 @@ class _Chain:
     """For each guess, the chance that it and all before it hold."""
     has_ended: bool = False
 
+    @property
+    def reach(self) -> float:
+        """The chance that all of them hold."""
+        return self.reached[-1] if self.reached else 1.0
+
 
 class Proposer:
     """It chooses only what is checked, so no decision here can change a token."""
 
-    def __init__(self, draft: DraftModel | None, *, always_looks_up: bool) -> None:
+    def __init__(self, draft: Draft | None, *, always_looks_up: bool) -> None:
         """Unless it `always_looks_up`, prompt lookup is tried only where the draft model would be."""
         self.guessed_tokens = self.accepted_tokens = 0
         self._draft = draft
@@ -50,6 +58,7 @@ class Proposer:
         # After a match of fewer than five tokens, a draft model guesses better.
         self._match = 3 if always_looks_up else 5
         self._lookups = weakref.WeakKeyDictionary[Job, PromptLookup]()
+        self._shortlists = weakref.WeakKeyDictionary[Job, Shortlist]()
 
     def propose(self, batch: Batch) -> None:
         """Adds guesses to a batch that is all decoding. Beside a prompt or beams, more rows only lengthen a pass."""
@@ -62,8 +71,11 @@ class Proposer:
                 chunks[job] = Chunk([1 + len(guesses)], cost=0, complete=True)
                 batch.steps = 1
 
-    def review(self, job: Job, checked: int, accepted: int) -> None:
-        """After each choice of tokens. The guesses after the first wrong one say nothing."""
+    def review(self, job: Job, checked: int, candidates: np.ndarray) -> None:
+        """After each choice of tokens, with the model's best ids for each. Guesses after a wrong one say nothing."""
+        accepted = len(candidates) - 1
+        if self._shortlists and job in self._shortlists:
+            self._shortlists[job].note(_context(job).tokens, candidates)
         self.guessed_tokens += checked
         self.accepted_tokens += accepted
         if chances := self._checking.pop(job, None):
@@ -78,7 +90,7 @@ class Proposer:
         if self._draft:
             self._costs.note_model(rows, seconds)
 
-    def _guess(self, draft: DraftModel, jobs: Sequence[Job]) -> None:
+    def _guess(self, draft: Draft, jobs: Sequence[Job]) -> None:
         """Gives the jobs' sequences their guesses, and reserves the room to check them."""
         self._checking = {}
         price = self._price(len(jobs))
@@ -117,47 +129,73 @@ class Proposer:
         return self._lookups[job].guess(_context(job).tokens, _single(job).longest_guess)
 
     def _extend(
-        self, draft: DraftModel, chains: list[_Chain], contexts: list[TextContext], steps: int, rows: int, price: float
+        self, draft: Draft, chains: list[_Chain], contexts: list[TextContext], steps: int, rows: int, price: float
     ) -> None:
-        began = time.perf_counter()
-        head, next_pass = draft.begin(contexts)
-        for step in range(1, steps + 1):
+        """While a greedy draft is sure of its tokens, its graph goes on without coming back here."""
+        began, samplings = time.perf_counter(), [chain.job.request.sampling for chain in chains]
+        planned = max(self._worthwhile_steps(chains, steps, rows, price, self._odds.when_sure), 1)
+        run = draft.begin(contexts, self._panels(draft, chains), greedy_passes(samplings, planned, SURE_MARGIN))
+        made = 0
+        while True:
+            made += run.passes
             for row, chain in enumerate(chains):
-                chain.has_ended = chain.has_ended or not self._add_guess(
-                    chain, head, row, draft.model.config.vocab_size
+                chain.has_ended = chain.has_ended or not self._add_guesses(
+                    chain, run, row, draft.model.config.vocab_size
                 )
-            if not self._pays_to_go_on(chains, steps - step, rows, price):
+            if not self._worthwhile_steps(chains, steps - made, rows, price, self._odds.mean):
                 break
-            head = next_pass([chain.text.tokens[-1] for chain in chains])
-        self._costs.note_draft(len(chains), (time.perf_counter() - began) / step)
+            planned = max(self._worthwhile_steps(chains, steps - made, rows, price, self._odds.when_sure), 1)
+            tokens = [chain.text.tokens[-1] for chain in chains]
+            run = draft.go_on(tokens, greedy_passes(samplings, planned, SURE_MARGIN))
+        self._costs.note_draft(len(chains), (time.perf_counter() - began) / made)
 
-    def _add_guess(self, chain: _Chain, head: HeadOutputs, row: int, vocab_size: int) -> bool:
-        """Nothing follows the end of a text, so checking a guess of that would gain nothing."""
-        sampling = chain.job.request.sampling
-        if not math.isfinite(head.normalizers[row]):
+    def _panels(self, draft: Draft, chains: list[_Chain]) -> np.ndarray:
+        """Those of its head that the draft is to score; none for all."""
+        if draft.scored_panels == draft.head_panels:
+            return np.zeros(0, np.int32)
+        for job in (chain.job for chain in chains if chain.job not in self._shortlists):
+            self._shortlists[job] = Shortlist(draft.head_panels, draft.scored_panels)
+            self._shortlists[job].note(_context(job).tokens)
+        return joined([self._shortlists[chain.job] for chain in chains])
+
+    def _add_guesses(self, chain: _Chain, run: GreedyRun, row: int, vocab_size: int) -> bool:
+        """One for each pass. Says whether more may follow."""
+        guesses = zip(run.tokens[:, row].tolist(), run.margins[:, row].tolist(), strict=True)
+        if not all(self._add_guess(chain, *guess, vocab_size) for guess in guesses):
+            return False
+        if not math.isfinite(run.head.normalizers[row]):
             return False
         try:
-            token, margin = chain.draft_sampler.guess(head, row, chain.text)
+            token, margin = chain.draft_sampler.guess(run.head, row, chain.text)
         except Exception:  # If it matters, the model meets the same fault, and fails only this request.
             return False
+        return self._add_guess(chain, token, margin, vocab_size)
+
+    def _add_guess(self, chain: _Chain, token: int, margin: float, vocab_size: int) -> bool:
+        """Nothing follows the end of a text, so checking a guess of that would gain nothing."""
+        sampling = chain.job.request.sampling
         if token >= vocab_size or sampling.ends(token):
             return False
         chance = self._odds.rate(margin, sampled=bool(sampling.temperature))
         chain.text.tokens.append(token)
         chain.chances.append(chance)
-        chain.reached.append(chance.value * (chain.reached[-1] if chain.reached else 1))
+        chain.reached.append(chance.value * chain.reach)
         return True
 
-    def _pays_to_go_on(self, chains: list[_Chain], steps_left: int, rows: int, price: float) -> bool:
-        """Looks several guesses ahead, since the cost of rows rises in steps."""
+    def _worthwhile_steps(self, chains: list[_Chain], steps_left: int, rows: int, price: float, chance: float) -> int:
+        """How many more guesses gain the most, if each holds by this chance. The cost of rows rises in steps."""
         costs, live = self._costs, [chain for chain in chains if not chain.has_ended]
         rows += sum(len(chain.reached) for chain in chains)
-        reached, gain = sum(chain.reached[-1] for chain in live), 0.0
-        for more in range(1, steps_left + 1 if live else 0):
-            gain += price * reached * self._odds.mean**more - costs.draft(len(chains))
-            if gain > costs.model(rows + more * len(live)) - costs.model(rows):
-                return True
-        return False
+        reached, cost = sum(chain.reach for chain in live), costs.draft(len(chains))
+        gain, best_gain, best = costs.model(rows), 0.0, 0
+        for more in range(1, steps_left + 1):
+            reached *= chance
+            if price * reached < cost:
+                break
+            gain += price * reached - cost
+            if (net := gain - costs.model(rows + more * len(live))) > best_gain:
+                best_gain, best = net, more
+        return best
 
     def _keep_worthwhile(self, chains: list[_Chain], rows: int, price: float) -> None:
         """Only the guesses that are worth their rows are checked."""

@@ -15,35 +15,13 @@ from architectures.weights.requantize import requantize
 from architectures.weights.specs import TensorInfo
 from pipelines.bundle import cache, drafts
 from pipelines.bundle.resolve import resolve
-from pipelines.engine.speculative.estimates import PassCosts
-from pipelines.models.context import TextContext
 from pipelines.options import LoadOptions
 from tests.support import FIXTURES, GRANITE, MINILM, SMOL, agents, reference
-from tests.support.checkpoints import copy_of, random_ids, tiny
+from tests.support.checkpoints import VOCABULARY, copy_of, tiny
+from tests.support.drafts import PROMPTS, accepted, answers, draft_passes
 from tests.support.processes import run, serving
 
-PROMPTS = [random_ids(count, count) for count in (5, 31, 70)]
-LONG = {"max_new_tokens": 60, "ignore_eos": True}
-STYLES = [
-    LONG | {"logprobs": 3, "echo": True},
-    LONG | {"temperature": 0.8, "seed": 1, "top_p": 0.9, "repetition_penalty": 1.2, "logprobs": 0},
-    {"max_new_tokens": 40, "temperature": 1.0, "seed": 2, "json_schema": {"type": "array", "minItems": 9}},
-]
-
-
-@pytest.fixture(autouse=True)
-def usual_costs(monkeypatch):
-    """By the clock, no draft pays for so small a model."""
-    monkeypatch.setattr(PassCosts, "note_model", lambda *_: None)
-
-
-def answers(model, prompts=PROMPTS):
-    replies = [reply for style in STYLES for reply in model.generate(prompts, **style)]
-    return [(reply.token_ids, reply.logprobs) for reply in replies]
-
-
-def accepted(model):
-    return model._hosted.statistics().accepted_tokens
+pytestmark = pytest.mark.usefixtures("usual_costs")
 
 
 @pytest.mark.parametrize("source", ["float32", "float16", "bfloat16", "int16", "q8_0"])
@@ -82,18 +60,27 @@ def test_a_real_models_tool_calls_have_the_bits_of_a_run_without():
     assert accepted(drafted) > 10
 
 
-def test_a_copys_best_logits_come_from_the_models_own_head(tiny_llama, monkeypatch):
-    hosted, seen = pipelines.load(tiny_llama, draft="q4_0")._hosted, []
-    rescore = pipelines.engine.speculative.draft_models.rescore
-    monkeypatch.setattr(
-        "pipelines.engine.speculative.draft_models.rescore", lambda *given: seen.append(given[1]) or rescore(*given)
-    )
-    context = TextContext([5], 1, hosted.model.cache.claim())
-    hosted.model.cache.reserve(context.held, 1)
-    head, _ = hosted.draft.begin([context])
-    exact = reference.model(tiny_llama).lm_head.weight.numpy() @ seen[0][0]
-    reference.assert_close(head.top_logits[0], np.sort(exact[head.top_ids[0]])[::-1], 1e-4)
-    assert np.array_equal(head.logits[0, head.top_ids[0]], head.top_logits[0])
+def test_a_copys_best_logits_come_from_the_models_own_head(tiny_llama):
+    (run,) = draft_passes(pipelines.load(tiny_llama, draft="q4_0"), [5, 6, 7], [])
+    exact, best = reference.model(tiny_llama).lm_head.weight.numpy() @ run.hidden[0, 0], run.head.top_ids[0, :3]
+    assert best.tolist() == np.argsort(-exact)[:3].tolist()
+    reference.assert_close(run.head.logits[0, best], exact[best], 1e-4)
+    assert np.array_equal(run.head.logits[0, run.head.top_ids[0]], run.head.top_logits[0])
+
+
+def test_a_draft_scores_only_its_shortlist(tiny_llama, tmp_path, model, monkeypatch):
+    other = tiny(tmp_path, rope_theta=9000.0)
+    loaded, panels = pipelines.load(tiny_llama, draft=other), [0, 3, 9]
+    (whole,), (part,) = (draft_passes(loaded, [5, 6, 7], [], each) for each in ([], panels))
+    is_scored = np.isin(np.arange(VOCABULARY) // 32, panels)
+    assert np.array_equal(part.head.logits[0], np.where(is_scored, whole.head.logits[0], -np.inf))
+
+    monkeypatch.setattr("pipelines.engine.speculative.shortlist._FEWEST_PANELS", 6)
+    for draft in (other, "q4_0"):
+        loaded = pipelines.load(tiny_llama, draft=draft)
+        assert (loaded._hosted.draft.scored_panels, loaded._hosted.draft.head_panels) == (6, 10)
+        assert answers(loaded) == answers(model)
+        assert accepted(loaded) > 10
 
 
 def test_the_default_needs_a_large_model_of_floats_and_ample_memory(tiny_llama, monkeypatch):
@@ -106,7 +93,7 @@ def test_the_default_needs_a_large_model_of_floats_and_ample_memory(tiny_llama, 
     assert default().plan.tensors["embeddings"].dtype == "q4_0"
     assert default(memory=2**30) is default(quantization_encoding="q8_0") is default(cache_strategy="naive") is None
     real = resolve(SMOL, LoadOptions())
-    assert drafts.QuantizedCopy(real, "q4_0").size < 0.29 * real.weight_bytes
+    assert drafts.QuantizedCopy(real, "q4_0").weight_bytes < 0.29 * real.weight_bytes
 
 
 def test_without_room_for_the_default_the_model_runs_alone(tiny_llama, tmp_path, monkeypatch, caplog):

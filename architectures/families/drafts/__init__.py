@@ -1,0 +1,1 @@
+"""The layers that some models bring for guessing ahead."""
