@@ -10,19 +10,20 @@ from typing import Any
 _TINY_VOCABULARY = 1000
 
 
-def convert(tree: Path, files: Mapping[Path, Path], kind: str = "f32", *, joins: bool = True) -> None:
+def convert(tree: Path, files: Mapping[Path, Path], kind: str = "f32", *, joins: bool = True, flag: str = "") -> None:
     """`tree` is llama.cpp's source. `files` maps checkpoint folders to the GGUF files to write.
 
-    Unless it `joins` them, a delta net's projections stay apart, as ik_llama.cpp needs them.
+    Unless it `joins` them, a delta net's projections stay apart, as ik_llama.cpp needs them. A `flag` goes to the
+    converter.
     """
     paths = [path for pair in files.items() for path in pair]
-    command: list[str | Path] = [sys.executable, "-P", __file__, tree, kind, str(joins), *paths]
+    command: list[str | Path] = [sys.executable, "-P", __file__, tree, kind, str(joins), flag, *paths]
     done = subprocess.run(command, capture_output=True, text=True)
     if done.returncode:
         raise RuntimeError(f"the converter failed:\n{done.stderr[-2000:]}")
 
 
-def _convert_here(tree: str, kind: str, joins: str, *paths: str) -> None:
+def _convert_here(tree: str, kind: str, joins: str, flag: str, *paths: str) -> None:
     sys.path[:0] = [tree, f"{tree}/gguf-py"]
     import convert_hf_to_gguf
     from conversion.base import ModelBase, TextModel
@@ -43,7 +44,7 @@ def _convert_here(tree: str, kind: str, joins: str, *paths: str) -> None:
     if joins == "False":
         Qwen3_5TextModel._SHARED_INPUT_MERGES = ()  # noqa: SLF001
     for folder, file in zip(paths[::2], paths[1::2], strict=True):
-        sys.argv = ["convert", folder, "--outfile", file, "--outtype", kind]
+        sys.argv = ["convert", folder, "--outfile", file, "--outtype", kind, *flag.split()]
         config = json.loads(Path(folder, "config.json").read_bytes())
         if config["model_type"].startswith("qwen3_5") and not config.get("mtp_num_hidden_layers"):
             sys.argv.append("--no-mtp")  # It takes layers that guess ahead for granted.

@@ -12,10 +12,12 @@ from urllib.parse import unquote, urlsplit
 import pytest
 
 import pipelines
+from benchmarks.converter import convert
 from benchmarks.gguf_writer import write_gguf
 from tests.support.adapters import adapter
 from tests.support.checkpoints import copy_of, tiny
 from tests.support.gguf_splits import split_gguf
+from tests.support.packages import llama_cpp_tree
 from tests.support.processes import records, run, start, wait_for
 
 NAME = "owner/tiny"
@@ -223,6 +225,22 @@ def test_a_tag_brings_only_its_files_and_only_once(hub, parts, tiny_llama, tmp_p
     assert generate(hub, "--model", f"{NAME}:F32", "--quantization-encoding", "float32", env=offline) == expected
     assert generate(hub, "--weight-path", f"F32/{parts[2].name}", env=offline) == expected
     assert "HF_HUB_OFFLINE" in generate(hub, "--model", f"{NAME}:Q8_0", status=1, env=offline)
+    assert hub.requests == []
+
+
+@pytest.mark.slow
+def test_a_tag_brings_its_mtp_file(hub, tmp_path):
+    folder, files = tiny(tmp_path / "qwen", "qwen3_5_text", mtp_num_hidden_layers=1), tmp_path / "files"
+    (files / "MTP").mkdir(parents=True)
+    for name, flag in (("tiny-F32.gguf", "--no-mtp"), ("MTP/mtp-tiny-F32.gguf", "--mtp")):
+        convert(llama_cpp_tree(), {folder: files / name}, flag=flag)
+    publish(hub, files)
+    expected = generate(hub, "--model", f"{NAME}:F32", "--draft", "none")
+    assert downloaded(hub) == {"tiny-F32.gguf"}
+    assert generate(hub, "--model", f"{NAME}:F32") == expected
+    assert downloaded(hub) == {"tiny-F32.gguf", "mtp-tiny-F32.gguf"}
+    hub.requests.clear()
+    assert generate(hub, "--model", f"{NAME}:F32", "--draft", "built-in") == expected
     assert hub.requests == []
 
 

@@ -1,9 +1,11 @@
 """Which file `owner/repo:TAG` means. `test_download.py` takes such names to a hub."""
 
+from pathlib import Path
+
 import pytest
 
 from pipelines import PipelinesError
-from pipelines.checkpoints.gguf_tags import choose_tagged, gguf_models
+from pipelines.checkpoints.gguf_tags import choose_tagged, draft_file_for, gguf_models
 from pipelines.checkpoints.source import Source, covers
 
 FILES = [
@@ -27,6 +29,8 @@ FILES = [
     "model.mmproj-Q8_0.gguf",
     "model-bf16.imatrix.gguf",
     "imatrix-Q4_K_M.gguf",
+    "mtp-model-Q4_K_M.gguf",
+    "MTP/mtp-model-F16.gguf",
 ]
 
 
@@ -70,6 +74,21 @@ def test_several_files_or_none_at_all():
         chosen("Q5_0")
     with pytest.raises(PipelinesError, match="has no GGUF model"):
         chosen("F16", ["model.safetensors", "mmproj-F16.gguf"])
+
+
+@pytest.mark.parametrize(
+    ("model", "draft"),
+    [
+        ("big-4B-Q4_K_M.gguf", "MTP/mtp-big-4B-Q8_0.gguf"),
+        ("Q2_K/big-4B-UD-Q2_K_XL-00001-of-00002.gguf", "MTP/mtp-big-4B-Q8_0.gguf"),
+        ("big-4B-it.Q4_0.gguf", "mtp-big-4B-it.gguf"),
+        ("big-40B-Q4_K_M.gguf", None),
+        ("small-Q4_K_M.gguf", None),
+    ],
+)
+def test_an_mtp_file_goes_with_the_model_that_it_is_named_after(model, draft):
+    files = ["mtp-big-4B-BF16.gguf", "MTP/mtp-big-4B-Q8_0.gguf", "mtp-big-4B-it.gguf", "mtp-small.txt", model]
+    assert draft_file_for(Path(model), map(Path, files)) == (draft and Path(draft))
 
 
 def test_each_tag_has_one_identity():
