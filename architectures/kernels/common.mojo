@@ -94,9 +94,17 @@ struct Prefetch(TrivialRegisterPassable):
 
 
 @always_inline
+def nth_height[tallest: Int](number: Int) -> Int:
+    """Only four heights of tile are compiled."""
+    comptime assert tallest >= 4, "no two heights may be the same"
+    return number + 1 if number < 2 or tallest == 4 else (4 if number == 2 else tallest)
+
+
+@always_inline
 def tile_height[tallest: Int](rows: Int) -> Int:
-    """The shortest tile that holds `rows`. Only four heights are compiled."""
-    return rows if rows <= 2 else (4 if rows <= 4 else tallest)
+    """The shortest tile that holds `rows`."""
+    comptime THIRD = nth_height[tallest](2)
+    return rows if rows <= 2 else (THIRD if rows <= THIRD else tallest)
 
 
 @always_inline

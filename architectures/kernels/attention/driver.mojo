@@ -10,7 +10,7 @@ from std.math import align_down, align_up, fma, iota
 
 from ..activations import SIGMOID, activate, soft_cap
 from ..arithmetic import exp_nonpositive
-from ..common import FloatPtr, Floats, W, load_up_to, on_stack, prefetch_for_write, store_up_to, tile_height
+from ..common import FloatPtr, Floats, W, load_up_to, nth_height, on_stack, prefetch_for_write, store_up_to, tile_height
 from .cache_types import CACHE_TYPES, PAGE
 from .cuts import Queries, SEGMENT
 from .float_products import mix_floats, score_floats
@@ -168,7 +168,7 @@ struct Attention(ImplicitlyCopyable):
                 if self._first_key(last) <= start and not self.bias and not self.cap:
                     plain = min(max(self._end_key(queries.sequence, first) - start, 0), count) & -W
                 comptime for shape in range(4):
-                    comptime ROWS = TILE_ROWS if shape == 3 else 1 << shape
+                    comptime ROWS = nth_height[TILE_ROWS](shape)
                     if tile_height[TILE_ROWS](live) == ROWS:
                         comptime if dtype.is_integral():
                             score_integers[ROWS](tile, span)

@@ -8,10 +8,11 @@ strip and few rows, and is finished while it is hot.
 from std.benchmark import keep
 from std.math import align_up, ceildiv
 
-from ..common import Prefetch, BytePtr, FEW_REGISTERS, FloatPtr, W, clear, copy, on_stack, raw, tile_height
+from ..common import Prefetch, BytePtr, FloatPtr, W, clear, copy, nth_height, on_stack, raw, tile_height
 from ..norm import NO_NORM, Norm
 from ..routing import Group
 from ..weights.blocks import Packed
+from ..weights.dots import SHORT_SUMS
 from ..weights.formats import BLOCK, SEGMENT_BLOCKS, format_of
 from ..weights.panels import PANEL, STRIPS, Strip
 from ..weights.rounding import Record, round_blocks
@@ -30,9 +31,8 @@ comptime FAR_BYTES = 16384
 def _unpacked_tile(
     sums: FloatPtr, inputs: BytePtr, weights: Unpacked, spans: Int, height: Int, adds: Bool, ahead: Prefetch
 ):
-    comptime TALLEST = integer_rows(weights.FORMAT)
-    comptime for shape in range(4 if TALLEST > 4 else 3):
-        comptime ROWS = TALLEST if shape == 3 else 1 << shape
+    comptime for shape in range(4):
+        comptime ROWS = nth_height[integer_rows(weights.FORMAT)](shape)
         if height == ROWS:
             integer_tile[ROWS, 1](sums, inputs, weights, spans, adds, ahead)
 
@@ -46,8 +46,8 @@ struct Matmul[weight_type: StaticString](ImplicitlyCopyable):
     comptime RECORD = Record[Self.FORMAT].BYTES if Self.QUANTIZED else FLOAT_RECORD
     comptime PAIRS = PAIRS_PANELS and not Self.QUANTIZED
     comptime UNPACKS = Self.QUANTIZED and not Self.FORMAT.is_int16
-    # With few registers, a tile of more than two rows has none left to unpack its weights in.
-    comptime UNPACKS_EARLY = Self.UNPACKS and FEW_REGISTERS
+    # AVX2 unpacks beside its multiplying, so it takes many tiles to repay a pass for that. Q8_0 is bytes already.
+    comptime MOST_PACKED_ROWS = Self.ROWS * ((8 if Self.weight_type == "q8_0" else 3) if SHORT_SUMS else 1)
 
     var x: FloatPtr  # [rows, inputs]
     var weights: BytePtr  # [panels, panel_bytes]
@@ -126,11 +126,6 @@ struct Matmul[weight_type: StaticString](ImplicitlyCopyable):
     @no_inline
     def stream(self, staged: BytePtr, low: Int, high: Int):
         """A single tile is bound by memory, which is read fastest in one line."""
-        comptime if Self.UNPACKS_EARLY:
-            if self.rows > 2:
-                for panel in range(low, high):
-                    self.multiply(staged, 0, self.rows, panel, 1, panel + 1)
-                return
         var lead = NEAR_BYTES if self._fetches_near() else FAR_BYTES
         if STRIPS > 1 and self.rows > 2:  # A panel's first strip reads lines from all of it.
             lead += self.panel_bytes
@@ -139,7 +134,7 @@ struct Matmul[weight_type: StaticString](ImplicitlyCopyable):
     @no_inline
     def multiply_run(self, staged: BytePtr, first_row: Int, rows: Int, low: Int, high: Int, then: Int):
         """Staged rows times a short run of panels. The next run starts at `then`, which may lie outside this matrix."""
-        if self.rows <= (2 if Self.UNPACKS_EARLY else Self.ROWS):
+        if self.rows <= Self.ROWS:
             var lead = min(ceildiv(FAR_BYTES, self.panel_bytes), high - low)
             self._stream(staged, low, high - lead, (low + lead) * self.panel_bytes, False)
             self._stream(staged, high - lead, high, then * self.panel_bytes, False)
@@ -153,9 +148,10 @@ struct Matmul[weight_type: StaticString](ImplicitlyCopyable):
     def multiply(self, staged: BytePtr, first_row: Int, rows: Int, panel: Int, panels: Int, next_panel: Int):
         """Staged rows times one panel, or two where tiles take pairs."""
         comptime if Self.UNPACKS:
-            self._multiply_unpacked(staged, first_row, rows, panel, next_panel)
-        else:
-            self._multiply_packed(staged, first_row, rows, panel, panels, next_panel)
+            if rows > Self.MOST_PACKED_ROWS:
+                self._multiply_unpacked(staged, first_row, rows, panel, next_panel)
+                return
+        self._multiply_packed(staged, first_row, rows, panel, panels, next_panel)
 
     @no_inline
     def multiply_segment(self, sums: FloatPtr, staged: BytePtr, panel: Int, segment: Int):
@@ -169,15 +165,7 @@ struct Matmul[weight_type: StaticString](ImplicitlyCopyable):
         var start = Strip.at(self.weights, self.panel_bytes, panel * STRIPS).after(segment * SEGMENT_BYTES)
         var ahead = Prefetch(Int(start.after(SEGMENT_BYTES).panel), self.panel_bytes // self.blocks(), False)
         comptime for s in range(STRIPS):
-            var target = sums.unsafe_offset(s * height * 2 * W)
-            comptime if Self.UNPACKS_EARLY:
-                if height > 2:
-                    var unpacked = Unpacked[Self.FORMAT](on_stack[DType.uint32, UNPACKED_WORDS]())
-                    unpacked.fill(Packed[Self.weight_type](start.beside[s]()), blocks // Self.SPAN)
-                    _unpacked_tile(target, inputs, unpacked, blocks // Self.SPAN, height, False, ahead)
-                    keep(unpacked.memory)
-                    continue
-            self._sum(target, inputs, height, start.beside[s](), 1, blocks, ahead)
+            self._sum(sums.unsafe_offset(s * height * 2 * W), inputs, height, start.beside[s](), 1, blocks, ahead)
 
     @no_inline
     def finish_segments(self, sums: FloatPtr, stride: Int, panel: Int):
@@ -240,16 +228,14 @@ struct Matmul[weight_type: StaticString](ImplicitlyCopyable):
         var memory = on_stack[DType.uint32, UNPACKED_WORDS]()
         var unpacked = Unpacked[Self.FORMAT](memory)
         var spans = self.spans()
-        # Nothing is fetched during an unpacking. A single tile is bound by memory, so it unpacks a segment less.
-        var most_blocks = UNPACKED_BLOCKS if rows > Self.ROWS else UNPACKED_BLOCKS - SEGMENT_BLOCKS
-        var step = most_blocks // SEGMENT_BLOCKS * SEGMENT_BLOCKS // Self.SPAN
+        var step = UNPACKED_BLOCKS // SEGMENT_BLOCKS * SEGMENT_BLOCKS // Self.SPAN
         var pace = ceildiv(self.panel_bytes, ceildiv(rows, Self.ROWS) * STRIPS * self.blocks())
         var ahead = Prefetch(Int(self.weights) + next_panel * self.panel_bytes, pace, False)
         for strip in range(panel * STRIPS, (panel + 1) * STRIPS):
             var packed = Packed[Self.weight_type](Strip.at(self.weights, self.panel_bytes, strip))
             var first = 0
             while first < spans:
-                var is_last = (spans - first) * Self.SPAN <= most_blocks
+                var is_last = (spans - first) * Self.SPAN <= UNPACKED_BLOCKS
                 var count = spans - first if is_last else step
                 unpacked.fill(packed.span[0](first), count)
                 for row in range(0, rows, Self.ROWS):
@@ -279,10 +265,9 @@ struct Matmul[weight_type: StaticString](ImplicitlyCopyable):
     @no_inline
     def _sum(sums: FloatPtr, inputs: BytePtr, height: Int, first: Strip, count: Int, blocks: Int, ahead: Prefetch):
         comptime for shape in range(8 if Self.PAIRS else (6 if STRIPS > 1 else 4)):
-            comptime ROWS = Self.ROWS if shape % 4 == 3 else 1 << shape % 4
+            comptime ROWS = nth_height[Self.ROWS](shape % 4)
             comptime COUNT = 1 if shape < 4 else max(STRIPS, 2)
-            comptime IS_USED = ROWS <= 2 or not Self.UNPACKS_EARLY
-            if IS_USED and height == ROWS and count == COUNT:
+            if height == ROWS and count == COUNT:
                 comptime if Self.QUANTIZED:
                     var packed = Packed[Self.weight_type](first)
                     comptime IS_SHARED = ROWS == Self.ROWS and not Self.UNPACKS  # Other tiles fetch their parts too.

@@ -167,7 +167,7 @@ def _add_span[
             var record = records.unsafe_offset(block * ROWS * R.BYTES)
             comptime if not LINES:
                 ahead.fetch(next, ahead.pace)
-            comptime if B.INTERLEAVED and ROWS > 1:
+            comptime if B.INTERLEAVED and ROWS % 2 == 0:
                 _add_interleaved_block[B, ROWS](totals, weights, block, record)
             elif FORMAT.signed and SHORT_SUMS:
                 _add_signed_block[B, ROWS, LINES](totals, weights, block, record, next)
