@@ -20,6 +20,8 @@ comptime FEW_REGISTERS = W < 16
 """Sixteen vectors, rather than 32."""
 # Of x86 processors, only AMD's have SSE4a.
 comptime _INTEL = CompilationTarget.is_x86() and not CompilationTarget._has_feature["sse4a"]()
+comptime READS_RUNS = CompilationTarget.has_avx2() and FEW_REGISTERS and not _INTEL
+"""Whether a core reads memory faster in several runs side by side than in one. A Zen 2 gains a third."""
 
 comptime LOWEST = Float32(-3.0e38)
 
@@ -81,6 +83,11 @@ struct Prefetch(TrivialRegisterPassable):
     var address: Int
     var pace: Int  # Bytes for each block of inputs
     var once: Bool  # Only one tile will read them, and at once.
+    var stride: Int  # Unless it is zero, a single tile fetches several runs that lie so far apart, each at that pace.
+
+    @always_inline
+    def __init__(out self, address: Int, pace: Int, once: Bool):
+        self = Self(address, pace, once, 0)
 
     @always_inline
     def fetch(self, start: Int, size: Int):

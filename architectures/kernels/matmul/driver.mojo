@@ -8,7 +8,7 @@ strip and few rows, and is finished while it is hot.
 from std.benchmark import keep
 from std.math import align_up, ceildiv
 
-from ..common import Prefetch, BytePtr, FloatPtr, W, clear, copy, nth_height, on_stack, raw, tile_height
+from ..common import Prefetch, BytePtr, FloatPtr, READS_RUNS, W, clear, copy, nth_height, on_stack, raw, tile_height
 from ..norm import NO_NORM, Norm
 from ..routing import Group
 from ..weights.blocks import Packed
@@ -18,13 +18,15 @@ from ..weights.panels import PANEL, STRIPS, Strip
 from ..weights.rounding import Record, round_blocks
 from .cuts import MOST_ROWS, Shape
 from .epilogue import Epilogue
-from .float_tile import FLOAT_RECORD, FLOAT_ROWS, PAIRS_PANELS, float_tile
-from .integer_tile import integer_rows, integer_tile
+from .float_tile import FLOAT_RECORD, FLOAT_ROWS, FLOAT_RUNS, PAIRS_PANELS, float_tile
+from .integer_tile import integer_rows, integer_runs, integer_tile
 from .unpacked import UNPACKED_BLOCKS, UNPACKED_WORDS, Unpacked
 
 comptime NEAR_BYTES = 4096
 comptime FAR_BYTES = 16384
 """How far ahead weights are fetched: into the first-level cache, and into the second."""
+comptime WINDOW_BYTES = 96 * 1024
+"""Or, where the processor `READS_RUNS`, about so far. Each run is then a few pages long."""
 
 
 @no_inline
@@ -44,6 +46,7 @@ struct Matmul[weight_type: StaticString](ImplicitlyCopyable):
     comptime SPAN = Self.FORMAT.span
     comptime ROWS = integer_rows(Self.FORMAT) if Self.QUANTIZED else FLOAT_ROWS
     comptime RECORD = Record[Self.FORMAT].BYTES if Self.QUANTIZED else FLOAT_RECORD
+    comptime LINES = ceildiv(Self.FORMAT.cache_lines(), STRIPS)  # Of a strip's block
     comptime PAIRS = PAIRS_PANELS and not Self.QUANTIZED
     comptime UNPACKS = Self.QUANTIZED and not Self.FORMAT.is_int16
     # AVX2 unpacks beside its multiplying, so it takes many tiles to repay a pass for that. Q8_0 is bytes already.
@@ -74,6 +77,10 @@ struct Matmul[weight_type: StaticString](ImplicitlyCopyable):
     @always_inline
     def padded_inputs(self) -> Int:
         return self.blocks() * BLOCK
+
+    @always_inline
+    def address_of(self, panel: Int) -> Int:
+        return Int(self.weights) + panel * self.panel_bytes
 
     @always_inline
     def shape(self) -> Shape:
@@ -120,24 +127,31 @@ struct Matmul[weight_type: StaticString](ImplicitlyCopyable):
     def prefetch_start(self, panel: Int):
         """What `stream` will read before its own prefetches catch up."""
         var is_near = self._fetches_near()
-        var start = Prefetch(Int(self.weights) + panel * self.panel_bytes, 0, is_near)
+        var start = Prefetch(self.address_of(panel), 0, is_near)
         start.fetch(start.address, NEAR_BYTES if is_near else FAR_BYTES)
 
     @no_inline
-    def stream(self, staged: BytePtr, low: Int, high: Int):
-        """A single tile is bound by memory, which is read fastest in one line."""
-        var lead = NEAR_BYTES if self._fetches_near() else FAR_BYTES
-        if STRIPS > 1 and self.rows > 2:  # A panel's first strip reads lines from all of it.
-            lead += self.panel_bytes
-        self._stream(staged, low, high, low * self.panel_bytes + lead, self._fetches_near())
+    def stream(self, staged: BytePtr, panel: Int, low: Int, high: Int, then: Int):
+        """A single tile is bound by memory. The thread reads these panels in turn, and `then` from that address."""
+        comptime if READS_RUNS:
+            self._stream_in_runs(staged, panel, low, high, then)
+        else:
+            var lead = NEAR_BYTES if self._fetches_near() else FAR_BYTES
+            if STRIPS > 1 and self.rows > 2:  # A panel's first strip reads lines from all of it.
+                lead += self.panel_bytes
+            self._stream_in_line(staged, panel, panel + 1, panel * self.panel_bytes + lead, self._fetches_near())
 
     @no_inline
     def multiply_run(self, staged: BytePtr, first_row: Int, rows: Int, low: Int, high: Int, then: Int):
         """Staged rows times a short run of panels. The next run starts at `then`, which may lie outside this matrix."""
         if self.rows <= Self.ROWS:
-            var lead = min(ceildiv(FAR_BYTES, self.panel_bytes), high - low)
-            self._stream(staged, low, high - lead, (low + lead) * self.panel_bytes, False)
-            self._stream(staged, high - lead, high, then * self.panel_bytes, False)
+            comptime if READS_RUNS:
+                for panel in range(low, high):
+                    self._stream_in_runs(staged, panel, low, high, self.address_of(then))
+            else:
+                var lead = min(ceildiv(FAR_BYTES, self.panel_bytes), high - low)
+                self._stream_in_line(staged, low, high - lead, (low + lead) * self.panel_bytes, False)
+                self._stream_in_line(staged, high - lead, high, then * self.panel_bytes, False)
             return
         comptime STEP = 2 if Self.PAIRS else 1
         for panel in range(low, high, STEP):
@@ -189,12 +203,28 @@ struct Matmul[weight_type: StaticString](ImplicitlyCopyable):
                 record.unsafe_store(source.unsafe_load[width=BLOCK](block * BLOCK))
 
     @always_inline
-    def _stream(self, staged: BytePtr, low: Int, high: Int, fetched: Int, once: Bool):
+    def _stream_in_line(self, staged: BytePtr, low: Int, high: Int, fetched: Int, once: Bool):
         """Meanwhile fetches as many bytes as it reads, from this offset in the weights."""
+        self._stream(staged, low, high, Prefetch(Int(self.weights) + fetched, 0, once), self.panel_bytes)
+
+    @always_inline
+    def _stream_in_runs(self, staged: BytePtr, panel: Int, low: Int, high: Int, then: Int):
+        """The panels are taken in windows. While one is read, the next is fetched as several runs side by side."""
+        comptime RUNS = integer_runs(Self.LINES) if Self.QUANTIZED else FLOAT_RUNS
+        var most = max(WINDOW_BYTES // self.panel_bytes, 1)
+        var first = panel - (panel - low) % most
+        var end = min(first + most, high)
+        var stride = ceildiv((end - first if end == high else min(most, high - end)) * self.panel_bytes, RUNS)
+        var each = ceildiv(stride, end - first)
+        var start = (then if end == high else self.address_of(end)) + (panel - first) * each
+        self._stream(staged, panel, panel + 1, Prefetch(start, 0, False, stride), each)
+
+    @always_inline
+    def _stream(self, staged: BytePtr, low: Int, high: Int, var ahead: Prefetch, fetched_for_panel: Int):
         # One or two rows leave registers for a whole panel.
         var count = STRIPS if self.rows <= 2 else 1
-        var share = self.panel_bytes * count // STRIPS
-        var ahead = Prefetch(Int(self.weights) + fetched, share // self.blocks(), once)
+        var share = fetched_for_panel * count // STRIPS
+        ahead.pace = ceildiv(share, self.blocks())
         for strip in range(low * STRIPS, high * STRIPS, count):
             self._tile(staged, 0, self.rows, strip, count, ahead)
             ahead.address += share
@@ -211,7 +241,7 @@ struct Matmul[weight_type: StaticString](ImplicitlyCopyable):
         # Tiles that share these panels each fetch their part of the next, so memory never idles.
         var share = count * self.panel_bytes // (ceildiv(rows, Self.ROWS) * STRIPS)
         var pace = share // self.blocks()
-        var ahead = Prefetch(Int(self.weights) + next_panel * self.panel_bytes, pace, False)
+        var ahead = Prefetch(self.address_of(next_panel), pace, False)
         for strip in range(panel * STRIPS, (panel + panels) * STRIPS, count):
             var inputs = staged
             for row in range(first_row, first_row + rows, Self.ROWS):
@@ -230,7 +260,7 @@ struct Matmul[weight_type: StaticString](ImplicitlyCopyable):
         var spans = self.spans()
         var step = UNPACKED_BLOCKS // SEGMENT_BLOCKS * SEGMENT_BLOCKS // Self.SPAN
         var pace = ceildiv(self.panel_bytes, ceildiv(rows, Self.ROWS) * STRIPS * self.blocks())
-        var ahead = Prefetch(Int(self.weights) + next_panel * self.panel_bytes, pace, False)
+        var ahead = Prefetch(self.address_of(next_panel), pace, False)
         for strip in range(panel * STRIPS, (panel + 1) * STRIPS):
             var packed = Packed[Self.weight_type](Strip.at(self.weights, self.panel_bytes, strip))
             var first = 0
@@ -271,7 +301,7 @@ struct Matmul[weight_type: StaticString](ImplicitlyCopyable):
                 comptime if Self.QUANTIZED:
                     var packed = Packed[Self.weight_type](first)
                     comptime IS_SHARED = ROWS == Self.ROWS and not Self.UNPACKS  # Other tiles fetch their parts too.
-                    comptime LINES = 0 if IS_SHARED else ceildiv(Self.FORMAT.cache_lines(), STRIPS)
+                    comptime LINES = 0 if IS_SHARED else Self.LINES
                     integer_tile[ROWS, COUNT, LINES](sums, inputs, packed, blocks // Self.SPAN, False, ahead)
                 else:
                     float_tile[Self.weight_type, ROWS, COUNT](sums, inputs, first, blocks, ahead)

@@ -2,7 +2,7 @@
 
 from std.math import fma
 
-from ..common import Prefetch, BytePtr, FloatPtr, Floats, add_segment, prefetch_l2, prefetch_once, raw
+from ..common import Prefetch, BytePtr, FloatPtr, Floats, READS_RUNS, add_segment, prefetch_l2, prefetch_once, raw
 from ..weights.formats import BLOCK, SEGMENT_BLOCKS, format_of
 from ..weights.panels import STRIPS, Strip
 
@@ -12,6 +12,8 @@ comptime PAIRS_PANELS = STRIPS == 1
 """Where a panel is only two vectors wide, a tile takes two: each input that it loads then serves four sums."""
 comptime FLOAT_ROWS = 6
 """Rows in a full tile, which leaves registers for the operands."""
+comptime FLOAT_RUNS = 8
+"""That a single tile fetches side by side, where the processor `READS_RUNS`."""
 
 
 @always_inline
@@ -33,11 +35,14 @@ def float_tile[
         for block in range(start, min(start + SEGMENT_BLOCKS, blocks)):
             for pair in range(0, BLOCK, 2):
                 comptime for i in range(2):
+                    var at = next
+                    comptime if READS_RUNS:
+                        at += (pair // 2 % FLOAT_RUNS) * ahead.stride + i * min(ahead.stride, 64 * LINES)
                     comptime for line in range(LINES):
                         if ROWS <= 2 and ahead.once:
-                            prefetch_once(next + 64 * line)
+                            prefetch_once(at + 64 * line)
                         else:
-                            prefetch_l2(next + 64 * line)
+                            prefetch_l2(at + 64 * line)
                     var weights = Array[Floats, COUNT * 2](fill=Floats(0))
                     comptime for s in range(COUNT):
                         weights[2 * s] = first.beside[s]().floats[weight_type, 0](block * BLOCK + pair + i)

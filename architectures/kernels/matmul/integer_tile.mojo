@@ -6,7 +6,8 @@ spans and segments are added in order, so a row's bits do not depend on the tile
 
 from std.math import fma
 
-from ..common import Prefetch, BytePtr, FEW_REGISTERS, FloatPtr, Floats, IntPtr, Ints, add_segment, prefetch_l2, raw
+from ..common import Prefetch, BytePtr, FEW_REGISTERS, FloatPtr, Floats, IntPtr, Ints, READS_RUNS
+from ..common import add_segment, prefetch_l2, raw
 from ..weights.blocks import Blocks
 from ..weights.dots import SHORT_SUMS, as_multiplier, dot, dot16, in_order, spread_word, widen
 from ..weights.dots import TwoRows, each_row, matrix_dot, two_rows
@@ -19,6 +20,11 @@ def integer_rows(format: Format) -> Int:
     return 4 if FEW_REGISTERS and not format.is_int16 else 6
 
 
+def integer_runs(lines: Int) -> Int:
+    """For a tile that fetches so many lines for each block. More than ten runs would be slower."""
+    return lines if lines <= 10 else (lines + 1) // 2
+
+
 @always_inline
 def _multiplier[B: Blocks, //, half: Int](weights: B, block: Int, group: Int) -> Ints:
     comptime if B.FORMAT.has_factors():
@@ -28,16 +34,20 @@ def _multiplier[B: Blocks, //, half: Int](weights: B, block: Int, group: Int) ->
 
 
 @always_inline
-def _fetch_for_word[LINES: Int, word: Int](ahead: Int):
+def _fetch_for_word[LINES: Int, word: Int](ahead: Prefetch):
     """A block's lines are spread over its words: in a burst, many requests would find no room."""
     comptime for line in range(LINES * word // WORDS, LINES * (word + 1) // WORDS):
-        prefetch_l2(ahead + 64 * line)
+        comptime if READS_RUNS:
+            comptime RUNS = integer_runs(LINES)
+            prefetch_l2(ahead.address + line % RUNS * ahead.stride + line // RUNS * 64)
+        else:
+            prefetch_l2(ahead.address + 64 * line)
 
 
 @always_inline
 def _add_block[
     B: Blocks, ROWS: Int, LINES: Int
-](mut totals: Array[Ints, ROWS * 2], weights: B, block: Int, records: BytePtr, ahead: Int):
+](mut totals: Array[Ints, ROWS * 2], weights: B, block: Int, records: BytePtr, ahead: Prefetch):
     """Adds a block's products, each times its group's factor."""
     comptime FORMAT = B.FORMAT
     comptime R = Record[FORMAT]
@@ -99,7 +109,7 @@ def _add_interleaved_block[
 @always_inline
 def _add_signed_block[
     B: Blocks, ROWS: Int, LINES: Int
-](mut totals: Array[Ints, ROWS * 2], weights: B, block: Int, records: BytePtr, ahead: Int):
+](mut totals: Array[Ints, ROWS * 2], weights: B, block: Int, records: BytePtr, ahead: Prefetch):
     """As `_add_block`, for codes so large that each word's products are widened at once."""
     comptime R = Record[B.FORMAT]
     var words = raw[DType.int32](records)
@@ -126,9 +136,10 @@ def _add_int16_span[
     var totals = Array[Floats, ROWS * 2](fill=Floats(0))
     comptime for block in range(B.FORMAT.span):
         var words = raw[DType.int32](records).unsafe_offset(block * ROWS * R.WORDS)
-        var next = ahead.address + block * ahead.pace
+        var next = ahead
+        next.address += block * ahead.pace
         comptime if not LINES:
-            ahead.fetch(next, ahead.pace)
+            ahead.fetch(next.address, ahead.pace)
         comptime for first in range(0, 2 * WORDS, RUN):
             var sums = Array[Ints, ROWS * 2](fill=Ints(0))
             comptime for word in range(first, first + RUN):
@@ -158,7 +169,7 @@ def _add_span[
     comptime SPAN = FORMAT.span
     var floats = raw[DType.float32](records)
     var totals = Array[Ints, ROWS * 2](fill=Ints(0))
-    var next = ahead.address
+    var next = ahead
     # A single row spends most of its time unpacking, which is quicker where the block's number is known.
     comptime UNROLLED = SPAN if ROWS == 1 else 1
     for first_block in range(0, SPAN, UNROLLED):
@@ -166,14 +177,14 @@ def _add_span[
             var block = first_block + i
             var record = records.unsafe_offset(block * ROWS * R.BYTES)
             comptime if not LINES:
-                ahead.fetch(next, ahead.pace)
+                ahead.fetch(next.address, ahead.pace)
             comptime if B.INTERLEAVED and ROWS % 2 == 0:
                 _add_interleaved_block[B, ROWS](totals, weights, block, record)
             elif FORMAT.signed and SHORT_SUMS:
                 _add_signed_block[B, ROWS, LINES](totals, weights, block, record, next)
             else:
                 _add_block[B, ROWS, LINES](totals, weights, block, record, next)
-            next += ahead.pace
+            next.address += ahead.pace
     comptime for half in range(2):
         var scale = weights.scale[half]()
         comptime for r in range(ROWS):
@@ -215,7 +226,7 @@ def integer_tile[
     """A tile that reads its weights from memory fetches `LINES` for each block of a strip; another, at any pace."""
     comptime SPAN = B.FORMAT.span
     comptime SEGMENT_SPANS = SEGMENT_BLOCKS // SPAN
-    var next = Prefetch(ahead.address, ahead.pace // COUNT, ahead.once)
+    var next = Prefetch(ahead.address, ahead.pace // COUNT, ahead.once, ahead.stride or 64)
     for start in range(0, spans, SEGMENT_SPANS):
         var acc = Array[Floats, COUNT * ROWS * 2](fill=Floats(0))
         for i in range(1 if SEGMENT_SPANS == 1 else min(SEGMENT_SPANS, spans - start)):

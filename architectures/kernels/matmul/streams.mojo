@@ -1,6 +1,6 @@
 """How threads share a matmul of a single tile of rows, which is bound by memory.
 
-Each thread has the same share of every matrix, so that it can fetch it beforehand, and reads it in one line.
+Each thread has the same share of every matrix, so that it can fetch it beforehand, and reads it in order.
 One that has finished takes the far half of what is left of the next one's. Panels that do not divide evenly
 are shared by segments of their inputs, and the thread that brings a panel's last sums adds them all up.
 """
@@ -55,6 +55,7 @@ struct _Share(TrivialRegisterPassable):
 struct _Streams[weight_type: StaticString](Jobs):
     var matmul: Matmul[Self.weight_type]
     var shares: Shares
+    var coming: Region  # The next matrix
     var claims: BytePtr
     var cut: BytePtr  # For each panel that is cut: a count of its finished segments, and the sums of each
 
@@ -87,21 +88,24 @@ struct _Streams[weight_type: StaticString](Jobs):
 
     @no_inline
     def _run(self, staged: BytePtr, index: Int):
-        self.matmul.prefetch_start(self.shares.panels(index)[0])
+        var low, high = self.shares.panels(index)
+        var then = self.coming.share(index)[0] or self.matmul.address_of(low)
+        self.matmul.prefetch_start(low)
         self.matmul.stage(staged, 0, self.matmul.rows)
         if self.shares.whole < self.matmul.panels:
             self._run_segments(staged, index)
         var own = self.share(index)
         var panel = own.claim_first()
         while panel:
-            self.matmul.stream(staged, panel.value(), panel.value() + 1)
+            self.matmul.stream(staged, panel.value(), low, high, then)
             panel = own.claim_first()
         while True:
             var first, end = self.share(index + 1).claim_far_half()
             if first == end:
                 return
             self.matmul.prefetch_start(first)
-            self.matmul.stream(staged, first, end)
+            for stolen in range(first, end):
+                self.matmul.stream(staged, stolen, first, end, then)
 
     @no_inline
     def _run_segments(self, staged: BytePtr, index: Int):
@@ -125,7 +129,7 @@ def stream_in_shares[weight_type: StaticString](matmul: Matmul[weight_type], thr
     var fetched = shares.whole if shares.whole else matmul.panels
     threads.note_matrix(Region(Int(matmul.weights), fetched * matmul.panel_bytes, shares.count), looks_ahead=True)
     var claims = on_stack[DType.uint8, MOST_SHARES * _SHARE_BYTES]()
-    var streams = _Streams(matmul, shares, claims, claims)
+    var streams = _Streams(matmul, shares, threads.coming_matrix(), claims, claims)
     for index in range(shares.count):
         var first, end = shares.panels(index)
         streams.share(index).reset(first, end)

@@ -27,6 +27,12 @@ struct Region(TrivialRegisterPassable):
     def nothing() -> Self:
         return Self(0, 0, 0)
 
+    @always_inline
+    def share(self, thread: Int) -> Tuple[Int, Int]:
+        """About where it starts, and its size."""
+        var size = self.size // self.shares if thread < self.shares else 0
+        return (self.address + thread * size, size)
+
 
 struct Lookahead:
     """One thread's progress."""
@@ -46,10 +52,10 @@ struct Lookahead:
     def fetch(mut self, coming: Region) -> Bool:
         """Fetches a little more. Says whether there was any."""
         if coming.address != self.matrix:
-            var share = coming.size // coming.shares if self.thread < coming.shares else 0
+            var start, size = coming.share(self.thread)
             self.matrix = coming.address
-            self.next = coming.address + self.thread * share
-            self.end = self.next + min(share, _MOST_BYTES)
+            self.next = start
+            self.end = start + min(size, _MOST_BYTES)
         if self.next >= self.end:
             return False
         comptime for offset in range(0, _BURST_BYTES, 64):

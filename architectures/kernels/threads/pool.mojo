@@ -270,6 +270,10 @@ struct ThreadPool(TrivialRegisterPassable):
         self.expect_matrix(self._memory.history(number + 1)[] if looks_ahead else Region.nothing())
 
     @always_inline
+    def coming_matrix(self) -> Region:
+        return self._memory.header()[].coming
+
+    @always_inline
     def repeat_matrices(self):
         """The graph goes on with its first matmul."""
         self._memory.header()[].matmuls.store(0)
