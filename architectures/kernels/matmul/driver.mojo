@@ -125,10 +125,11 @@ struct Matmul[weight_type: StaticString](ImplicitlyCopyable):
 
     @always_inline
     def prefetch_start(self, panel: Int):
-        """What `stream` will read before its own prefetches catch up."""
-        var is_near = self._fetches_near()
-        var start = Prefetch(self.address_of(panel), 0, is_near)
-        start.fetch(start.address, NEAR_BYTES if is_near else FAR_BYTES)
+        """What `stream` will read before its own prefetches catch up. In runs, the last matrix's end has fetched it."""
+        comptime if not READS_RUNS:
+            var is_near = self._fetches_near()
+            var start = Prefetch(self.address_of(panel), 0, is_near)
+            start.fetch(start.address, NEAR_BYTES if is_near else FAR_BYTES)
 
     @no_inline
     def stream(self, staged: BytePtr, panel: Int, low: Int, high: Int, then: Int):
