@@ -7,13 +7,13 @@ from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 from architectures.errors import CheckpointError
-from pipelines.bundle.built_in_drafts import built_in_source, fitted
+from pipelines.bundle.built_in_drafts import built_in_source, earlier_failure, fetch_built_in, fitted
 from pipelines.bundle.draft_copies import QuantizedCopy
 from pipelines.bundle.folder import Folder
 from pipelines.bundle.manifest import DRAFT, TOKENIZER
-from pipelines.bundle.resolve import Bundle, is_bundle, resolve_draft, resolve_draft_layers
+from pipelines.bundle.resolve import Bundle, is_bundle, resolve_draft
 from pipelines.errors import OptionError, PipelinesError
-from pipelines.options import DRAFT_TYPES, LoadOptions
+from pipelines.options import DRAFT_TYPES, ENCODINGS, LoadOptions
 from pipelines.system.cores import most_threads
 from pipelines.system.memory import human_size
 
@@ -65,21 +65,30 @@ def _cannot_draft(bundle: Bundle) -> str | None:
 
 
 def _default(bundle: Bundle, options: LoadOptions, spare_memory: int | None) -> Bundle | None:
-    if bundle.weights.manifest.has_draft:
-        exported = _exported(bundle, options)
+    if exported := _exported(bundle, options):
         return exported if _is_affordable(exported, bundle, spare_memory) else None
     if bundle.source is None or options.serialized_model_path is not None or bundle.pools:
         return None
     try:
-        if built_in_source(bundle):
-            draft = _built_in(bundle, options)
-            return _built(draft, bundle, options) if _is_affordable(draft, bundle, spare_memory) else None
-        copy = _default_copy(bundle, spare_memory or 0)
-        return copy.build(bundle, options) if copy else None
-    except (PipelinesError, CheckpointError, OSError) as error:
+        draft = _default_built_in(bundle, options, spare_memory) or _default_copy(bundle, spare_memory or 0)
+        return _built(draft, bundle, options) if draft else None
+    except (PipelinesError, OSError) as error:
         bundle.find_graphs()  # The fault may have been the model's own.
         _log.warning("%s runs without a draft: %s.", bundle.name, error)
         return None
+
+
+def _default_built_in(bundle: Bundle, options: LoadOptions, spare_memory: int | None) -> Bundle | QuantizedCopy | None:
+    if not built_in_source(bundle):
+        return None
+    if (failure := earlier_failure(bundle)) is None:
+        try:
+            draft = _built_in(bundle, options)
+            return draft if _is_affordable(draft, bundle, spare_memory) else None
+        except (PipelinesError, CheckpointError) as error:
+            failure = str(error)
+    _log.warning("%s runs without its built-in draft (%s); `--draft built-in` tries again.", bundle.name, failure)
+    return None
 
 
 def _default_copy(bundle: Bundle, spare_memory: int) -> QuantizedCopy | None:
@@ -111,17 +120,19 @@ def _is_affordable(draft: Bundle | QuantizedCopy, bundle: Bundle, spare_memory: 
 
 def _built_in(bundle: Bundle, options: LoadOptions) -> Bundle | QuantizedCopy:
     if bundle.source is None:
-        draft = _exported(bundle, options) if bundle.weights.manifest.has_draft else None
+        draft = _exported(bundle, options)
         if draft and draft.plan.architecture.guesses_for:
             return draft
         raise OptionError("draft", f"built-in was not exported with {bundle.name}; export it again with that")
     if (source := built_in_source(bundle)) is None:
         remedy = "if it has an mtp- file or an assistant elsewhere, name that"
         raise OptionError("draft", f"built-in does not apply to {bundle.name}, which has no such layers; {remedy}")
-    return _in_eight_bits(fitted(resolve_draft_layers(source, verify=options.verify), bundle))
+    return _in_eight_bits(fetch_built_in(source, bundle, options))
 
 
-def _exported(bundle: Bundle, options: LoadOptions) -> Bundle:
+def _exported(bundle: Bundle, options: LoadOptions) -> Bundle | None:
+    if not bundle.weights.manifest.has_draft:
+        return None
     path = bundle.weights.path / DRAFT
     if not path.is_dir():
         raise PipelinesError(f"the bundle {bundle.weights.path} lacks its folder {DRAFT}; copy or export it again")
@@ -130,7 +141,7 @@ def _exported(bundle: Bundle, options: LoadOptions) -> Bundle:
 
 def _copy(bundle: Bundle, weight_type: str, options: LoadOptions) -> Bundle | QuantizedCopy:
     if bundle.source is None:
-        draft = _exported(bundle, options) if bundle.weights.manifest.has_draft else None
+        draft = _exported(bundle, options)
         if draft and is_copy(draft, bundle) and draft.weights.manifest.encoding.startswith(f"{weight_type}/"):
             return draft
         raise OptionError("draft", f"{weight_type} was not exported with {bundle.name}; export it again with that")
@@ -168,7 +179,8 @@ def _checked(draft: Bundle, bundle: Bundle) -> Bundle:
     if draft.plan.architecture.guesses_for:
         return fitted(draft, bundle)
     if is_copy(draft, bundle):
-        return draft.guessing_for(bundle)
+        was_exported_as_model = draft.source is None and draft.weights.manifest.encoding in ENCODINGS
+        return draft if was_exported_as_model else draft.guessing_for(bundle)  # The first has its graphs already.
     if not _share_vocabulary(draft.weights, bundle.weights):
         raise OptionError("draft", f"{draft.name} has another vocabulary than {bundle.name}")
     return draft

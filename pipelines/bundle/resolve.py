@@ -96,6 +96,8 @@ class _Purpose:
     as_draft: bool = False
     draft_layers: bool = False
     """Only the checkpoint's built-in draft is wanted."""
+    owner: str | None = None
+    """The model under whose name a draft is cached, so that the two are cleared together."""
 
 
 def is_bundle(path: Path) -> bool:
@@ -117,9 +119,11 @@ def resolve_draft(name: str, *, verify: bool) -> Bundle:
     return _resolve_named(name, LoadOptions(verify=verify), _Purpose(as_draft=True))
 
 
-def resolve_draft_layers(source: Source, *, verify: bool) -> Bundle:
-    """The built-in draft that this checkpoint holds, or is."""
-    weights = _cached_contents(source, "auto", LoadOptions(verify=verify), CPU, _Purpose(draft_layers=True))
+def resolve_built_in(source: Source, model: Bundle, options: LoadOptions, *, is_within: bool) -> Bundle:
+    """That model's built-in draft. If it `is_within` the model's own files, those have been downloaded already."""
+    force = options.force_download and source.local is None and not is_within
+    purpose = _Purpose(draft_layers=is_within, owner=None if source.local else model.name)
+    weights = _cached_contents(source, "auto", LoadOptions(verify=options.verify, force_download=force), CPU, purpose)
     return Bundle(source.name, weights, weights.plan(), weights, None, source)
 
 
@@ -285,7 +289,7 @@ def _cached_contents(
         if purpose.draft_layers:
             checkpoint = checkpoint.built_in_draft(source.name)
         _check_layers(backend, checkpoint.config, source.name)
-        write_contents(checkpoint, source.name, encoding, target, widen=widen, runs=purpose.runs)
+        write_contents(checkpoint, purpose.owner or source.name, encoding, target, widen=widen, runs=purpose.runs)
         cache.record_origin(target, source.origin())
 
     path = entry(None if source.local else source.known_commit())

@@ -12,7 +12,7 @@ from architectures.errors import CheckpointError
 from architectures.families.drafts import qwen3_5_mtp
 from architectures.family import Kind, without_own_head
 from architectures.matching import Match, has_tensors, match_tensors, name_some
-from architectures.registry import ARCHITECTURES, TEXT_HALVES, generates, is_built_in_draft
+from architectures.registry import ARCHITECTURES, TEXT_HALVES, generates
 from architectures.weights.gguf.config import hub_config, own_fields
 from architectures.weights.gguf.file import FAMILIES, GGUFFile
 from architectures.weights.gguf.file_names import all_parts
@@ -48,9 +48,6 @@ class Checkpoint:
     """Or the GGUF file of its repository that has them."""
 
     def built_in_draft(self, name: str) -> "Checkpoint":
-        """The one that it is, or holds."""
-        if is_built_in_draft(self.family):
-            return self
         if self.draft_layers is None:
             raise CheckpointError(f"{name} has no layers for guessing ahead")
         return Checkpoint("qwen3_5_mtp", self.draft_layers.config, self.draft_layers.tensors, self.vocabulary, {}, [])
@@ -130,19 +127,22 @@ def _read_gguf(file: GGUFFile, name: str) -> Checkpoint:
     vocabulary, generation = read_gguf_vocabulary(file)
     notices = [*vocabulary.notices, *_unused_notices(match.unused, embeds=False), *_context_notices(config)]
     notices += [unread_notice(key, file.decimal(key)) for key in file.unread()]
-    draft = _draft_layers(family, config, stored)
-    checkpoint = Checkpoint(family, match.config, match.tensors, vocabulary, generation, notices, draft_layers=draft)
-    is_only_draft = draft and not any(tensor.startswith("model.layers.") for tensor in stored)
+    checkpoint = Checkpoint(family, match.config, match.tensors, vocabulary, generation, notices)
+    checkpoint = _with_draft_layers(checkpoint, config, stored)
+    is_only_draft = checkpoint.draft_layers and not any(tensor.startswith("model.layers.") for tensor in stored)
     return checkpoint.built_in_draft(name) if is_only_draft else checkpoint
 
 
-def _draft_layers(family: str, config: Any, stored: Mapping[str, Stored]) -> Match | None:
+def _with_draft_layers(checkpoint: Checkpoint, config: Any, stored: Mapping[str, Stored]) -> Checkpoint:
     """Of the built-in drafts, only Qwen3.5's lies among its model's tensors."""
     architecture = qwen3_5_mtp.QWEN3_5_MTP
-    if family not in architecture.guesses_for:
-        return None
+    if checkpoint.family not in architecture.guesses_for or not architecture.names(stored):
+        return checkpoint
     config = qwen3_5_mtp.config_for(config)
-    return match_tensors(architecture, config, stored) if has_tensors(architecture, config, stored) else None
+    if has_tensors(architecture, config, stored):
+        return replace(checkpoint, draft_layers=match_tensors(architecture, config, stored))
+    notice = "has a layer for guessing ahead that is incomplete or of another shape, and is not used"
+    return replace(checkpoint, notices=[*checkpoint.notices, notice])
 
 
 def _read_folder(files: _Files, source: Source, use: Use | None) -> Checkpoint:
@@ -175,8 +175,8 @@ def _read_folder(files: _Files, source: Source, use: Use | None) -> Checkpoint:
     notices += [*vocabulary.notices, *_unused_notices(unused, embeds=embedding is not None), *_context_notices(config)]
     generation = description.read_generation(folder)
     tensors, has_module = match.tensors | dense, bool(saved and saved.pools)
-    draft = _draft_layers(family, config, stored)
-    return Checkpoint(family, match.config, tensors, vocabulary, generation, notices, embedding, has_module, draft)
+    checkpoint = Checkpoint(family, match.config, tensors, vocabulary, generation, notices, embedding, has_module)
+    return _with_draft_layers(checkpoint, config, stored)
 
 
 def _sentence_model(

@@ -1,7 +1,6 @@
 """How a job's sequences grow from the output head's rows: one at a time, or as beams."""
 
 from abc import ABC, abstractmethod
-from typing import TYPE_CHECKING
 
 from kvcache.manager import KVCacheManager
 from pipelines.engine.beams import BeamSearch
@@ -11,9 +10,6 @@ from pipelines.engine.transcript import check_finite
 from pipelines.models.context import TextContext
 from pipelines.models.logprobs import HeadOutputs
 
-if TYPE_CHECKING:
-    from pipelines.grammar.matcher import Grammar
-
 
 class Decoding(ABC):
     def __init__(self, request: Request, cache: KVCacheManager) -> None:
@@ -22,11 +18,6 @@ class Decoding(ABC):
         """Whether the first sequence's tokens are final, and can be written out."""
         self._sampling = request.sampling
         self._cache = cache
-
-    @property
-    def grammar(self) -> "Grammar | None":
-        """At the sequence's end."""
-        return None
 
     @property
     @abstractmethod
@@ -47,10 +38,6 @@ class SingleDecoding(Decoding):
     def __init__(self, request: Request, cache: KVCacheManager) -> None:
         super().__init__(request, cache)
         self._sampler = Sampler(request.sampling)
-
-    @property
-    def grammar(self) -> "Grammar | None":
-        return self._sampler.grammar
 
     @property
     def chooses(self) -> bool:

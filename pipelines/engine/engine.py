@@ -7,7 +7,7 @@ from collections.abc import Hashable, Mapping, Sequence
 from pipelines.engine.events import Event, is_last
 from pipelines.engine.job import Chunk, Job, PoolingJob
 from pipelines.engine.request import AnyRequest, PoolingRequest
-from pipelines.engine.sampling import Sampling, greedy_passes
+from pipelines.engine.sampling import greedy_passes
 from pipelines.engine.scheduler import Batch, Scheduler
 from pipelines.engine.speculative.draft import Draft
 from pipelines.engine.speculative.proposer import Proposer
@@ -86,7 +86,7 @@ class Engine:
             self._run_steps(inputs, jobs, batch.steps)
         else:
             self._forward(inputs, chunks, contexts)
-        self._write(jobs)
+            self._write(jobs)
 
     def _run_steps(self, inputs: ModelInputs, jobs: Sequence[Job], steps: int) -> None:
         """Passes of one token a sequence. Where the choice is simply the best token, the graph makes it and goes on."""
@@ -94,6 +94,7 @@ class Engine:
         samplings = [job.request.sampling for job in jobs]
         is_watched = self.model.options.speculate or any(job.reports_scores for job in jobs)
         steps = min(steps, math.ceil(_LONGEST_RUN / self._pass_seconds))
+        deadline = time.perf_counter() + _LONGEST_RUN
         while True:
             began = time.perf_counter()
             run = self.model.execute_greedily(inputs, greedy_passes(samplings, 1 if is_watched else steps))
@@ -101,13 +102,12 @@ class Engine:
             for row, job in enumerate(jobs):
                 contexts[row].tokens += run.tokens[:, row].tolist()
                 self._choose(job, run.head, row)
+            self._write(jobs)
             steps -= run.passes
-            tokens = [context.tokens[-1] for context in contexts]
-            has_ended = any(map(Sampling.ends, samplings, tokens)) or any(
-                job.error or job.transcript.finish_reason for job in jobs
-            )
-            if not steps or has_ended or any(context.draft for context in contexts):
+            has_ended = any(job.error or job.transcript.finish_reason for job in jobs)
+            if not steps or has_ended or time.perf_counter() > deadline or any(context.draft for context in contexts):
                 return
+            tokens = [context.tokens[-1] for context in contexts]
             inputs = self.model.prepare_next_token_inputs(tokens, inputs, run.passes)
 
     def _forward(self, inputs: ModelInputs, chunks: Mapping[Job, Chunk], contexts: Sequence[TextContext]) -> None:

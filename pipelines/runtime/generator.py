@@ -45,6 +45,10 @@ class HostedGenerator(HostedModel):
         self.weights = LiveWeights(self.model)
         super().__init__(self.model, wake_host)
 
+    @property
+    def cache_bytes(self) -> int:
+        return super().cache_bytes + (self.draft.cache_bytes if self.draft else 0)
+
     def statistics(self) -> Statistics:
         if not self.is_loaded:
             return Statistics()

@@ -60,7 +60,7 @@ class Host:
         weights = sum(bundle.plan.weight_bytes for bundle in bundles)
         check_weights_fit(" and ".join(bundle.name for bundle in bundles), weights, available)
         parts = max(sum(bundle.task == "generate" for bundle in bundles), 1)
-        promised = sum(hosted.model.cache_bytes for hosted in self.models) // parts
+        promised = sum(hosted.cache_bytes for hosted in self.models) // parts
         loaded = []
         for bundle, options in wanted:
             memory = bundle.plan.weight_bytes + (available - weights) // parts

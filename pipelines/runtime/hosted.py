@@ -85,6 +85,11 @@ class HostedModel:
     def has_work(self) -> bool:
         return bool(self._tickets or self._orders)
 
+    @property
+    def cache_bytes(self) -> int:
+        """What its caches may grow to."""
+        return self.model.cache_bytes
+
     def statistics(self) -> Statistics:
         return Statistics()
 

@@ -120,7 +120,7 @@ def test_most_guesses_of_a_trained_layer_hold(tmp_path, monkeypatch):
         prompt, options = PROSE[start : start + 20], {"raw": True, "max_new_tokens": 40}
         assert drafted.generate(prompt, **options).token_ids == plain.generate(prompt, **options).token_ids
     guessed = drafted._hosted.statistics().guessed_tokens
-    print(accepted(drafted), guessed)
+    print(accepted(drafted), guessed)  # TEMP
     assert accepted(drafted) > max(guessed / 2, 8 * 40 / 2)
 
 
@@ -144,12 +144,13 @@ def test_a_faulty_one_never_keeps_its_model_from_running(checkpoint, tmp_path, c
     gemma = copy_of(checkpoint("gemma4_text"), tmp_path / "gemma")
     tiny_assistant(tmp_path / "gemma-assistant", width=64)
     assert pipelines.load(gemma)._hosted.draft is None
-    assert "runs without a draft" in caplog.text
+    assert "runs without its built-in draft" in caplog.text
     for name, damage in (
         ("lacking", lambda weights: weights.pop("mtp.fc.weight")),
         ("misshapen", lambda weights: weights.update({"mtp.fc.weight": weights["mtp.fc.weight"][:9].copy()})),
     ):
         assert pipelines.load(copy_of(checkpoint(QWENS[0]), tmp_path / name, tensors=damage))._hosted.draft is None
+        assert f"{name} has a layer for guessing ahead that is incomplete" in caplog.text
 
 
 def test_version_8_files_still_open():

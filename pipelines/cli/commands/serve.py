@@ -157,7 +157,7 @@ def _serve_replicas(
                 )
             path = stack.enter_context(workspace(cache_root() / "replicas")) / "bundle"
         if path is not None:
-            # Replicas on one machine share the memory of the weights. A bundle that is kept gets no draft unasked.
+            # Replicas on one machine share the memory of the weights. A bundle that is kept gets no copy unasked.
             spare = available_memory() - bundle.weight_bytes
             draft = find_draft(bundle, options, None if options.save_to_serialized_model_path else spare)
             export_bundle(bundle, Path(path), draft)

@@ -9,6 +9,7 @@ from architectures.weights.specs import head_name
 from kvcache.groups import UNLIMITED
 from pipelines.bundle.resolve import Bundle
 from pipelines.engine.speculative.shortlist import shortlist_size
+from pipelines.models.batcher import ModelInputs
 from pipelines.models.compiled import Greedy, GreedyRun
 from pipelines.models.context import TextContext
 from pipelines.models.decoder import DecoderModel
@@ -16,6 +17,9 @@ from pipelines.models.decoder import DecoderModel
 
 class Draft(ABC):
     """A round of guesses is `prepare`, `begin`, any number of `go_on`, and `finish`."""
+
+    _inputs: ModelInputs
+    _last: GreedyRun
 
     def __init__(self, model: DecoderModel, bundle: Bundle) -> None:
         self.model = model
@@ -27,6 +31,11 @@ class Draft(ABC):
         layers = sum(info.size for each, info in plan.tensors.items() if each not in (name, "embeddings"))
         self.share = (layers + self.scored_panels * panel_bytes) / model.bundle.weight_bytes
         """The weights that a pass reads, over the model's."""
+
+    @property
+    def cache_bytes(self) -> int:
+        """What a cache of its own may grow to."""
+        return 0
 
     def most_steps(self, sequences: int) -> int:
         """The passes that it has room for, for so many sequences at once."""
@@ -47,8 +56,9 @@ class Draft(ABC):
     def go_on(self, tokens: Sequence[int], greedy: Greedy) -> GreedyRun:
         """With a token for each sequence, chosen from the last pass."""
 
-    def finish(self) -> None:  # noqa: B027
-        """After the last pass."""
+    def finish(self) -> None:
+        """After the last pass. Its inputs would keep a cache alive that has been replaced."""
+        vars(self).pop("_inputs", None)
 
     def _states(self, context: TextContext, start: int, end: int) -> np.ndarray:
         """The model's final hidden states, from which it chose the tokens after these positions."""

@@ -20,14 +20,15 @@ _MOST_UNREAD = 16
 class SeparateDraft(Draft):
     """A smaller model."""
 
-    _inputs: ModelInputs
-    _last: GreedyRun
-
     def __init__(self, model: DecoderModel, own: DecoderModel) -> None:
         super().__init__(model, own.bundle)
         self._own = own
         self._held: dict[TextContext, CachedSequence] = {}
         self._known: dict[TextContext, int] = {}  # How many of its tokens were no guesses
+
+    @property
+    def cache_bytes(self) -> int:
+        return self._own.cache_bytes
 
     def reset(self) -> None:
         config = self._own.config
@@ -76,10 +77,6 @@ class SeparateDraft(Draft):
     def go_on(self, tokens: Sequence[int], greedy: Greedy) -> GreedyRun:
         inputs = self._own.prepare_next_token_inputs(tokens, self._inputs, self._last.passes)
         return self._run(inputs.having(states=self._last.hidden[-1]), greedy)
-
-    def finish(self) -> None:
-        """The inputs would keep a cache alive that `reset` has replaced."""
-        vars(self).pop("_inputs", None)
 
     def _run(self, inputs: ModelInputs, greedy: Greedy) -> GreedyRun:
         # Only here can each pass be told where to copy recurrent state.

@@ -110,8 +110,10 @@ class Proposer:
         contexts = draft.prepare(list(by_context), steps) if by_context else []
         if contexts:
             chains = [_new_chain(by_context[context]) for context in contexts]
-            self._extend(draft, chains, contexts, steps, rows, price)
-            draft.finish()
+            try:
+                self._extend(draft, chains, contexts, steps, rows, price)
+            finally:
+                draft.finish()
             self._keep_worthwhile(chains, rows, price)
 
     def _price(self, sequences: int) -> float | None:
@@ -153,6 +155,8 @@ class Proposer:
         """Those of its head that the draft is to score; none for all."""
         if draft.scored_panels == draft.head_panels:
             return np.zeros(0, np.int32)
+        if len({_context(chain.job).held.caller.scope for chain in chains}) > 1:
+            return np.arange(draft.scored_panels, dtype=np.int32)  # Or one client's speed would tell of another's text.
         for job in (chain.job for chain in chains if chain.job not in self._shortlists):
             self._shortlists[job] = Shortlist(draft.head_panels, draft.scored_panels)
             self._shortlists[job].note(_context(job).tokens)

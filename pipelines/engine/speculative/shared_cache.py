@@ -14,9 +14,6 @@ from pipelines.models.decoder import DecoderModel
 
 
 class _SharingDraft(Draft):
-    _inputs: ModelInputs
-    _last: GreedyRun
-
     def __init__(self, model: DecoderModel, bundle: Bundle, graphs: CompiledGraphs) -> None:
         super().__init__(model, bundle)
         self._bundle, self._graphs = bundle, graphs
@@ -25,10 +22,6 @@ class _SharingDraft(Draft):
     def _run(self, inputs: ModelInputs, greedy: Greedy) -> GreedyRun:
         self._inputs, self._last = inputs, self._graphs.run_greedily(inputs, greedy)
         return self._last
-
-    def finish(self) -> None:
-        """The inputs would keep a cache alive that the model has replaced."""
-        vars(self).pop("_inputs", None)
 
 
 class QuantizedDraft(_SharingDraft):

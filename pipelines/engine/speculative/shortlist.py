@@ -23,7 +23,7 @@ def shortlist_size(head: TensorInfo, model_bytes: int) -> int:
 
 
 class Shortlist:
-    """One sequence's. Shared, it would let one client's speed tell of another's text."""
+    """One sequence's."""
 
     def __init__(self, panels: int, size: int) -> None:
         self._size = size

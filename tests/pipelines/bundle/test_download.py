@@ -14,6 +14,7 @@ import pytest
 import pipelines
 from benchmarks.converter import convert
 from benchmarks.gguf_writer import write_gguf
+from pipelines.bundle import cache
 from tests.support.adapters import adapter
 from tests.support.checkpoints import copy_of, tiny
 from tests.support.gguf_splits import split_gguf
@@ -235,13 +236,24 @@ def test_a_tag_brings_its_mtp_file(hub, tmp_path):
     for name, flag in (("tiny-F32.gguf", "--no-mtp"), ("MTP/mtp-tiny-F32.gguf", "--mtp")):
         convert(llama_cpp_tree(), {folder: files / name}, flag=flag)
     publish(hub, files)
-    expected = generate(hub, "--model", f"{NAME}:F32", "--draft", "none")
+    model = "--model", f"{NAME}:F32"
+    expected = generate(hub, *model, "--draft", "none")
     assert downloaded(hub) == {"tiny-F32.gguf"}
-    assert generate(hub, "--model", f"{NAME}:F32") == expected
-    assert downloaded(hub) == {"tiny-F32.gguf", "mtp-tiny-F32.gguf"}
+
+    hub.withheld = {"MTP/mtp-tiny-F32.gguf"}
+    assert generate(hub, *model) == expected
     hub.requests.clear()
-    assert generate(hub, "--model", f"{NAME}:F32", "--draft", "built-in") == expected
+    assert generate(hub, *model) == expected
     assert hub.requests == []
+
+    hub.withheld = set()
+    publish(hub, folder)  # The draft comes from the model's commit, and leaves the model at that.
+    assert generate(hub, *model, "--draft", "built-in") == expected
+    assert downloaded(hub) == {"mtp-tiny-F32.gguf"}
+    hub.requests.clear()
+    assert generate(hub, *model) == generate(hub, *model, "--draft", "built-in") == expected
+    assert hub.requests == []
+    assert "qwen3_5_mtp" in {entry.manifest.family for entry in cache.entries_of(f"{NAME}:F32")}
 
 
 def test_a_repository_of_gguf_files_is_refused_before_any_download(hub, parts):

@@ -153,6 +153,16 @@ def test_a_bundle_drafts_only_if_it_was_exported_so(tiny_llama, model, bundle, t
     assert pipelines.load(bundle, draft="none")._hosted.draft is None
 
 
+@pytest.mark.extra_compile
+def test_a_bundle_of_the_same_model_is_a_draft_without_compiling(tiny_llama, model, bundle, tmp_path, monkeypatch):
+    pipelines.export(tiny_llama, tmp_path / "small", quantization_encoding="q4_0")
+    monkeypatch.setenv("PIPELINES_CACHE_DIR", str(tmp_path / "empty"))
+    loaded = pipelines.load(bundle, draft=tmp_path / "small")
+    assert answers(loaded, PROMPTS[:1]) == answers(model, PROMPTS[:1])
+    assert accepted(loaded)
+    assert not cache.entries()
+
+
 def test_the_command_and_the_server_count_guesses(tiny_llama):
     flags = "--draft", "q4_0", "--kv-cache-dtype", "float16"
     done = run("generate", "--model", tiny_llama, *flags, "--prompt", "Hi", "--max-new-tokens", 40, "--ignore-eos")

@@ -1,10 +1,13 @@
 """Drafts on the stand-in model: whatever they guess and however they are scheduled, they change nothing."""
 
+from dataclasses import replace
+
 import numpy as np
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
+from kvcache.prefix import Caller
 from pipelines.engine.engine import Engine
 from pipelines.engine.events import Error
 from pipelines.engine.speculative.estimates import PassCosts
@@ -160,3 +163,25 @@ def test_a_shortlist_has_the_first_panels_and_those_used_last():
     ours.note([*text, 32 * 70], candidates=np.array([[32 * 60, 7]]))
     assert joined([ours]).tolist() == [0, 1, 2, 50, 60, 70]
     assert joined([ours, theirs]).tolist() == [0, 1, 2, 3, 4, 5, 50, 60, 70]
+
+
+@pytest.mark.parametrize("scope", [b"ours", b"theirs"])
+def test_a_shortlist_tells_nothing_of_another_clients_text(tokenizer, monkeypatch, scope):
+    monkeypatch.setattr("pipelines.engine.speculative.shortlist.PANEL", 1)
+    model, lists = StandIn(tokenizer, 64), []
+    draft = make_draft("copy", model, 0)
+    draft.head_panels, draft.scored_panels, begin = 24, 4, draft.begin
+    draft.begin = lambda contexts, panels, greedy: (
+        lists.append((len(contexts), max(panels))) or begin(contexts, panels, greedy)
+    )
+    asked = [replace(request([3, 20], 30), caller=Caller(scope=each)) for each in (b"ours", scope)]
+    drive(Engine(model, draft), [(0, each) for each in asked])
+    assert (max(last for sequences, last in lists if sequences == 2) >= 4) == (scope == b"ours")
+
+
+def test_a_sampled_reply_is_not_computed_past_its_stop_string(tokenizer):
+    free = request([3], 30, temperature=1.0, seed="1", logprobs=None)
+    stop = drive(Engine(StandIn(tokenizer, 8)), [(0, free)])[free].text[10:14]
+    model, stopped = StandIn(tokenizer, 8), request([3], 30, temperature=1.0, seed="1", logprobs=None, stops=(stop,))
+    reply = drive(Engine(model), [(0, stopped)])[stopped]
+    assert len(model.passes) == len(reply.token_ids) < 20
