@@ -32,10 +32,11 @@ def answers(size: str, draft: str, temperature: float, kind: str | None = None) 
 
 
 def round_of_guesses(size: str, kind: str, guesses: int) -> Measure:
-    """Seconds to make and check so many. With random weights none holds, so the proposer is told that all will."""
+    """Seconds to make and check so many. With random weights none holds, so the proposer is told that all pay."""
     mock.patch.object(proposer, "_LONGEST_GUESS", guesses).start()
     mock.patch.object(proposer, "PromptLookup").start().return_value.guess.return_value = []
     mock.patch.object(estimates.Odds, "note").start()
+    mock.patch.object(estimates.PassCosts, "note_model").start()
     mock.patch.object(estimates, "_USUAL_CHANCES", [1.0] * 6).start()
     model = load(size, kind, draft="built-in")
     counts = model._hosted.statistics  # noqa: SLF001

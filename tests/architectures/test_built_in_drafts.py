@@ -120,7 +120,6 @@ def test_most_guesses_of_a_trained_layer_hold(tmp_path, monkeypatch):
         prompt, options = PROSE[start : start + 20], {"raw": True, "max_new_tokens": 40}
         assert drafted.generate(prompt, **options).token_ids == plain.generate(prompt, **options).token_ids
     guessed = drafted._hosted.statistics().guessed_tokens
-    print(accepted(drafted), guessed)  # TEMP
     assert accepted(drafted) > max(guessed / 2, 8 * 40 / 2)
 
 

@@ -1,6 +1,8 @@
 """What guesses cost and how often they hold. Both start from what is usual, and learn from this machine and model."""
 
 import bisect
+from collections import Counter
+from collections.abc import Callable
 from dataclasses import dataclass
 
 _MARGINS = (0.25, 0.5, 1, 2, 4)
@@ -12,31 +14,47 @@ _FIRST_WEIGHT, _MOST_WEIGHT = 4, 100
 """How many guesses a chance counts for, at first and at most."""
 
 
+class _Curve:
+    """A cost for each number of rows. Where none has been measured, it follows the usual from the nearest that has."""
+
+    def __init__(self, usual: Callable[[int], float]) -> None:
+        self._usual = usual
+        self._factors: dict[int, float] = {}
+        self._measured = Counter[int]()
+
+    def __call__(self, rows: int) -> float:
+        return self._usual(rows) * self._factor(rows)
+
+    def note(self, rows: int, cost: float) -> float:
+        """The first measurements count the most. Returns the factor of the surprise that is left."""
+        surprise = _bounded(cost / self(rows))
+        self._measured[rows] += 1
+        weight = max(1 / (self._measured[rows] + 0.5), 0.1)
+        self._factors[rows] = self._factor(rows) * surprise**weight
+        return surprise ** (1 - weight)
+
+    def _factor(self, rows: int) -> float:
+        if rows not in self._factors:
+            rows = min(self._factors, key=lambda known: abs(known - rows), default=rows)
+        return self._factors.get(rows, 1.0)
+
+
 class PassCosts:
     """The time of a pass by its rows, in a unit that follows the machine's speed: about one of the model's passes."""
 
     def __init__(self, draft_share: float) -> None:
-        self._draft_share = draft_share
         self._seconds: float | None = None
-        self._model: dict[int, float] = {}
-        self._draft: dict[int, float] = {}
-
-    def model(self, rows: int) -> float:
-        """A few rows are bound by reading the weights, and more by arithmetic."""
-        return self._model.get(rows) or max(1 + 0.04 * (rows - 1), rows / 4.5)
-
-    def draft(self, rows: int) -> float:
-        return self._draft.get(rows) or 1.2 * self._draft_share * max(1 + 0.15 * (rows - 1), rows / 3)
+        # A few rows are bound by reading the weights, and more by arithmetic.
+        self.model = _Curve(lambda rows: max(1 + 0.04 * (rows - 1), rows / 4.5))
+        self.draft = _Curve(lambda rows: 1.2 * draft_share * max(1 + 0.15 * (rows - 1), rows / 3))
 
     def note_model(self, rows: int, seconds: float) -> None:
         self._seconds = self._seconds or seconds / self.model(rows)
-        surprise = _bounded(seconds / self._seconds / self.model(rows))
-        self._seconds *= surprise**0.3
-        self._model[rows] = self.model(rows) * surprise**0.1
+        self._seconds *= self.model.note(rows, seconds / self._seconds) ** 0.2
 
     def note_draft(self, rows: int, seconds: float) -> None:
         if self._seconds:
-            self._draft[rows] = self.draft(rows) * _bounded(seconds / self._seconds / self.draft(rows)) ** 0.1
+            self.draft.note(rows, seconds / self._seconds)
 
 
 def _bounded(ratio: float) -> float:

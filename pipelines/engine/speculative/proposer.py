@@ -23,6 +23,8 @@ from pipelines.models.context import TextContext
 _LONGEST_GUESS = 11
 _LEAST_GAIN = 1.05
 """Steps without a draft run back to back, which the costs do not show."""
+_PLAIN_EVERY = 100
+"""One round in so many has no guesses, or nothing would say what they have to beat."""
 
 
 @dataclass
@@ -54,6 +56,7 @@ class Proposer:
         self._always_looks_up = always_looks_up
         self._costs = PassCosts(draft.share if draft else 1)
         self._odds = Odds()
+        self._rounds = itertools.count(-1)
         self._checking: dict[Job, list[Chance]] = {}
         # After a match of fewer than five tokens, a draft model guesses better.
         self._match = 3 if always_looks_up else 5
@@ -64,6 +67,9 @@ class Proposer:
         """Adds guesses to a batch that is all decoding. Beside a prompt or beams, more rows only lengthen a pass."""
         chunks = batch.chunks
         if not (self._draft and chunks and all(job.is_decoding(chunk) for job, chunk in chunks.items())):
+            return
+        if next(self._rounds) % _PLAIN_EVERY == 0:
+            batch.steps = 1
             return
         self._guess(self._draft, list(chunks))
         for job in chunks:

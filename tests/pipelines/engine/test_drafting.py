@@ -132,6 +132,21 @@ def test_it_steps_back_when_guesses_fail_or_the_batch_grows(tokenizer):
     assert guesses(0, 16) == 0
 
 
+@pytest.mark.parametrize(("further_row", "pays"), [(0.02, True), (0.9, False)])
+def test_it_steps_back_where_rows_are_dear(tokenizer, monkeypatch, further_row, pays):
+    def note_model(costs, rows, _):
+        NOTE_MODEL(costs, rows, 1 + further_row * (rows - 1))
+
+    monkeypatch.setattr(PassCosts, "note_model", note_model)
+    monkeypatch.setattr(PassCosts, "note_draft", lambda *_: None)
+    model = StandIn(tokenizer, 64)
+    engine = Engine(model, make_draft("smaller", model, 0.3, share=0.1))
+    engine.proposer._look_up = lambda job: []
+    drive(engine, [(0, request([3], 600, temperature=1.0, seed="1"))])
+    time = sum(1 + further_row * (rows - 1) for rows in model.passes) + 0.12 * len(engine.proposer._draft._own.passes)
+    assert time < 600 * (0.7 if pays else 1.08)
+
+
 def test_costs_are_learned_while_the_machine_changes_speed(monkeypatch):
     monkeypatch.setattr(PassCosts, "note_model", NOTE_MODEL)
     costs, true = PassCosts(0.3), {2: 1.0, 4: 1.1, 6: 2.0}
