@@ -33,7 +33,7 @@ def answers(size: str, draft: str, temperature: float, kind: str | None = None) 
 
 def round_of_guesses(size: str, kind: str, guesses: int) -> Measure:
     """Seconds to make and check so many. With random weights none holds, so the proposer is told that all pay."""
-    mock.patch.object(proposer, "_LONGEST_GUESS", guesses).start()
+    mock.patch.multiple(proposer, _LONGEST_GUESS=guesses, _PLAIN_EVERY=10**9).start()
     mock.patch.object(proposer, "PromptLookup").start().return_value.guess.return_value = []
     mock.patch.object(estimates.Odds, "note").start()
     mock.patch.object(estimates.PassCosts, "note_model").start()
@@ -41,12 +41,16 @@ def round_of_guesses(size: str, kind: str, guesses: int) -> Measure:
     model = load(size, kind, draft="built-in")
     counts = model._hosted.statistics  # noqa: SLF001
 
+    def reply(length: int) -> tuple[float, int]:
+        before = counts().guessed_tokens
+        seconds = model.generate(token_ids(1), max_new_tokens=length, ignore_eos=True).timing.total_s
+        return seconds, counts().guessed_tokens - before
+
     def measure() -> float:
-        before = counts()
-        speed = decoding_speed(model.generate(token_ids(1), max_new_tokens=STEPS, ignore_eos=True))
-        assert counts().accepted_tokens == before.accepted_tokens
-        assert counts().guessed_tokens - before.guessed_tokens >= guesses * (STEPS - guesses)
-        return 1 / speed
+        """A reply's last rounds have fewer guesses, so those of a short reply are taken off."""
+        (short, few), (long, many) = reply(guesses + 2), reply(guesses + 2 + STEPS)
+        assert many - few >= guesses * STEPS and not counts().accepted_tokens
+        return (long - short) / STEPS
 
     return measure
 

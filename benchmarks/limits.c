@@ -8,7 +8,7 @@ enum { WIDTH = 32 };
 #else
 enum { WIDTH = 16 };
 #endif
-enum { CHAINS = 12, LINE = 64, AHEAD = 4096 };
+enum { CHAINS = 12, LINE = 64, NEAR = 1024, FAR = 4096 };
 typedef float Floats __attribute__((vector_size(WIDTH)));
 typedef int Ints __attribute__((vector_size(WIDTH)));
 
@@ -18,7 +18,7 @@ int read_memory(const char *start, size_t size, size_t streams, int into_first_l
   size_t run = size / streams;
   for (size_t at = 0; at < run; at += LINE)
     for (const char *line = start + at; line < start + size; line += run) {
-      into_first_level ? __builtin_prefetch(line + AHEAD, 0, 3) : __builtin_prefetch(line + AHEAD, 0, 2);
+      into_first_level ? __builtin_prefetch(line + NEAR, 0, 3) : __builtin_prefetch(line + FAR, 0, 2);
       for (int i = 0; i < LINE / WIDTH; i++) seen ^= ((const Ints *)line)[i];
     }
   return seen[0] ^ seen[1];
