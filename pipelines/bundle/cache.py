@@ -96,10 +96,12 @@ def read_origin(entry: Path) -> list[str]:
 
 
 def _size(entry: Path) -> int:
+    """Another process may be building or removing it. Unlike `rglob`, `walk` skips a folder that vanishes."""
     size = 0
-    for file in entry.rglob("*"):
-        with contextlib.suppress(OSError):  # Another process may be building or removing it.
-            size += file.stat().st_size if file.is_file() else 0
+    for folder, _, names in os.walk(entry):
+        for name in names:
+            with contextlib.suppress(OSError):
+                size += Path(folder, name).stat().st_size
     return size
 
 

@@ -1,5 +1,6 @@
 """The cache of built bundles."""
 
+import os
 import shutil
 from types import SimpleNamespace
 
@@ -37,6 +38,22 @@ def test_a_full_disk_leaves_nothing(tiny_llama, compiles, monkeypatch):
     with pytest.raises(pipelines.PipelinesError, match="of disk is needed"):
         pipelines.load(tiny_llama)
     assert cache.entries() == []
+
+
+def test_another_process_may_end_its_build_while_the_cache_is_read(tmp_path, monkeypatch):
+    monkeypatch.setenv("PIPELINES_CACHE_DIR", str(tmp_path))
+    staging, scandir = tmp_path / "weights" / f".{'a' * 24}.01234567.partial" / "new", os.scandir
+    staging.mkdir(parents=True)
+    (staging.parent / "lock").write_text("12345")
+
+    def scandir_too_late(folder):
+        if os.fspath(folder) == str(staging):
+            staging.rmdir()
+        return scandir(folder)
+
+    monkeypatch.setattr(os, "scandir", scandir_too_late)
+    assert [entry.size for entry in cache.entries()] == [5]
+    assert not staging.exists()
 
 
 def test_a_killed_build_and_then_two_at_once(model, tiny_llama, tmp_path, monkeypatch):
