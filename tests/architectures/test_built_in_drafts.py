@@ -11,6 +11,7 @@ import transformers
 import pipelines
 from benchmarks.workloads import PROSE
 from pipelines.bundle import cache, drafts
+from pipelines.engine.speculative.estimates import PassCosts
 from tests.support import FIXTURES, mtp, our_warnings, reference
 from tests.support.checkpoints import copy_of, random_ids, tiny, tiny_assistant
 from tests.support.drafts import PROMPTS, accepted, answers, draft_passes
@@ -36,6 +37,13 @@ def checkpoint(tmp_path_factory):
 @pytest.fixture
 def unrounded(monkeypatch):
     monkeypatch.setattr(drafts, "_in_eight_bits", lambda draft: draft)
+
+
+@pytest.fixture
+def hopeful(monkeypatch):
+    """A random draft's guesses fail, and a tiny one weighs nearly as much as its model, so few would be made."""
+    monkeypatch.setattr("pipelines.engine.speculative.proposer.PassCosts", lambda _: PassCosts(draft_share=0.1))
+    monkeypatch.setattr("pipelines.engine.speculative.estimates.Odds.note", lambda *_, held: None)
 
 
 def logits_of(runs):
@@ -84,8 +92,7 @@ def test_the_graphs_loop_guesses_as_single_passes_do(checkpoint, family, unround
 
 
 @pytest.mark.parametrize("family", [QWENS[0], "gemma4_text"])
-def test_it_is_the_default_and_is_exported_and_changes_no_bit(checkpoint, family, tmp_path, monkeypatch):
-    monkeypatch.setattr("pipelines.engine.speculative.estimates.Odds.note", lambda *_, held: None)
+def test_it_is_the_default_and_is_exported_and_changes_no_bit(checkpoint, family, hopeful, tmp_path, monkeypatch):
     expected = answers(pipelines.load(checkpoint(family), draft="none"))
     drafted = pipelines.load(checkpoint(family))
     assert drafted._hosted.draft.model.bundle.plan.family == family
@@ -103,12 +110,12 @@ def test_it_is_the_default_and_is_exported_and_changes_no_bit(checkpoint, family
 
 @pytest.mark.slow
 @pytest.mark.parametrize("family", [*QWENS, "gemma4_text"])
-def test_on_a_quantized_model(checkpoint, family):
+def test_on_a_quantized_model(checkpoint, family, hopeful):
     plain, drafted = (
         pipelines.load(checkpoint(family), quantization_encoding="q4_0", draft=each) for each in ("none", "auto")
     )
     assert answers(drafted, PROMPTS[1:]) == answers(plain, PROMPTS[1:])
-    assert drafted._hosted.statistics().guessed_tokens > 10
+    assert drafted._hosted.statistics().guessed_tokens > 300
 
 
 @pytest.mark.slow
