@@ -83,6 +83,13 @@ class KVCacheManager:
         tables = [self.primary.fork(pages, length), *([FREED] * whole_pages for _ in self.groups[1:])]
         return CachedSequence(list(tokens[:length]), keys, tables, adapter, caller)
 
+    def common_length(self, sequence: CachedSequence, tokens: Sequence[int]) -> int:
+        """How far these tokens agree with any that memory has in its scope. For a log: a caller must not learn it."""
+        ids = cache_ids(tokens, sequence.media)
+        keys, _, length = self._match(ids, sequence.keys[0], sequence.caller)
+        page = length // PAGE_SIZE
+        return page * PAGE_SIZE + self.primary.index.find(keys[page], page_tokens(ids, page))[1]
+
     def reserve(self, sequence: CachedSequence, count: int) -> bool:
         """Makes room to write this many more tokens, or changes nothing and returns False."""
         return self._reserve(sequence, [count] * len(self.groups))

@@ -68,7 +68,7 @@ def common_length(a: Sequence[int], b: Sequence[int]) -> int:
 
 
 @dataclass(frozen=True)
-class _Entry:
+class Entry:
     key: bytes
     tokens: Tokens
     caller: Caller
@@ -78,7 +78,7 @@ class _Entry:
 
 class PrefixIndex:
     def __init__(self) -> None:
-        self._filed: dict[int, _Entry] = {}
+        self._filed: dict[int, Entry] = {}
         # All the pages under a key, and each caller's. They are sorted by their tokens, which makes the best partial
         # match a neighbour of the place where the wanted tokens would go.
         self._siblings: dict[tuple[bytes, Caller | None], list[tuple[Tokens, int]]] = {}
@@ -90,6 +90,17 @@ class PrefixIndex:
 
     def ends(self, page: int) -> set[int]:
         return self._filed[page].ends
+
+    def entry(self, page: int) -> Entry:
+        return self._filed[page]
+
+    def is_current(self, page: int, entry: Entry) -> bool:
+        """Whether the page has been filed so without a break. Safe on any thread."""
+        return self._filed.get(page) is entry
+
+    def whole(self, key: bytes, tokens: Tokens) -> int | None:
+        """A full page with these tokens."""
+        return next(iter(self._by_end.get((key, tokens), ())), None)
 
     def scopes(self) -> set[bytes]:
         return {entry.caller.scope for entry in self._filed.values()}
@@ -116,7 +127,7 @@ class PrefixIndex:
         """A page that is filed already has grown, and keeps its ends."""
         ends = self.ends(page) if page in self._filed else set()
         self.remove(page)
-        self._filed[page] = _Entry(key, tokens, caller, set())
+        self._filed[page] = Entry(key, tokens, caller, set())
         for filed_by in (None, caller):
             bisect.insort(self._siblings.setdefault((key, filed_by), []), (tokens, page))
         self.mark_ends(page, ends | {PAGE_SIZE} if len(tokens) == PAGE_SIZE else ends)

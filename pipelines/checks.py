@@ -1,5 +1,6 @@
 """Checks of a caller's arguments. Each failure names the argument."""
 
+import contextlib
 import math
 import numbers
 import os
@@ -48,6 +49,16 @@ def checked_path(name: str, value: Any) -> Path:
     if _NOT_IN_A_PATH.search(str(value)):
         raise OptionError(name, "holds a character that no path can have")
     return Path(value)
+
+
+def as_bytes(name: str, size: Any) -> int:
+    """Under a megabyte, the unit was most likely forgotten."""
+    from pydantic import ByteSize, TypeAdapter
+
+    with contextlib.suppress(ValueError, OverflowError):
+        if (count := int(TypeAdapter(ByteSize).validate_python(size))) >= 10**6:
+            return count
+    raise OptionError(name, f"must be a size of at least 1MB, such as 500MB or 20GiB, not {size!r}")
 
 
 def is_list(value: Any) -> bool:

@@ -12,7 +12,7 @@ from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, Literal, Self
 
-from pipelines.checks import as_tuple, check_choice, check_kind, check_number, check_switch, checked_path
+from pipelines.checks import as_bytes, as_tuple, check_choice, check_kind, check_number, check_switch, checked_path
 from pipelines.errors import OptionError
 
 _SURROGATE = re.compile("[\ud800-\udfff]")
@@ -87,6 +87,7 @@ def _check_biases(name: str, value: Any) -> None:
 SWITCH = Kind("switch", check_switch, bool)
 TEXT = Kind("text", functools.partial(check_kind, kind=str, described="text"), str)
 TEXTS = Kind("texts", _check_texts, str | list[str])
+SIZE = Kind("size", as_bytes)
 NAME_OR_PATH = Kind("text", checked_path)
 FOLDER_PATH = Kind("folder", checked_path)
 FILE_PATH = Kind("file", checked_path)

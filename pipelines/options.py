@@ -15,6 +15,7 @@ from pipelines.declarations import (
     FOLDER_PATH,
     JSON_OBJECT,
     NAME_OR_PATH,
+    SIZE,
     SWITCH,
     TEXT,
     TEXTS,
@@ -34,6 +35,7 @@ DEFAULT_CLASSIFIER = "distilbert/distilbert-base-uncased-finetuned-sst-2-english
 ENCODINGS = ("auto", *(name for name, weight_type in WEIGHT_TYPES.items() if weight_type.writable))
 DRAFT_TYPES = ("q4_0", "q8_0")
 MAX_LOGPROBS = 20
+DISK_CACHE_SIZE = "20GB"
 CACHE_SALT_HELP = "Share cached prefixes only with requests that have the same salt."
 EFFORTS = ("none", "minimal", "low", "medium", "high", "xhigh", "max")
 
@@ -93,6 +95,10 @@ class LoadOptions(Options):
         default="auto",
     )
     prefix_cache: bool = option(SWITCH, "Reuse the pages of earlier prompts.", default=True)
+    disk_cache: PathLike | None = option(
+        FOLDER_PATH, "Keep those pages in this folder too, so that they outlive memory and restarts."
+    )
+    disk_cache_size: int | str | None = option(SIZE, f"The most that it takes there. [default: {DISK_CACHE_SIZE}]")
     cache_strategy: Literal["continuous", "naive"] | None = option(
         one_of("continuous", "naive"),
         "The CPU's kernels (the default), or the portable ones that a GPU runs.",
@@ -122,6 +128,10 @@ class LoadOptions(Options):
             raise OptionError("devices", f"must be cpu, gpu or gpu:N, not {self.devices!r}")
         if names_gpu and self.cache_strategy == "continuous":
             raise OptionError("cache_strategy", "continuous runs only on the CPU; a GPU takes naive")
+        if self.disk_cache is None and self.disk_cache_size is not None:
+            raise OptionError("disk_cache_size", "needs a folder for the disk cache")
+        if self.disk_cache is not None and (names_gpu or not self.prefix_cache):
+            raise OptionError("disk_cache", "needs the prefix cache, and the CPU")
 
     @property
     def gpu(self) -> int | None:

@@ -55,6 +55,7 @@ def option_flag(name: str, option: Option) -> Flag:
         "number": (float, {}),
         "choice": (click.Choice(list(by_word)), {"callback": _converting(by_word.get)}),
         "text": (str, {"metavar": option.metavar}),
+        "size": (str, {"metavar": "SIZE"}),
         "texts": (str, {"multiple": True}),
         "folder": (FOLDER, {}),
         "file": (FILE, {}),

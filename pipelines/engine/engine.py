@@ -3,9 +3,12 @@
 import math
 import time
 from collections.abc import Hashable, Mapping, Sequence
+from typing import TYPE_CHECKING
 
+from architectures.backends.backend import PORTABLE
 from pipelines.engine.events import Event, is_last
 from pipelines.engine.job import Chunk, Job, PoolingJob
+from pipelines.engine.pacing import STEP_SECONDS, Pacer
 from pipelines.engine.request import AnyRequest, PoolingRequest
 from pipelines.engine.sampling import greedy_passes
 from pipelines.engine.scheduler import Batch, Scheduler
@@ -16,6 +19,9 @@ from pipelines.models.context import TextContext
 from pipelines.models.decoder import DecoderModel, Seq2SeqModel
 from pipelines.models.logprobs import HeadOutputs
 
+if TYPE_CHECKING:
+    from kvcache.disk import DiskCache
+
 DEFAULT_STEPS = 8
 _LONGEST_RUN = 0.1
 """Seconds that a run of steps may take, so that a slow model still streams smoothly."""
@@ -24,10 +30,13 @@ _LONGEST_RUN = 0.1
 class Engine:
     """For one thread at a time."""
 
-    def __init__(self, model: DecoderModel, draft: Draft | None = None) -> None:
-        self.model = model
+    def __init__(self, model: DecoderModel, draft: Draft | None = None, disk: "DiskCache | None" = None) -> None:
+        self.model, self.disk = model, disk
+        self.expects_others = False
+        """Whether a request may come at any moment, as on a server. Otherwise one owner alone gets whole chunks."""
         self.scheduler = Scheduler(model.max_batch_size, model.options.max_num_steps or DEFAULT_STEPS)
         self.proposer = Proposer(draft, always_looks_up=model.options.speculate)
+        self._pacer = Pacer(model.bundle.plan.weight_bytes)
         self._jobs: dict[AnyRequest, Job] = {}
         self._pass_seconds = _LONGEST_RUN / 2  # Of the last one without a prompt
 
@@ -35,9 +44,9 @@ class Engine:
         """Requests with the same owner share their turns."""
         job: Job
         if isinstance(request, PoolingRequest):
-            job = PoolingJob(request, self.model.cache, self.model.tokenizer)
+            job = PoolingJob(request, self.model.cache, self.model.tokenizer, self.disk)
         else:
-            job = Job(request, self.model.cache, self.model.tokenizer)
+            job = Job(request, self.model.cache, self.model.tokenizer, self.disk)
         self._jobs[request] = job
         self.scheduler.add(job, owner)
 
@@ -47,11 +56,22 @@ class Engine:
 
     def step(self) -> list[Event]:
         """Runs one batch."""
-        batch = self.scheduler.schedule()
+        batch = self._schedule()
+        for job in batch.chunks:
+            job.read_from_disk(STEP_SECONDS / len(batch.chunks))
+        began = time.perf_counter()
         self._encode(batch)
         self.proposer.propose(batch)
         self._decode(batch)
+        self._pacer.note_step(batch, time.perf_counter() - began)
         return self._report([*batch.chunks, *batch.failed])
+
+    def _schedule(self) -> Batch:
+        """The portable backend's bits depend on its chunks, so there the clock has no say."""
+        is_shared = self.expects_others or self.scheduler.owners > 1
+        if not is_shared or self.model.bundle.plan.backend == PORTABLE:
+            return self.scheduler.schedule()
+        return self.scheduler.schedule(self._pacer.budget, favors_small_jobs=self._pacer.is_turn_of_small_jobs)
 
     def _encode(self, batch: Batch) -> None:
         """What the decoder reads beside its tokens: media through their towers, and sources through the encoder."""
@@ -183,6 +203,7 @@ class Engine:
             if not job.error:
                 for context in job.decoding.contexts:
                     self.model.cache.slide_windows(context.held)
+                job.save_to_disk()
             events += job.take_events()
         for event in filter(is_last, events):
             self.cancel(event.request)

@@ -31,6 +31,15 @@ class Event:
 
 
 @dataclass(slots=True)
+class Progress(Event):
+    """Of the prompt. One comes before any text, and one more with each further step that the prompt takes."""
+
+    cached_tokens: int
+    read_tokens: int
+    """Cached or computed."""
+
+
+@dataclass(slots=True)
 class Text(Event):
     """Of the answer. It lags behind its tokens while a character, a stop string or markup may be unfinished."""
 

@@ -1,19 +1,25 @@
 """A request in progress. It answers the scheduler's questions, so only it knows of beams, sources, scores or drafts."""
 
+import logging
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
+from typing import TYPE_CHECKING
 
 from dataprocessing.tokenizer import Tokenizer
+from kvcache.fetch import Fetch
 from kvcache.groups import CachedSequence
 from kvcache.manager import KVCacheManager
 from kvcache.media import Media, cache_ids, media_within
 from kvcache.params import PAGE_SIZE
 from pipelines.engine.decoding import decoding_for
-from pipelines.engine.events import End, Error, Event, Vector
+from pipelines.engine.events import End, Error, Event, Progress, Vector
 from pipelines.engine.request import PoolingRequest, Request
 from pipelines.engine.sampling import Sampling
 from pipelines.engine.transcript import Transcript
 from pipelines.models.context import TextContext
+
+if TYPE_CHECKING:
+    from kvcache.disk import DiskCache
 
 _WORTH_WAITING = 16
 """Tokens that a job must be about to find in the cache for it to wait a step."""
@@ -21,6 +27,7 @@ _GRAMMAR_BYTES = 32 * 2**20
 """About what the copies of one grammar may take. Only a very large one makes sequences wait."""
 _OPENING_TOKENS = 16
 """More than a template takes to open a reply. The next turn may spell that differently, without reasoning."""
+_log = logging.getLogger("pipelines")
 
 
 @dataclass(frozen=True)
@@ -38,7 +45,9 @@ class Chunk:
 class Job:
     """One sequence, or all the beams of a search."""
 
-    def __init__(self, request: Request, cache: KVCacheManager, tokenizer: Tokenizer) -> None:
+    def __init__(
+        self, request: Request, cache: KVCacheManager, tokenizer: Tokenizer, disk: "DiskCache | None" = None
+    ) -> None:
         self.request = request
         self.width = request.sampling.num_beams
         """The places that it takes in a batch."""
@@ -51,11 +60,24 @@ class Job:
         self.error: Exception | None = None
         self._cache = cache
         self._source_ids = cache_ids(request.source, request.media)
+        self._disk = disk if request.caller.is_cached else None
+        self._fetch: Fetch | None = None
+        self._saved_pages: int | None = None  # None until it has taken a step with the pages that it holds
+        self._reported = -1  # Tokens of the prompt, in its last `Progress`
 
     @property
     def size(self) -> int:
         """The tokens that it must hold to go on."""
         return len(self.request.source) + sum(len(context.tokens) for context in self.decoding.contexts)
+
+    @property
+    def uncached_tokens(self) -> int:
+        """Of its prompt. Until it has run, all may be."""
+        return self.request.prompt_tokens - (self.cached_tokens or 0)
+
+    @property
+    def has_prompt_left(self) -> bool:
+        return self.decoding.contexts[0].pending > 1
 
     @property
     def reports_scores(self) -> bool:
@@ -70,8 +92,27 @@ class Job:
         for context in self.decoding.contexts:
             # The last token always runs: its logits are not kept.
             context.cache = self._claim(context.tokens, len(context.tokens) - 1)
-            self._cache.rewind_to_skipped(context.cache, self.first_needed(context))
-            self._cache.mark_end(context.cache, context.prompt_length)
+            self._take_up(context)
+
+    def look_on_disk(self) -> None:
+        """For more than it has claimed. Comes after `reserve_known`, whose pages the disk then fills."""
+        context, *beams = self.decoding.contexts
+        if self._disk and not beams and not context.held.recomputes:
+            fetch = Fetch(self._disk, context.held, context.tokens[:-1])
+            self._fetch = fetch if fetch.is_useful else None
+
+    def read_from_disk(self, seconds: float) -> None:
+        if self._fetch and self._fetch.advance(seconds):
+            self._fetch = None
+            self._take_up(self.decoding.contexts[0])
+            self.note_start()
+
+    def save_to_disk(self) -> None:
+        """What it has published since the last step."""
+        sequence = self.decoding.contexts[0].held
+        if self._disk and self._saved_pages != len(sequence.keys) - 1:
+            self._disk.save(sequence, self._saved_pages or 0)
+            self._saved_pages = len(sequence.keys) - 1
 
     def first_needed(self, context: TextContext) -> int:
         """The first position whose hidden state it may still read."""
@@ -122,8 +163,9 @@ class Job:
         """What it would run under this budget; None if that lets it do nothing."""
         contexts = self.decoding.contexts
         encoding = len(self.request.source) if self.must_encode else 0
-        if self.reports_scores and contexts[0].scorable(self.request.echo is not None):
-            return Chunk([0], encoding, complete=False)  # Its cached tokens first go through the output head.
+        if self._fetch or (self.reports_scores and contexts[0].scorable(self.request.echo is not None)):
+            # Its cached tokens first come from disk, or go through the output head.
+            return Chunk([0], encoding, complete=False)
         budget = max(budget - encoding, 0)
         # A sequence's last token costs nothing, so decoding never waits; and beams reach theirs together.
         costs = [max(context.pending - 1, 0) for context in contexts]
@@ -192,11 +234,24 @@ class Job:
     def take_events(self) -> list[Event]:
         if self.error:
             return [Error(self.request, self.error)]
-        return self.transcript.take(self.cached_tokens or 0)
+        if self.cached_tokens is None:
+            return []
+        events = self.transcript.take(self.cached_tokens)
+        context = self.decoding.contexts[0]
+        if (read := min(context.cached, context.prompt_length)) > self._reported:
+            self._reported = read
+            events.insert(0, Progress(self.request, self.cached_tokens, read))
+        return events
 
     def note_start(self) -> None:
-        if self.cached_tokens is None:
-            self.cached_tokens = self.decoding.contexts[0].cached
+        if self.cached_tokens is not None or self._fetch:
+            return
+        context = self.decoding.contexts[0]
+        self.cached_tokens = context.cached
+        if place_of := self.request.place_of:
+            parts_at = max(self._cache.common_length(context.held, context.tokens), context.held.parts_at)
+            counts = context.prompt_length, parts_at, place_of(parts_at), context.cached
+            _log.debug("A prompt of %d tokens parts from the cache after %d, %s; %d are reused.", *counts)
 
     def release(self) -> None:
         """Gives back all that it holds, and leaves what it has computed in the prefix cache."""
@@ -204,11 +259,19 @@ class Job:
             if self.transcript.finish_reason and context.generated:  # A run of steps may have gone past a stop string.
                 self._cache.mark_end(context.held, min(context.cached, self.transcript.length - 1))
             self._cache.publish(context.held)
+            if self._disk and self._saved_pages is not None:
+                self._disk.save(context.held)
             self._cache.release(context.held)
             context.cache, context.draft = None, []
+        self._fetch = self._saved_pages = None
         if self.source:
             self._cache.release(self.source)
             self.source = None
+
+    def _take_up(self, context: TextContext) -> None:
+        """Readies a sequence that has come from a cache."""
+        self._cache.rewind_to_skipped(context.held, self.first_needed(context))
+        self._cache.mark_end(context.held, context.prompt_length)
 
     def _claim(self, tokens: list[int], limit: int) -> CachedSequence:
         request = self.request
@@ -225,11 +288,13 @@ class Job:
 class PoolingJob(Job):
     """In a model that generates too, a text to pool is a prompt without a reply."""
 
-    def __init__(self, request: PoolingRequest, cache: KVCacheManager, tokenizer: Tokenizer) -> None:
+    def __init__(
+        self, request: PoolingRequest, cache: KVCacheManager, tokenizer: Tokenizer, disk: "DiskCache | None" = None
+    ) -> None:
         (text,) = request.windows
         no_reply = Sampling(max_new_tokens=0)
         prompt = Request(tokens=text.tokens, adapter=text.adapter, caller=request.caller, sampling=no_reply)
-        super().__init__(prompt, cache, tokenizer)
+        super().__init__(prompt, cache, tokenizer, disk)
         self._pooling = request
 
     def first_needed(self, context: TextContext) -> int:

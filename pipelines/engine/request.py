@@ -42,6 +42,8 @@ class Request:
     """If any, a reply that is none of them is an error."""
     ignored: tuple[str, ...] = ()
     """The options that the chat template had no use for."""
+    place_of: Callable[[int], str] | None = None
+    """For the log: where in the conversation a token lies, in words that quote nothing of it."""
 
     @property
     def prompt_tokens(self) -> int:

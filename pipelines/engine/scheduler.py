@@ -7,6 +7,9 @@ tokens, and with those that were served longest ago.
 When pages run out, the last job of the queue that runs the most is preempted, and computed again later. In a tie, the
 queue that has waited longest for a job to end keeps its pages, so its first job always ends. Only small jobs overtake
 one that waits for pages.
+
+A batch with a long prompt takes many times as long as one without. So long prompts can be made to sit a batch out
+while other queues have small jobs.
 """
 
 import itertools
@@ -20,6 +23,7 @@ from pipelines.engine.job import Chunk, Job
 from pipelines.errors import PipelinesError
 
 _SMALL_JOB_TOKENS = 512
+_LONG_PROMPT_STEPS = 4
 _NO_ROOM = "the KV cache has no room: open sequences hold its pages; close some"
 
 
@@ -44,6 +48,8 @@ class Batch:
     """Sequences that it may still take."""
     budget: int
     """Prompt tokens that it may still take."""
+    long_prompt: int
+    """A prompt with more tokens to compute is long."""
     chunks: dict[Job, Chunk] = field(default_factory=dict)
     steps: int = 1
     """Decode steps for which pages are reserved."""
@@ -51,6 +57,12 @@ class Batch:
     short_of_pages: bool = False
     largest_start: float = math.inf
     """Half of the smallest job that found no room. Trying larger ones would only cost time."""
+    resting: set[Job] = field(default_factory=set)
+    """The long prompts that sit it out."""
+
+    @property
+    def has_long_prompt(self) -> bool:
+        return any(chunk.cost and job.uncached_tokens > self.long_prompt for job, chunk in self.chunks.items())
 
     def is_oldest(self, queue: _Queue) -> bool:
         return queue.since == min(other.since for other in self.queues)
@@ -81,6 +93,10 @@ class Scheduler:
         self._clock = itertools.count()
         self._smallest_first = False
 
+    @property
+    def owners(self) -> int:
+        return len(self._queues)
+
     def add(self, job: Job, owner: Hashable) -> None:
         if owner not in self._queues:
             self._queues[owner] = _Queue(owner, next(self._clock))
@@ -100,8 +116,11 @@ class Scheduler:
         if not queue.running and not queue.waiting:
             del self._queues[queue.owner]
 
-    def schedule(self) -> Batch:
-        batch = Batch(self._queues_with_a_turn(), self.max_batch_size, self.token_budget)
+    def schedule(self, budget: int = PREFILL_CHUNK, *, favors_small_jobs: bool = False) -> Batch:
+        long_prompt = max(_LONG_PROMPT_STEPS * budget, _SMALL_JOB_TOKENS)
+        batch = Batch(self._queues_with_a_turn(), self.max_batch_size, min(budget, self.token_budget), long_prompt)
+        if favors_small_jobs:
+            batch.resting = self._long_prompts_in_the_way(batch)
         self._smallest_first = not self._smallest_first
         if self._smallest_first:
             batch.queues.sort(key=lambda queue: queue.prompt_tokens)
@@ -132,6 +151,13 @@ class Scheduler:
                 vacancies -= 1
         return queues
 
+    def _long_prompts_in_the_way(self, batch: Batch) -> set[Job]:
+        long = {job for job in self.running if job.uncached_tokens > batch.long_prompt and job.has_prompt_left}
+        busy = {self._queue_of[job] for job in long}
+        others = (queue for queue in batch.queues if queue not in busy and not queue.lacks_pages)
+        is_wanted = any((queue.running or queue.waiting)[0].uncached_tokens <= _SMALL_JOB_TOKENS for queue in others)
+        return long if is_wanted else set()
+
     def _candidates(self, queue: _Queue) -> deque[Job]:
         return deque([*queue.running, *itertools.islice(queue.waiting, self.max_batch_size)])
 
@@ -139,6 +165,8 @@ class Scheduler:
         """Adds a job to the batch if it can. Returns whether the jobs behind it may try."""
         if job.width > batch.places:
             return False
+        if job in batch.resting and job in self.running:
+            return True
         if job in self.running:
             self._continue(job, queue, batch)
             return job in self.running
@@ -193,6 +221,7 @@ class Scheduler:
         """None if pages are lacking."""
         if not job.reserve_known(self.running):
             return None
+        job.look_on_disk()
         chunk = job.plan(batch.budget)
         return chunk if chunk and job.reserve(chunk.counts) else None
 

@@ -55,7 +55,7 @@ def encode(model: PipelineModel, bucket: Bucket, segments: Sequence[Segment]) ->
 class PoolingModel(PipelineModel):
     def __init__(self, bundle: Bundle, options: LoadOptions, allowance: Allowance) -> None:
         super().__init__(bundle, options, allowance)
-        of_the_cache = ("kv_cache_tokens", "prefix_cache")
+        of_the_cache = ("kv_cache_tokens", "prefix_cache", "disk_cache")
         of_replies = ("max_source_length", "max_num_steps", "speculate", "chat_template", "chat_template_kwargs")
         self.refuse_options("which does not generate", *of_the_cache, *of_replies, "ignore_setting")
         find_draft(bundle, options)  # Refuses any that is named.

@@ -3,6 +3,7 @@
 import logging
 from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
+from typing import TYPE_CHECKING
 
 import numpy as np
 
@@ -12,17 +13,24 @@ from kvcache.prefix import AnyAdapter
 from pipelines.bundle.drafts import find_draft
 from pipelines.bundle.resolve import Bundle
 from pipelines.checkpoints.unsupported_settings import check_settings
-from pipelines.checks import PathLike, as_tuple
+from pipelines.checks import PathLike, as_bytes, as_tuple
 from pipelines.engine.engine import Engine
+from pipelines.engine.request import AnyRequest
 from pipelines.engine.speculative.loading import load_draft
 from pipelines.errors import InterruptedRequestError, OptionError, PipelinesError, UnloadedError, user_errors
 from pipelines.models.base import Allowance
 from pipelines.models.decoder import DecoderModel, Seq2SeqModel
-from pipelines.options import LoadOptions
+from pipelines.options import DISK_CACHE_SIZE, LoadOptions
 from pipelines.prompts.requests import RequestBuilder
 from pipelines.runtime.hosted import HostedModel, Statistics
+from pipelines.runtime.streams import EventStream, Observer
 from pipelines.runtime.weights import LiveWeights
 from pipelines.system.atomic import PRIVATE, check_writable, staged_file
+from pipelines.version import __version__
+
+if TYPE_CHECKING:
+    from kvcache.disk import DiskCache
+    from kvcache.disk_folder import DiskFolder
 
 _RESET = "the model was reset during this request"
 _log = logging.getLogger("pipelines")
@@ -38,6 +46,7 @@ class HostedGenerator(HostedModel):
         check_settings(bundle.name, bundle.contents, as_tuple(options.ignore_setting))
         model_type = Seq2SeqModel if bundle.plan.body.attends_to_source else DecoderModel
         self.model = model_type(bundle, options, allowance)
+        self._disk_folder = _disk_folder(options)
         draft = find_draft(bundle, options, self.model.spare_memory - self.model.cache_bytes)
         self.model.load_model()
         self.draft = load_draft(self.model, draft) if draft else None
@@ -61,6 +70,10 @@ class HostedGenerator(HostedModel):
             guessed_tokens=engine.proposer.guessed_tokens,
             accepted_tokens=engine.proposer.accepted_tokens,
         )
+
+    def stream(self, requests: Sequence[AnyRequest], observer: Observer) -> EventStream:
+        self._engine.expects_others = True
+        return super().stream(requests, observer)
 
     def configure(self, max_length: int | None = None, max_batch_size: int | None = None) -> None:
         """Starts over with an empty cache."""
@@ -134,11 +147,22 @@ class HostedGenerator(HostedModel):
         return f"{name}:naive" if self._is_portable else name
 
     def _free(self) -> None:
+        if self._engine.disk:
+            self._engine.disk.close()
         self.draft = None
         super()._free()
 
     def _new_engine(self) -> Engine:
-        return Engine(self.model, self.draft)
+        return Engine(self.model, self.draft, self._new_disk_cache())
+
+    def _new_disk_cache(self) -> "DiskCache | None":
+        """Other weights, kernels or instructions give other bits, so they find nothing of each other's."""
+        if self._disk_folder is None or not self.is_loaded:
+            return None
+        from kvcache.disk import DiskCache
+
+        graphs = self.model.bundle.find_graphs().manifest.graphs
+        return DiskCache(self._disk_folder, self.model.cache, f"{__version__} {self.weights.fingerprint} {graphs}")
 
     def _restart(self, error: PipelinesError, max_length: int | None = None, max_batch_size: int | None = None) -> None:
         if self.is_loaded:
@@ -154,3 +178,15 @@ class HostedGenerator(HostedModel):
         if not self.model.cache.prefix_cache:
             raise PipelinesError("a snapshot holds the prefix cache, which is turned off")
         return self.model.cache
+
+
+def _disk_folder(options: LoadOptions) -> "DiskFolder | None":
+    if options.disk_cache is None:
+        return None
+    from kvcache.disk_folder import DiskFolder
+
+    path = Path(options.disk_cache).expanduser().absolute()
+    try:
+        return DiskFolder(path, as_bytes("disk_cache_size", options.disk_cache_size or DISK_CACHE_SIZE))
+    except OSError as error:
+        raise OptionError("disk_cache", f"cannot be kept in {path}: {error.strerror or error}") from error

@@ -31,6 +31,7 @@ def _has_template(bundle: Bundle) -> bool:
 _MEANT_FOR: dict[str, Callable[[Bundle], bool]] = {
     **dict.fromkeys(("max_length", "max_num_steps", "speculate", "ignore_setting"), _generates),
     **dict.fromkeys(("kv_cache_tokens", "kv_cache_dtype", "prefix_cache"), _generates),
+    **dict.fromkeys(("disk_cache", "disk_cache_size"), _generates),
     **dict.fromkeys(("draft", "chat_template"), is_decoder),
     "chat_template_kwargs": _has_template,
     "max_source_length": lambda bundle: _generates(bundle) and not is_decoder(bundle),
@@ -60,10 +61,11 @@ def _options_for(bundle: Bundle, bundles: Sequence[Bundle], options: LoadOptions
     if len(bundles) > 1:  # Each model gets those that it has, and any that none has, to refuse.
         others = set().union(*(settings_of(each.contents) for each in bundles)) - settings_of(bundle.contents)
         options = replace(options, ignore_setting=tuple(set(as_tuple(options.ignore_setting)) - others))
+    unmeant = {}
     for name, is_meant in rules.items():
         if not is_meant(bundle) and any(map(is_meant, bundles)):
-            options = replace(options, **{name: getattr(LoadOptions, name)})
-    return options
+            unmeant[name] = getattr(LoadOptions, name)
+    return replace(options, **unmeant)
 
 
 def _add_adapter(service: Service, name: str, files: AdapterFiles) -> None:

@@ -1,10 +1,12 @@
 """A stand-in model, whose every output depends on all that it reads from the cache, and a loop that drives it."""
 
 import itertools
+import random
 from types import SimpleNamespace
 
 import numpy as np
 
+from architectures.backends.backend import CPU
 from architectures.weights.specs import TensorInfo
 from pipelines.engine.events import Error
 from pipelines.engine.request import Request
@@ -29,7 +31,8 @@ def state(seen, source):
 def bundle_of(share):
     """With that share of the model's weights."""
     size, body = share * 10**9, SimpleNamespace(tensors={"head": TensorInfo("float32", "panels", (24, 32))})
-    plan = SimpleNamespace(skips_rows=False, body=body, tensors={"layers": SimpleNamespace(size=size)})
+    tensors = {"layers": SimpleNamespace(size=size)}
+    plan = SimpleNamespace(skips_rows=False, body=body, tensors=tensors, backend=CPU, weight_bytes=0)
     return SimpleNamespace(weight_bytes=size, plan=plan)
 
 
@@ -94,6 +97,10 @@ def request(tokens, new, *, source=(), echo=False, logprobs=1, **sampling):
     sampling = Sampling(max_new_tokens=new, **sampling)
     echoed = [b""] * len(tokens) if echo else None
     return Request(tokens=tokens, source=list(source), sampling=sampling, logprobs=logprobs, echo=echoed)
+
+
+def words(count, seed):
+    return random.Random(seed).choices(range(5, 24), k=count)
 
 
 def drive(engine, arrivals, departures=(), owners=None):

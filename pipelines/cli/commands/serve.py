@@ -146,6 +146,8 @@ def _serve_replicas(
     if settings.adapters and not address:
         found = {name: str(find_adapter(path).folder.absolute()) for name, path in settings.adapters.items()}
         settings = replace(settings, adapters=found)
+    if options.disk_cache and not address:
+        options = replace(options, disk_cache=Path(options.disk_cache).expanduser().absolute())
     if bundle.adapter:
         options, bundle = replace(options, adapter=bundle.adapter.folder.absolute()), replace(bundle, adapter=None)
     with contextlib.ExitStack() as stack:

@@ -1,20 +1,14 @@
 """How much a model with recurrent state has to compute again, on the stand-in model."""
 
-import random
-
 import pytest
 
 from kvcache import snapshot
 from kvcache.params import Capacity, KVCacheParams, PageSpec, SlotSpec
 from pipelines.engine.engine import Engine
 from pipelines.models.capacity import usual_capacity
-from tests.support.stand_in import StandIn, drive, request
+from tests.support.stand_in import StandIn, drive, request, words
 
 BODY = ("full", "recurrent")
-
-
-def words(count, seed):
-    return random.Random(seed).choices(range(5, 24), k=count)
 
 
 class Hybrid:
