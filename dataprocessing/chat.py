@@ -1,9 +1,10 @@
 """Renders a conversation with a model's chat template, in a sandbox: templates come from strangers."""
 
+import functools
 import json
 import re
 import sys
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from datetime import datetime
 from typing import Any, NoReturn
 
@@ -101,10 +102,26 @@ class ChatTemplate:
         wanted = {
             at for at, message in enumerate(messages) if message["content"].strip() and "tool_calls" not in message
         }
+        return wanted - set(self._shown(messages, wanted, settings))
+
+    @functools.cached_property
+    def takes_late_instructions(self) -> bool:
+        """Whether it shows a system message where it stands. Others refuse it, drop it or move it to the start."""
+        roles = ("system", "user", "assistant", "system", "user", "system")
+        places = range(len(roles))
+        try:
+            return self._shown([{"role": role} for role in roles], places, {}) == list(places)
+        except RefusedMessagesError:
+            return False
+
+    def _shown(
+        self, messages: Sequence[Mapping[str, Any]], wanted: Collection[int], settings: Mapping[str, Any]
+    ) -> list[int]:
+        """Those of the wanted places whose text it shows, in its order."""
         probes = [
             {**each, "content": _STAND_IN.format(at)} if at in wanted else each for at, each in enumerate(messages)
         ]
-        return wanted - set(map(int, re.findall(_STAND_IN.format(r"(\d{1,9}?)"), self.render(probes, **settings))))
+        return list(map(int, re.findall(_STAND_IN.format(r"(\d{1,9}?)"), self.render(probes, **settings))))
 
     def render_unfinished(self, messages: Sequence[Mapping[str, Any]], **settings: Any) -> str:
         """The text up to the end of the final message's content, for the model to go on from."""

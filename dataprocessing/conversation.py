@@ -115,10 +115,22 @@ def with_thinking(messages: Sequence[Message]) -> list[Message]:
 
 
 def with_one_system_message(messages: Sequence[Message]) -> list[Message]:
-    """For a template that would drop all but the first."""
-    instructions = [message["content"] for message in messages if message["role"] == "system"]
-    first = [{"role": "system", "content": "\n\n".join(instructions)}] if instructions else []
-    return first + [message for message in messages if message["role"] != "system"]
+    """For a template that takes only a first one. Later ones stay in their places, so earlier turns stay as they were.
+
+    Each joins the user's turn or the result before it: as a turn of its own, it would make some templates drop the
+    reasoning that precedes it. After a reply, it opens the user's next turn.
+    """
+    written: list[Message] = []
+    is_open = False  # The last message has only such instructions.
+    for message in messages:
+        role, last = message["role"], written[-1]["role"] if written else None
+        if (role == "system" and last in ("system", "user", "tool")) or (role == "user" and is_open):
+            written[-1] = written[-1] | {"content": f"{written[-1]['content']}\n\n{message['content']}"}
+            is_open &= role == "system"
+        else:
+            is_open = role == "system" and last is not None
+            written.append(message | {"role": "user"} if is_open else message)
+    return written
 
 
 def with_one_call_a_message(messages: Sequence[Message]) -> list[Message]:

@@ -19,6 +19,10 @@ class Tool:
     description: str = ""
     takes_arguments: bool = True
     """False if it was declared without parameters. Templates still expect a schema."""
+    is_shown: bool = True
+    """False if a message declares it, rather than the template's list of tools."""
+    is_allowed: bool = True
+    """False if a message has withdrawn it."""
 
     @functools.cached_property
     def schema(self) -> dict[str, Any]:
@@ -47,16 +51,17 @@ class Toolset:
 def read_toolset(tools: Sequence[Any], choice: Any, *, parallel: bool) -> Toolset:
     by_name: dict[str, Tool] = {}
     for index, given in enumerate(tools):
-        tool = _read_tool(given, f"tools[{index}]")
+        tool = given if isinstance(given, Tool) else read_tool(given, f"tools[{index}]")
         if tool.name in by_name:
             raise InputError(f"two tools have the name {tool.name}")
         by_name[tool.name] = tool
-    shown = tuple(by_name.values())
+    shown = tuple(tool for tool in by_name.values() if tool.is_shown)
+    by_name = {name: tool for name, tool in by_name.items() if tool.is_allowed}
     match choice:
         case "none":
-            return Toolset()
+            return Toolset(shown)
         case None | "auto" | "required":
-            allowed, required = shown, choice == "required"
+            allowed, required = tuple(by_name.values()), choice == "required"
         case {"type": "allowed_tools", "allowed_tools": {"mode": "auto" | "required" as mode, "tools": [*named]}}:
             allowed, required = tuple(_chosen(each, by_name) for each in named), mode == "required"
         case {"type": "function"}:
@@ -71,7 +76,7 @@ def read_toolset(tools: Sequence[Any], choice: Any, *, parallel: bool) -> Toolse
     return Toolset(shown, allowed, required, parallel)
 
 
-def _read_tool(given: Any, place: str) -> Tool:
+def read_tool(given: Any, place: str) -> Tool:
     if not isinstance(given, Mapping) or given.get("type", "function") != "function":
         raise InputError(f"{place} must be an object of the type function")
     function = given.get("function", given)

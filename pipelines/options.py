@@ -241,6 +241,12 @@ class GenerationOptions(Options):
     reasoning_effort: str | None = option(
         one_of(*EFFORTS), "none turns a model's thinking off, and any other on.", only=["generate", "chat", CHAT_ROUTE]
     )
+    reasoning_budget: int | None = option(
+        whole(0),
+        "Close the reasoning after this many tokens, and begin the answer. [default: from the effort, or none]",
+        only=["generate", "chat", CHAT_ROUTE],
+        field="thinking_token_budget",
+    )
     chat_template_kwargs: Mapping[str, Any] | None = option(
         VARIABLES, "Variables for the chat template.", only=[CHAT_ROUTE]
     )

@@ -30,6 +30,10 @@ class ChannelSplitter:
         self._gap = ""  # Goes before this message's text, if its section has some already.
 
     @property
+    def may_reason(self) -> bool:
+        return self.section != "calls"
+
+    @property
     def is_at_calls(self) -> bool:
         """In one, or in a header, which may begin one."""
         return self.section in ("calls", "start")

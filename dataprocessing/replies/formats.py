@@ -18,6 +18,8 @@ class Thinking:
     """The parts of those that a tokenizer may have as single tokens."""
     has_channels: bool = False
     """A reply is several messages, each with a header that says what it is; see `channels.py`."""
+    spacing: tuple[str, str] = ("", "")
+    """What a model writes before and after the closing."""
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -158,9 +160,11 @@ _CALL_FORMATS = (
     (("<|start_header_id|>ipython", '"parameters": '), _LLAMA),
 )
 """The first whose texts are all in a template counts."""
-_CHANNELS = Thinking(f"{CHANNEL}analysis{MESSAGE}", END, (START, CHANNEL, CONSTRAIN, MESSAGE, END), has_channels=True)
+_CHANNELS = Thinking(
+    f"{CHANNEL}analysis{MESSAGE}", END, (START, CHANNEL, CONSTRAIN, MESSAGE, END), True, spacing=("", NEXT_MESSAGE)
+)
 _THINKING = (
-    Thinking("<think>", "</think>", ("<think>", "</think>")),
+    Thinking("<think>", "</think>", ("<think>", "</think>"), spacing=("\n", "\n\n")),
     Thinking("<|channel>thought\n", "<channel|>", ("<|channel>", "<channel|>")),
     Thinking("[THINK]", "[/THINK]", ("[THINK]", "[/THINK]")),
 )

@@ -68,6 +68,11 @@ class Splitter:
         self._line = ""
 
     @property
+    def may_reason(self) -> bool:
+        """Now or later."""
+        return self.section in ("start", "reasoning")
+
+    @property
     def is_at_calls(self) -> bool:
         """In them, or past the marker that may begin them."""
         calls = self._markup.calls

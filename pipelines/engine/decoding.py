@@ -2,8 +2,10 @@
 
 from abc import ABC, abstractmethod
 
+from kvcache.groups import UNLIMITED
 from kvcache.manager import KVCacheManager
 from pipelines.engine.beams import BeamSearch
+from pipelines.engine.reasoning import ReasoningLimit
 from pipelines.engine.request import Request
 from pipelines.engine.sampling import DraftSampler, Sampler
 from pipelines.engine.transcript import check_finite
@@ -28,6 +30,11 @@ class Decoding(ABC):
     def advance(self, head: HeadOutputs, row: int) -> int:
         """Chooses tokens from the head's rows, from this one on. Returns how many the one answer gained."""
 
+    @property
+    def free_tokens(self) -> int:
+        """How many tokens a graph may add by itself before the next one could have to be forced."""
+        return UNLIMITED
+
     def drop_rejected(self) -> None:
         """Takes wrong guesses out of the cache, and the states that were kept in case of any."""
         context = self.contexts[0]
@@ -38,6 +45,11 @@ class SingleDecoding(Decoding):
     def __init__(self, request: Request, cache: KVCacheManager) -> None:
         super().__init__(request, cache)
         self._sampler = Sampler(request.sampling)
+        self._limit = request.reasoning and ReasoningLimit(request.reasoning, len(request.tokens))
+
+    @property
+    def free_tokens(self) -> int:
+        return self._limit.free_tokens(self.contexts[0].tokens) if self._limit else UNLIMITED
 
     @property
     def chooses(self) -> bool:
@@ -50,7 +62,10 @@ class SingleDecoding(Decoding):
         # Each token is chosen exactly as it would be without a draft; a guess that equals it saves a pass.
         for guess in [*draft, None]:
             check_finite(head.normalizers[row + gained])
-            token = self._sampler.choose(head, row + gained, context)
+            forced = self._limit.forced(context.tokens) if self._limit else None
+            token = (
+                self._sampler.choose(head, row + gained, context) if forced is None else self._sampler.accept(forced)
+            )
             context.tokens.append(token)
             gained += 1
             if token != guess or self._sampling.ends(token):

@@ -9,6 +9,7 @@ from architectures.backends.backend import PORTABLE
 from pipelines.engine.events import Event, is_last
 from pipelines.engine.job import Chunk, Job, PoolingJob
 from pipelines.engine.pacing import STEP_SECONDS, Pacer
+from pipelines.engine.prefill_log import PrefillLog
 from pipelines.engine.request import AnyRequest, PoolingRequest
 from pipelines.engine.sampling import greedy_passes
 from pipelines.engine.scheduler import Batch, Scheduler
@@ -37,6 +38,7 @@ class Engine:
         self.scheduler = Scheduler(model.max_batch_size, model.options.max_num_steps or DEFAULT_STEPS)
         self.proposer = Proposer(draft, always_looks_up=model.options.speculate)
         self._pacer = Pacer(model.bundle.plan.weight_bytes)
+        self._prefill_log = PrefillLog()
         self._jobs: dict[AnyRequest, Job] = {}
         self._pass_seconds = _LONGEST_RUN / 2  # Of the last one without a prompt
 
@@ -207,4 +209,5 @@ class Engine:
             events += job.take_events()
         for event in filter(is_last, events):
             self.cancel(event.request)
+        self._prefill_log.note(events)
         return events

@@ -220,7 +220,8 @@ class Job:
             return 1
         context = self.decoding.contexts[0]
         before_checkpoint = max(self._cache.until_checkpoint(context.held) - 1, 1)
-        return min(self.request.sampling.max_new_tokens - context.generated, before_checkpoint)
+        left = self.request.sampling.max_new_tokens - context.generated
+        return min(left, before_checkpoint, self.decoding.free_tokens + 1)
 
     def media_in(self, chunk: Chunk) -> list[Media]:
         """Those that this chunk reads. Any that the prefix cache has covered never need their tower."""

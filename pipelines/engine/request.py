@@ -8,6 +8,7 @@ import numpy as np
 
 from kvcache.media import Media
 from kvcache.prefix import AnyAdapter, Caller
+from pipelines.engine.reasoning import ReasoningBudget
 from pipelines.engine.sampling import Sampling
 from pipelines.models.pooling import Segment
 
@@ -35,6 +36,7 @@ class Request:
     """The reply is a text of its own, as in a chat, and does not continue the prompt."""
     new_parser: "Callable[[], ReplyParser] | None" = None
     """For a reply that may have reasoning or tool calls."""
+    reasoning: ReasoningBudget | None = None
     check: "ReplyCheck | None" = None
     visible_ids: frozenset[int] = frozenset()
     """The special tokens that show in the text."""

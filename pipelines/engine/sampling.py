@@ -208,6 +208,12 @@ class Sampler:
             token = self._pick(head, row, context)
         return token
 
+    def accept(self, token: int) -> int:
+        """In place of `choose`, for a token that is forced."""
+        if self.grammar:
+            self.grammar.advance(token)
+        return token
+
     def _pick(self, head: HeadOutputs, row: int, context: TextContext) -> int:
         sampling, logits = self._sampling, head.logits[row]
         banned = only_bans(sampling, context)

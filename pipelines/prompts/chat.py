@@ -2,7 +2,7 @@
 
 import functools
 import logging
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -18,10 +18,13 @@ from dataprocessing.tools import Toolset
 from pipelines.errors import OptionError, PipelinesError
 from pipelines.models.base import PipelineModel
 from pipelines.options import GenerationOptions
+from pipelines.prompts.reasoning import EFFORT, SWITCH, Efforts
 
-_SWITCH, _EFFORT = "enable_thinking", "reasoning_effort"
-_THREE_EFFORTS = {"none": "low", "minimal": "low", "xhigh": "high", "max": "high"}
-"""gpt-oss knows only low, medium and high."""
+_KEEPING_REASONING = {
+    **dict.fromkeys(("preserve_thinking", "preserved_thinking", "keep_past_thinking"), True),
+    **dict.fromkeys(("clear_thinking", "drop_thinking", "truncate_history_thinking"), False),
+}
+"""With these, templates leave earlier turns as they were when the user speaks again."""
 _MOST_REPORTED = 16
 _log = logging.getLogger("pipelines")
 
@@ -38,6 +41,11 @@ class ChatPrompt:
     """The special tokens that the parser has to see; None for all."""
     ignored: tuple[str, ...]
     """The options that this template has no use for."""
+    messages: Sequence[Message]
+    """As they were given."""
+    reasoning_budget: int | None = None
+    banned: Sequence[str] = ()
+    """The tokens that would begin a call which is not allowed."""
 
     @property
     def text(self) -> str:
@@ -58,8 +66,11 @@ class ChatFormat:
         self._usual_variables = model.options.chat_template_kwargs or {}
         self._thinking = thinking_format(source)
         self._has_channels = self._thinking is not None and self._thinking.has_channels
+        self._efforts = Efforts(self._template, has_channels=self._has_channels)
         self._shows_tools = "tools" in self._template.names
         self._calls = call_format(source) if self._shows_tools else None
+        openings = self._calls.openings if self._calls and not self._calls.bare else ()
+        self._call_tokens = openings if openings and model.tokenizer.token_id(openings[0]) is not None else ()
         own = None if model.options.chat_template else model.bundle.contents.response_template
         is_needed = (
             own and not self._has_channels and not response_template.is_covered(own, self._thinking, self._calls)
@@ -69,16 +80,19 @@ class ChatFormat:
     def read(self, messages: Sequence[Any]) -> list[Message]:
         return conversation.read_messages(messages, short_ids=bool(self._calls and self._calls.short_ids))
 
-    def prompt(self, messages: list[Message], options: GenerationOptions, toolset: Toolset) -> ChatPrompt:
+    def prompt(self, given: list[Message], options: GenerationOptions, toolset: Toolset) -> ChatPrompt:
+        banned = self._call_tokens if toolset.shown and not toolset.allowed else ()
+        if not (toolset.allowed or banned):  # Nothing could keep the model from calling the tools that it sees.
+            toolset = Toolset()
         markup = self._markup(toolset, has_schema=options.answer_form is not None)
         as_text = self._control_tokens.as_text
         variables = {
             name: value if name.endswith("_token") else as_text(value)
-            for name, value in self._variables(options).items()
+            for name, value in self._variables(options, given, toolset).items()
         }
         tools = [as_text(tool.declaration()) for tool in toolset.shown]
         settings: dict[str, Any] = {"tools": tools, "variables": variables}
-        messages = self._as_template_takes(list(map(self._as_text, messages)), toolset)
+        messages = self._as_template_takes(list(map(self._as_text, given)), toolset)
         try:
             messages = self._with_none_dropped(messages, settings)
         except RefusedMessagesError:
@@ -96,14 +110,15 @@ class ChatFormat:
         begun = messages[-1]["content"] if options.continue_final_message else ""
         text, markup = self._with_reasoning(text, begun, markup, declined=options.reasoning_effort == "none")
 
-        ignored = self._ignored(options, may_think=markup.thinking is not None)
+        own = None if markup.bound else self._response_template
+        ignored = self._ignored(options, may_think=markup.thinking is not None, can_close=not own)
         for name in ignored:
             _warn_once(self._name, name)
-        if (own := self._response_template) and not markup.bound:
+        if own:
             parser = functools.partial(response_template.TemplateParser, own, unmarked(text), toolset)
             response_template.check_tools(toolset)
             parser()  # A broken template is found here, and transformers is not imported during a step.
-            return ChatPrompt(text, self._control_tokens, Markup(), parser, None, ignored)
+            return ChatPrompt(text, self._control_tokens, Markup(), parser, None, ignored, given, banned=banned)
         has_parts = markup.thinking or markup.calls
         return ChatPrompt(
             text,
@@ -112,6 +127,9 @@ class ChatFormat:
             functools.partial(MarkupParser, markup) if has_parts else None,
             markup.markers,
             ignored,
+            given,
+            self._budget(options) if markup.thinking else None,
+            banned,
         )
 
     def _markup(self, toolset: Toolset, *, has_schema: bool) -> Markup:
@@ -161,8 +179,10 @@ class ChatFormat:
             messages = conversation.with_calls_as_text(messages, written)
         if "message.thinking" in self._source:
             messages = conversation.with_thinking(messages)
+        if any(message["role"] == "system" for message in messages[1:]) and not self._template.takes_late_instructions:
+            messages = conversation.with_one_system_message(messages)
         if self._has_channels:
-            messages = conversation.with_one_call_a_message(conversation.with_one_system_message(messages))
+            messages = conversation.with_one_call_a_message(messages)
         if toolset.shown and not self._shows_tools:
             declared = [self._control_tokens.as_text(tool.declaration()) for tool in toolset.allowed]
             messages = conversation.with_tools_as_text(messages, declared)
@@ -170,23 +190,27 @@ class ChatFormat:
             messages = conversation.with_results_as_text(messages)
         return messages
 
-    def _variables(self, options: GenerationOptions) -> dict[str, Any]:
-        effort = options.reasoning_effort
-        asked: Mapping[str, Any] = {} if effort is None else {_SWITCH: effort != "none", _EFFORT: effort}
-        if effort == "none" and _SWITCH in self._template.names:  # Such a template may know only the other efforts.
-            asked = {_SWITCH: False}
-        elif effort and self._has_channels:
-            asked = {_EFFORT: _THREE_EFFORTS.get(effort, effort)}
-        return {**self._usual_variables, **asked, **(options.chat_template_kwargs or {})}
+    def _variables(self, options: GenerationOptions, messages: list[Message], toolset: Toolset) -> dict[str, Any]:
+        is_agents = toolset.shown or any(message.get("reasoning_content") for message in messages)
+        asked = self._efforts.variables(options.reasoning_effort)
+        keeping = _KEEPING_REASONING if is_agents else {}
+        return {**keeping, **self._usual_variables, **asked, **(options.chat_template_kwargs or {})}
 
-    def _ignored(self, options: GenerationOptions, *, may_think: bool) -> tuple[str, ...]:
+    def _budget(self, options: GenerationOptions) -> int | None:
+        if options.reasoning_budget is not None:
+            return options.reasoning_budget
+        return self._efforts.budget(options.reasoning_effort)
+
+    def _ignored(self, options: GenerationOptions, *, may_think: bool, can_close: bool) -> tuple[str, ...]:
         given = {**self._usual_variables, **(options.chat_template_kwargs or {})}
         unused = [name for name in given if name not in self._template.names]
         ignored = [f"chat_template_kwargs.{name[:64]}" for name in unused[:_MOST_REPORTED]]
         effort = options.reasoning_effort
-        is_met = effort is None or (effort == "none" and not may_think)
-        if not is_met and self._template.names.isdisjoint((_SWITCH, _EFFORT)):
-            ignored.append(_EFFORT)
+        is_met = effort is None or (not may_think if effort == "none" else may_think and can_close)
+        if not is_met and self._template.names.isdisjoint((SWITCH, EFFORT)):
+            ignored.append(EFFORT)
+        if options.reasoning_budget is not None and not can_close:
+            ignored.append("reasoning_budget")
         return tuple(ignored)
 
     def _with_reasoning(self, text: str, begun: str, markup: Markup, *, declined: bool) -> tuple[str, Markup]:

@@ -54,9 +54,12 @@ class GenerationDefaults:
         defaults = dict(self.for_unset)
         if given.get("raw") or "enable_thinking" in (given.get("chat_template_kwargs") or {}):
             defaults.pop("reasoning_effort", None)
+        has_beams = (given.get("num_beams") or self.options.num_beams or 1) > 1
+        if given.get("raw") or has_beams:
+            defaults.pop("reasoning_budget", None)
         if "ignore_eos" in defaults and GenerationOptions.from_keywords(given).constraint:
             del defaults["ignore_eos"]
-        if (given.get("num_beams") or self.options.num_beams or 1) > 1:
+        if has_beams:
             defaults.pop("temperature", None)
         return GenerationOptions.from_keywords(
             defaults | {name: value for name, value in given.items() if value is not None}
@@ -87,7 +90,11 @@ class GenerationDefaults:
                 raise OptionError("num_beams", "does not go with sampling: beam search is deterministic")
             if constrained:
                 raise OptionError("num_beams", f"does not go with {constrained}")
-        usual_beams = None if temperature or constrained else self.options.num_beams
+            if options.reasoning_budget is not None:
+                raise OptionError("num_beams", "does not go with a reasoning budget")
+        usual_beams = (
+            None if temperature or constrained or options.reasoning_budget is not None else self.options.num_beams
+        )
         beams = options.num_beams or usual_beams or 1
         for name in ("length_penalty", "early_stopping"):
             if beams == 1 and getattr(options, name) is not None:

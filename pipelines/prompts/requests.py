@@ -3,6 +3,7 @@
 import copy
 import functools
 import itertools
+import logging
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import TYPE_CHECKING, Any
@@ -16,6 +17,7 @@ from dataprocessing.tools import Toolset, read_toolset
 from kvcache.prefix import Caller, scope_of
 from pipelines.checkpoints.unsupported_settings import followed_generation
 from pipelines.checks import as_tuple, is_list
+from pipelines.engine.reasoning import ReasoningBudget
 from pipelines.engine.request import Request
 from pipelines.engine.sampling import LogitBias, Sampling
 from pipelines.errors import ContextLengthError, OptionError, PipelinesError, user_errors
@@ -34,9 +36,10 @@ Prompt = str | Sequence[int] | Sequence[Mapping[str, Any]]
 _LONGEST_PROMPT = 2**25
 """Characters that a chat template may write."""
 _NEEDING_A_TEMPLATE = (
-    *("system", "tools", "reasoning_effort"),
+    *("system", "tools", "reasoning_effort", "reasoning_budget"),
     *("chat_template_kwargs", "continue_final_message", "add_generation_prompt"),
 )
+_log = logging.getLogger("pipelines")
 
 
 @dataclass(frozen=True)
@@ -49,6 +52,7 @@ class _Shared:
     toolset: Toolset
     constraints: Constraints
     caller: Caller
+    shrinks: bool
 
 
 class RequestBuilder:
@@ -73,8 +77,8 @@ class RequestBuilder:
         return other
 
     @user_errors()
-    def with_options(self, options: GenerationOptions) -> Callable[[Prompt], Request]:
-        """The function that makes each prompt's request."""
+    def with_options(self, options: GenerationOptions, *, shrinks: bool = False) -> Callable[[Prompt], Request]:
+        """The function that makes each prompt's request. A length that does not fit is refused, unless it `shrinks`."""
         bias = infill = None
         if options.logit_bias:
             ids = np.array(self.model.checked_ids(options.logit_bias), np.intp)
@@ -84,7 +88,7 @@ class RequestBuilder:
         toolset = _toolset(options)
         constraints = Constraints(options, toolset, self.tokenizer, self.model.config.vocab_size, self._compilers)
         caller = Caller(scope_of(options.cache_salt))
-        return functools.partial(self._build, _Shared(options, bias, infill, toolset, constraints, caller))
+        return functools.partial(self._build, _Shared(options, bias, infill, toolset, constraints, caller, shrinks))
 
     @user_errors()
     def _build(self, shared: _Shared, prompt: Prompt) -> Request:
@@ -130,17 +134,20 @@ class RequestBuilder:
         starts_text = self.has_encoder or (bool(conversation) and not options.echo)
         markup = chat.markup if chat else None
         grammar = shared.constraints.grammar(markup, sampling.eos_ids, visible_ids, starts_text=starts_text)
+        banned = sampling.suppress_tokens.union(self._token_ids(chat.banned if chat else ()))
         return Request(
             tokens=tokens,
             source=source,
             adapter=self.adapter,
             caller=shared.caller,
-            sampling=replace(sampling, grammar=grammar),
+            sampling=replace(sampling, grammar=grammar, suppress_tokens=banned),
+            reasoning=self._reasoning_budget(chat, sampling) if chat else None,
             new_parser=parsed.new_parser if parsed else None,
             check=shared.constraints.check,
             visible_ids=visible_ids,
             choices=options.choices,
             ignored=chat.ignored if chat else (),
+            place_of=self._places(chat, tokens) if chat and _log.isEnabledFor(logging.DEBUG) else None,
             logprobs=options.logprobs,
             echo=self._pieces(tokens, text, add_special_tokens=not conversation) if options.echo else None,
             starts_text=starts_text,
@@ -237,6 +244,18 @@ class RequestBuilder:
 
         return ChatFormat(self.model, source, _LONGEST_PROMPT)
 
+    def _reasoning_budget(self, chat: "ChatPrompt", sampling: Sampling) -> ReasoningBudget | None:
+        if chat.reasoning_budget is None or chat.reasoning_budget >= sampling.max_new_tokens:
+            return None
+        from pipelines.prompts.reasoning import budget_for
+
+        return budget_for(chat.reasoning_budget, chat.markup, self.tokenizer)
+
+    def _places(self, chat: "ChatPrompt", tokens: list[int]) -> Callable[[int], str]:
+        from pipelines.prompts.places import Places
+
+        return Places(self.tokenizer, tokens, chat.messages)
+
     def _turn_ends(self, chat: "ChatPrompt") -> list[int]:
         """A fine-tune's configs often keep the base model's EOS, while its template ends turns with the tokenizer's."""
         after_calls = chat.markup.calls.endings if chat.markup.calls else ()
@@ -300,7 +319,11 @@ class RequestBuilder:
         sampling = self.defaults.sampling(options, prompt)
         if sampling.num_beams > model.max_batch_size:
             raise OptionError("num_beams", f"is {sampling.num_beams}, above the batch size of {model.max_batch_size}")
-        count = self._room(prompt, source, sampling.num_beams, options.max_new_tokens)
+        wanted = options.max_new_tokens
+        if wanted and shared.shrinks:
+            room = self._room(prompt, source, sampling.num_beams, None)
+            wanted = max(min(wanted, room), options.min_new_tokens or 0)
+        count = self._room(prompt, source, sampling.num_beams, wanted)
         if options.max_new_tokens is None:
             least = self._room(prompt, source, sampling.num_beams, options.min_new_tokens or 0)
             count = min(count, max(self.defaults.max_new_tokens(prompt) or count, least))

@@ -15,7 +15,6 @@ from pipelines.bundle.resolve import Bundle
 from pipelines.checkpoints.unsupported_settings import check_settings
 from pipelines.checks import PathLike, as_bytes, as_tuple
 from pipelines.engine.engine import Engine
-from pipelines.engine.request import AnyRequest
 from pipelines.engine.speculative.loading import load_draft
 from pipelines.errors import InterruptedRequestError, OptionError, PipelinesError, UnloadedError, user_errors
 from pipelines.models.base import Allowance
@@ -23,7 +22,6 @@ from pipelines.models.decoder import DecoderModel, Seq2SeqModel
 from pipelines.options import DISK_CACHE_SIZE, LoadOptions
 from pipelines.prompts.requests import RequestBuilder
 from pipelines.runtime.hosted import HostedModel, Statistics
-from pipelines.runtime.streams import EventStream, Observer
 from pipelines.runtime.weights import LiveWeights
 from pipelines.system.atomic import PRIVATE, check_writable, staged_file
 from pipelines.version import __version__
@@ -70,10 +68,6 @@ class HostedGenerator(HostedModel):
             guessed_tokens=engine.proposer.guessed_tokens,
             accepted_tokens=engine.proposer.accepted_tokens,
         )
-
-    def stream(self, requests: Sequence[AnyRequest], observer: Observer) -> EventStream:
-        self._engine.expects_others = True
-        return super().stream(requests, observer)
 
     def configure(self, max_length: int | None = None, max_batch_size: int | None = None) -> None:
         """Starts over with an empty cache."""
@@ -145,6 +139,9 @@ class HostedGenerator(HostedModel):
         """The two backends round differently, so neither takes the other's keys and values."""
         name = self.weights.fingerprint + (f":{adapter.key.hex()}" if adapter else "")
         return f"{name}:naive" if self._is_portable else name
+
+    def _expect_others(self) -> None:
+        self._engine.expects_others = True
 
     def _free(self) -> None:
         if self._engine.disk:

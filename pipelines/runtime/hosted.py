@@ -100,8 +100,12 @@ class HostedModel:
     def stream(self, requests: Sequence[AnyRequest], observer: Observer) -> EventStream:
         """Submits the requests of an event loop. The host's thread must be running, since a loop cannot step."""
         stream = EventStream(requests, self.cancel, observer)
+        self._expect_others()
         self.submit(Ticket(stream.deliver), requests)
         return stream
+
+    def _expect_others(self) -> None:
+        """On an event loop, a request may come at any moment."""
 
     def unload(self) -> None:
         """After the step in progress, ends every request with an error and frees the model's memory."""

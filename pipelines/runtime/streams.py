@@ -47,6 +47,10 @@ class EventStream:
         finally:
             self._close(None)
 
+    def wake(self) -> None:
+        """On the loop. Gives the reader a step without events."""
+        self._inbox.put_nowait([])
+
     def _receive(self, delivery: list[Event] | Exception) -> None:
         if isinstance(delivery, Exception):
             self._close(delivery)

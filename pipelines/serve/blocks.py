@@ -8,7 +8,7 @@ from typing import Any, Literal
 
 from pydantic import Field
 
-from pipelines.engine.events import CallPart, End, Event, Reasoning, Text
+from pipelines.engine.events import CallPart, End, Event, Progress, Reasoning, Text
 from pipelines.engine.request import Request
 from pipelines.runtime.streams import StepEvents
 from pipelines.serve.exchange import Writer
@@ -28,7 +28,8 @@ class Conversation(ForModel):
     top_k: int | None = None
     seed: int | None = None
     chat_template_kwargs: dict[str, Any] | None = None
-    tools: list[dict[str, Any]] = Field([], description="Functions. Tools of other types are skipped and reported.")
+    thinking_token_budget: int | None = Field(None, ge=0, description="The reasoning is closed after so many tokens.")
+    tools: list[dict[str, Any]] = Field([], description="Any that would run on the server is skipped and reported.")
     metadata: dict[str, Any] | None = WITHOUT_EFFECT
     service_tier: str | None = WITHOUT_EFFECT
 
@@ -61,9 +62,14 @@ class BlockWriter(Writer):
         self.request = request
         self.blocks: list[Block] = []
         self.ending: End | None = None
+        self.cached_tokens = 0
+        self._has_begun = False
 
     @abstractmethod
     def began(self) -> Iterator[Json]: ...
+
+    @abstractmethod
+    def waiting(self) -> Iterator[Json]: ...
 
     @abstractmethod
     def opened(self, block: Block) -> Iterator[Json]: ...
@@ -77,8 +83,13 @@ class BlockWriter(Writer):
     @abstractmethod
     def ended(self) -> Iterator[Json]: ...
 
-    def begin(self) -> bytes:
-        return self.encode(self.began())
+    def keep_alive(self) -> bytes:
+        return self.encode(self.waiting())
+
+    def once_began(self) -> Iterator[Json]:
+        if not self._has_begun:
+            self._has_begun = True
+            yield from self.began()
 
     async def add(self, step: StepEvents) -> bytes:
         events = [each for _, happened in step for each in self.absorb(happened)]
@@ -89,6 +100,9 @@ class BlockWriter(Writer):
 
     def absorb(self, happened: Event) -> Iterator[Json]:
         match happened:
+            case Progress():
+                self.cached_tokens = happened.cached_tokens
+                yield from self.once_began()
             case Text() | Reasoning() if happened.text:
                 kind: Kind = "text" if isinstance(happened, Text) else "reasoning"
                 if not self.blocks or self.blocks[-1].kind != kind:

@@ -1,5 +1,6 @@
 """What OpenAI's chat and completions protocols share: their options, and a reply as a list of choices."""
 
+import itertools
 import re
 import time
 import uuid
@@ -234,6 +235,9 @@ class ChoiceWriter(Writer):
     @abstractmethod
     def choice(self, index: int, reply: Reply) -> Mapping[str, Any]: ...
 
+    @abstractmethod
+    def empty_delta(self) -> Mapping[str, Any]: ...
+
     def delta(self, index: int, reply: Reply) -> Mapping[str, Any]:
         return self.choice(index, reply)
 
@@ -252,6 +256,10 @@ class ChoiceWriter(Writer):
         if sum(len(reply.scored) for reply in replies.values()) > _QUICK_SCORES:  # Too slow for the event loop
             return await run_in_threadpool(self._encode, replies)
         return self._encode(replies)
+
+    def keep_alive(self) -> bytes:
+        index = next(index for index in itertools.count() if index not in self._ends)
+        return self.chunks([{"index": index, **self.empty_delta(), "logprobs": None, "finish_reason": None}])
 
     def end(self) -> bytes:
         usage = sse_event({**self._envelope, "choices": [], "usage": self._usage()}) if self._streams_usage else b""

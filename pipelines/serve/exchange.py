@@ -4,7 +4,7 @@ import asyncio
 from abc import ABC, abstractmethod
 from collections.abc import AsyncIterator, Callable, Iterable, Iterator, Sequence
 from dataclasses import replace
-from typing import Any, TypeVar
+from typing import TypeVar
 
 import fastapi
 import numpy as np
@@ -30,7 +30,7 @@ from pipelines.serve.http.responses import (
 )
 from pipelines.serve.metrics import RequestMeter
 from pipelines.serve.service import Task, service_of
-from pipelines.serve.settings import MAX_REQUEST_TOKENS, SMALL_BODY_BYTES
+from pipelines.serve.settings import MAX_REQUEST_TOKENS, QUIET_SECONDS, SMALL_BODY_BYTES
 
 Item = TypeVar("Item")
 SomeRequest = TypeVar("SomeRequest", bound=AnyRequest)
@@ -49,6 +49,10 @@ class Writer(ABC):
 
     @abstractmethod
     async def add(self, step: StepEvents) -> bytes: ...
+
+    def keep_alive(self) -> bytes:
+        """An event that adds nothing to the reply. Clients give up on a quiet stream, and some count no comments."""
+        return b""
 
     def end(self) -> bytes:
         return b""
@@ -74,20 +78,15 @@ class Exchange:
         self._service.log_ignored(distinct)
         add_notice(self._http.scope, IGNORED_FIELDS, distinct)
 
-    def functions(self, tools: Any, kind: str) -> Any:
-        """The tools of this type. Any other would have to run on the server, so it is skipped and reported."""
-        if not isinstance(tools, list):
-            return tools
-        kinds = [tool["type"] if isinstance(tool, dict) and tool.get("type") else kind for tool in tools]
-        self.report_ignored(f"tools.{each}" for each in kinds if each != kind)
-        return [tool for tool, each in zip(tools, kinds, strict=True) if each == kind]
-
     def chat_request(self, messages: list[Json], options: Json) -> Request:
-        """For use within `prepare`. The options have their Python names, and None where the request sets none."""
+        """For use within `prepare`. The options have their Python names, and None where the request sets none.
+
+        Agents ask for the longest reply of a hosted model, so the length shrinks to the room that is left.
+        """
         builder = self.served.builder
         if not builder.has_template:
             raise ApiError(400, "this model has no chat template; send a prompt to /v1/completions instead")
-        return builder.with_options(builder.defaults.settle(options))(messages)
+        return builder.with_options(builder.defaults.settle(options), shrinks=True)(messages)
 
     async def prepare(
         self, count: int, requests: Iterator[SomeRequest], *, has_schema: bool = False
@@ -192,15 +191,19 @@ class Exchange:
         del self._steps, self._watcher  # Each refers to this, and the cycle would keep the request's body.
 
     async def _stream(self, steps: EventStream, writer: Writer) -> AsyncIterator[bytes]:
-        unsent = writer.begin()
+        unsent, loop = writer.begin(), asyncio.get_running_loop()
+        alarm = loop.call_later(QUIET_SECONDS, steps.wake)
         try:
             async for step in steps:
-                if events := await writer.add(step):
+                if events := await writer.add(step) if step else writer.keep_alive():
+                    alarm.cancel()
                     yield unsent + events
-                    unsent = b""
+                    unsent, alarm = b"", loop.call_later(QUIET_SECONDS, steps.wake)
         except Exception as error:  # The status line has gone, so the error travels as an event.
             yield as_api_error(error).event(self._http.scope)
             return
+        finally:
+            alarm.cancel()
         if ending := writer.end():
             yield ending
 

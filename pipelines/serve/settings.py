@@ -26,6 +26,8 @@ BODY_PATIENCE = 60
 """Seconds for which a client may stall in the middle of a body."""
 READER_PATIENCE = 60
 """Seconds for which a client may take none of a reply that is waiting for it."""
+QUIET_SECONDS = 5
+"""A stream that has had nothing to say for so long sends an event that adds nothing."""
 MAX_UNSENT_BYTES = 128 * 2**20
 """Of all replies together, written and not yet taken. One reply alone may be larger."""
 MAX_JSON_DEPTH = 64
@@ -57,7 +59,7 @@ _MAY_HAVE_DEFAULTS = [
         if declared.in_checkpoint and declared.accepted_by(CHAT_ROUTE)
     ),
     *("stop", "seed", "presence_penalty", "frequency_penalty", "ignore_eos", "skip_special_tokens"),
-    *("reasoning_effort", "parallel_tool_calls"),
+    *("reasoning_effort", "reasoning_budget", "parallel_tool_calls"),
 ]
 """The other options change what a reply is made of, which a client must know."""
 

@@ -1,5 +1,6 @@
 """Anthropic's Messages protocol. A block's `type` says which of its fields it uses."""
 
+import re
 import uuid
 from collections.abc import Iterator, Sequence
 from typing import Annotated, Any, ClassVar, Literal
@@ -18,6 +19,7 @@ from pipelines.serve.fields import NOTHING_STORED, WITHOUT_EFFECT, Length, Stop,
 from pipelines.serve.http.errors import ERROR_FORMATS, ApiError, ErrorFormat
 from pipelines.serve.http.responses import Json, documented, sse_event
 from pipelines.serve.settings import MAX_STOPS
+from pipelines.serve.toolbox import Toolbox
 
 router = fastapi.APIRouter()
 
@@ -28,6 +30,9 @@ _DELTAS = {
     "call": ("input_json_delta", "partial_json"),
 }
 _ERROR_TYPES = {404: "not_found_error", 413: "request_too_large", 500: "api_error", 503: "overloaded_error"}
+_BILLING_HEADER = re.compile(r"\Ax-anthropic-billing-header:.*\n?")
+"""Claude Code starts its system prompt with a line that is not for the model, and changes between runs."""
+_REMINDER = "<system-reminder>"
 
 
 class ContentBlock(Strict):
@@ -43,6 +48,8 @@ class ContentBlock(Strict):
     source: "DocumentSource | str" = ""
     title: str = ""
     context: str = ""
+    tool_name: str = ""
+    tool: dict[str, Any] = Field(default_factory=dict)
     signature: str | None = WITHOUT_EFFECT
     citations: list[Any] | dict[str, Any] | None = Field(default=None, description="None are made.")
     cache_control: dict[str, Any] | None = WITHOUT_EFFECT
@@ -64,7 +71,8 @@ class Turn(Strict):
 
 
 class ThinkingSettings(Strict):
-    type: Literal["disabled", "enabled", "adaptive"]
+    type: Literal["disabled", "enabled", "adaptive", "between_tools"]
+    budget_tokens: int | None = Field(default=None, ge=0)
 
 
 class OutputSettings(Strict):
@@ -102,13 +110,11 @@ class MessagesRequest(Conversation):
 async def messages(body: MessagesRequest, http: fastapi.Request) -> Response:
     """Anthropic's Messages protocol, with its shape for errors."""
     exchange = Exchange(http, body, "generate")
-    options = _options(exchange, body)
 
     def make() -> Iterator[Request]:
-        yield exchange.chat_request(_messages(body), options)
+        yield exchange.chat_request(*_translated(exchange, body))
 
-    has_schema = bool(options["tools"]) or options["json_schema"] is not None
-    requests = await exchange.prepare(1, make(), has_schema=has_schema)
+    requests = await exchange.prepare(1, make(), has_schema=bool(body.tools or body.output_config.format))
     return await exchange.generate(requests, _Writer(requests[0], body, exchange.served.name))
 
 
@@ -116,50 +122,90 @@ async def messages(body: MessagesRequest, http: fastapi.Request) -> Response:
 async def count_tokens(body: MessagesRequest, http: fastapi.Request) -> Response:
     """The length of the prompt that this request would make, even if that is past the context."""
     exchange = Exchange(http, body, "generate")
-    options, builder = _options(exchange, body), exchange.served.builder
-    return await exchange.answer(
-        lambda: {"input_tokens": builder.count_tokens(_messages(body), builder.defaults.settle(options))}
-    )
+    builder = exchange.served.builder
+
+    def count() -> Json:
+        messages, options = _translated(exchange, body)
+        return {"input_tokens": builder.count_tokens(messages, builder.defaults.settle(options))}
+
+    return await exchange.answer(count)
 
 
-def _messages(body: MessagesRequest) -> list[Json]:
-    if not (messages := blocks.joined_turns(_pieces(body))):
+def _translated(exchange: Exchange, body: MessagesRequest) -> tuple[list[Json], Json]:
+    """Its messages and its options."""
+    hosted = [f"tools.{tool['type']}" for tool in body.tools if not _is_clients(tool)]
+    can_search = not any(name.startswith("tools.tool_search") for name in hosted)
+    toolbox = Toolbox(map(_as_function, filter(_is_clients, body.tools)), may_defer=can_search)
+    if not (messages := blocks.joined_turns(_pieces(body, toolbox))):
         raise ApiError(400, "messages has no content", param="messages")
-    return messages
+    exchange.report_ignored(hosted)
+    return messages, _options(body) | {"tools": toolbox.functions}
 
 
-def _pieces(body: MessagesRequest) -> Iterator[tuple[str, Json]]:
-    if body.system:
-        yield "system", {"content": _joined_text(body.system)}
+def _is_clients(tool: Json) -> bool:
+    """Any other would have to run on the server."""
+    return tool.get("type") in (None, "custom")
+
+
+def _as_function(tool: Json) -> Json:
+    same = {name: tool.get(name) for name in ("name", "description", "defer_loading")}
+    return same | {"parameters": tool.get("input_schema")}
+
+
+def _pieces(body: MessagesRequest, toolbox: Toolbox) -> Iterator[tuple[str, Json]]:
+    if system := _BILLING_HEADER.sub("", _joined_text(body.system, toolbox)):
+        yield "system", {"content": system}
     for turn in body.messages:
         content = [ContentBlock(type="text", text=turn.content)] if isinstance(turn.content, str) else turn.content
         if not content and turn.role == "assistant" and turn is not body.messages[-1]:  # A reply may be empty.
             yield "assistant", {}
-        for block in content:
+        for block in _with_reminders_in_results(content):
             match turn.role, block.type:
                 case "assistant", "thinking" | "redacted_thinking":
                     yield "assistant", {"reasoning_content": block.thinking}
                 case "assistant", "tool_use":
                     yield "assistant", blocks.call_message(block.id, block.name, block.input)
                 case "user", "tool_result":
-                    result = ("Error: " if block.is_error else "") + _joined_text(block.content)
+                    result = ("Error: " if block.is_error else "") + _joined_text(block.content, toolbox)
                     yield "tool", {"tool_call_id": block.tool_use_id, "content": result}
                 case _:
-                    yield turn.role, {"content": _joined_text([block])}
+                    yield turn.role, {"content": _text_of(block, toolbox)}
 
 
-def _joined_text(content: str | Sequence[ContentBlock]) -> str:
-    return content if isinstance(content, str) else "\n".join(map(_text_of, content))
+def _with_reminders_in_results(content: Sequence[ContentBlock]) -> list[ContentBlock]:
+    """As a turn of the user, a reminder would make some templates drop the reasoning before it."""
+    kept: list[ContentBlock] = []
+    for block in content:
+        if kept and kept[-1].type == "tool_result" and block.text.startswith(_REMINDER):
+            if isinstance(result := kept[-1].content, str):
+                result = kept[-1].content = [ContentBlock(type="text", text=result)]
+            result.append(block)
+        else:
+            kept.append(block)
+    return kept
 
 
-def _text_of(block: ContentBlock) -> str:
+def _joined_text(content: str | Sequence[ContentBlock], toolbox: Toolbox) -> str:
+    return content if isinstance(content, str) else "\n".join(_text_of(block, toolbox) for block in content)
+
+
+def _text_of(block: ContentBlock, toolbox: Toolbox) -> str:
     if block.type in TEXT_PARTS:
         return block.text
+    match block.type, block.tool:
+        case "tool_reference", _:
+            return toolbox.load(block.tool_name)
+        case "tool_addition", {"type": "tool_definition", "definition": dict(definition)} if _is_clients(definition):
+            return toolbox.add([_as_function(definition)])
+        case "tool_addition", _:
+            return toolbox.load(block.tool.get("name"))
+        case "tool_removal", _:
+            return toolbox.remove(block.tool.get("name"))
     match block.type, block.source:
         case "search_result", str(address):
-            parts = block.title, address, _joined_text(block.content)
+            parts = block.title, address, _joined_text(block.content, toolbox)
         case "document", DocumentSource(type="text" | "content") as source:
-            parts = block.title, block.context, source.data or _joined_text(source.content)
+            parts = block.title, block.context, source.data or _joined_text(source.content, toolbox)
         case "document", DocumentSource() as source:
             raise blocks.unreadable(f"document ({source.media_type or source.type})")
         case _:
@@ -167,26 +213,23 @@ def _text_of(block: ContentBlock) -> str:
     return "\n".join(filter(None, parts))
 
 
-def _options(exchange: Exchange, body: MessagesRequest) -> Json:
+def _options(body: MessagesRequest) -> Json:
     choice, effort = body.tool_choice, body.output_config.effort
     variables = body.chat_template_kwargs or {}
     if body.thinking.type != "disabled":
         variables = {"enable_thinking": True} | variables
     elif effort is None or "thinking" in body.model_fields_set:
         effort = "none"  # In this protocol, a model thinks only when it is asked to.
-    tools = [
-        {"name": tool.get("name"), "description": tool.get("description"), "parameters": tool.get("input_schema")}
-        for tool in exchange.functions(body.tools, "custom")
-    ]
+    budgets = [each for each in (body.thinking.budget_tokens, body.thinking_token_budget) if each is not None]
     named = {"type": "function", "function": {"name": choice.name}}
     return {name: getattr(body, name) for name in ("temperature", "top_p", "top_k", "seed")} | {
         "max_new_tokens": fields.token_limit(body.max_tokens),
         "stop": body.stop_sequences or None,
-        "tools": tools,
         "tool_choice": {"any": "required", "tool": named}.get(choice.type, choice.type),
         "parallel_tool_calls": False if choice.disable_parallel_tool_use else None,
         "json_schema": blocks.schema_of(body.output_config.format),
         "reasoning_effort": effort,
+        "reasoning_budget": min(budgets, default=None),
         "chat_template_kwargs": variables,
         "continue_final_message": body.messages[-1].role == "assistant" and bool(body.messages[-1].content),
     }
@@ -196,9 +239,13 @@ class _Writer(BlockWriter):
     def __init__(self, request: Request, body: MessagesRequest, model: str) -> None:
         super().__init__(request, streams=body.stream)
         self._envelope: Json = {"id": f"msg_{uuid.uuid4().hex}", "type": "message", "role": "assistant", "model": model}
+        self._has_shrunk = request.sampling.max_new_tokens < (body.max_tokens or 0)
 
     def began(self) -> Iterator[Json]:
         yield {"type": "message_start", "message": self.whole()}
+
+    def waiting(self) -> Iterator[Json]:
+        yield {"type": "ping"}
 
     def opened(self, block: Block) -> Iterator[Json]:
         yield {"type": "content_block_start", "index": block.index, "content_block": _content(block)}
@@ -221,17 +268,21 @@ class _Writer(BlockWriter):
     def _stop(self) -> Json:
         if self.ending and self.ending.stop_string and self.ending.reason == "stop":
             return {"stop_reason": "stop_sequence", "stop_sequence": self.ending.stop_string}
+        if self.ending and self.ending.reason == "length" and self._has_shrunk:
+            return {"stop_reason": "model_context_window_exceeded", "stop_sequence": None}
         return {"stop_reason": self.ending and _STOP_REASONS[self.ending.reason], "stop_sequence": None}
 
     def _usage(self) -> Json:
         """Here the input's tokens leave out those that were cached."""
-        cached, generated = (self.ending.cached_tokens, self.ending.generated_tokens) if self.ending else (0, 0)
-        return {
-            "input_tokens": self.request.prompt_tokens - cached,
-            "cache_read_input_tokens": cached,
+        usage: Json = {
+            "input_tokens": self.request.prompt_tokens - self.cached_tokens,
+            "cache_read_input_tokens": self.cached_tokens,
             "cache_creation_input_tokens": 0,
-            "output_tokens": generated,
+            "output_tokens": self.ending.generated_tokens if self.ending else 0,
         }
+        if self.ending and self.ending.reasoning_tokens:
+            usage["output_tokens_details"] = {"thinking_tokens": self.ending.reasoning_tokens}
+        return usage
 
 
 def _content(block: Block) -> Json:

@@ -116,7 +116,7 @@ async def chat_completions(body: ChatRequest, http: fastapi.Request) -> Response
     """Answers a conversation through the model's chat template."""
     exchange = Exchange(http, body, "generate")
     writer = _Writer(body, exchange.served.name)
-    tools = exchange.functions(body.tools, "function")
+    tools = _functions(exchange, body.tools)
     has_length = not {body.max_tokens, body.max_completion_tokens} <= {None, -1}
 
     def requests() -> Iterator[Request]:
@@ -125,6 +125,15 @@ async def chat_completions(body: ChatRequest, http: fastapi.Request) -> Response
 
     prepared = await exchange.prepare(body.n, requests(), has_schema=body.has_schema or bool(tools))
     return await exchange.generate(prepared, writer)
+
+
+def _functions(exchange: Exchange, tools: Any) -> Any:
+    """A tool of any other type is skipped and reported."""
+    if not isinstance(tools, list):
+        return tools
+    kinds = [(isinstance(tool, dict) and tool.get("type")) or "function" for tool in tools]
+    exchange.report_ignored(f"tools.{kind}" for kind in kinds if kind != "function")
+    return [tool for tool, kind in zip(tools, kinds, strict=True) if kind == "function"]
 
 
 def _options(body: ChatRequest) -> Json:
@@ -177,6 +186,9 @@ class _Writer(ChoiceWriter):
             "logprobs": {"content": content} if reply.has_scores else None,
             "finish_reason": reply.finish_reason,
         }
+
+    def empty_delta(self) -> dict[str, Any]:
+        return {"delta": {"content": ""}}
 
     def delta(self, index: int, reply: Reply) -> dict[str, Any]:
         choice: dict[str, Any] = {**self.choice(index, reply)}

@@ -100,6 +100,9 @@ class _Writer(ChoiceWriter):
     id_prefix = "cmpl"
     whole_object = chunk_object = "text_completion"
 
+    def empty_delta(self) -> dict[str, str]:
+        return {"text": ""}
+
     def choice(self, index: int, reply: Reply) -> CompletionChoice:
         logprobs = as_logprobs(reply.scored) if reply.has_scores else None
         return {"index": index, "text": reply.text, "logprobs": logprobs, "finish_reason": reply.finish_reason}

@@ -1,9 +1,10 @@
 """OpenAI's Responses protocol, without stored state. An item's `type` says which of its fields it uses."""
 
 import itertools
+import json
 import time
 import uuid
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import Annotated, Any, ClassVar, Literal
 
 import fastapi
@@ -19,12 +20,13 @@ from pipelines.serve.exchange import Exchange
 from pipelines.serve.fields import NOTHING_STORED, ONLY_IN_CHAT, WITHOUT_EFFECT, Length, Strict
 from pipelines.serve.http.errors import ERROR_FORMATS, ApiError, ErrorFormat
 from pipelines.serve.http.responses import Json, documented, sse_event
+from pipelines.serve.toolbox import SEARCH, TEXT_ARGUMENT, Declared, Toolbox, full_name
 
 router = fastapi.APIRouter()
 
 _NO_RESPONSES = "this server stores no responses; send the whole conversation as the input"
-_ID_PREFIXES = {"reasoning": "rs", "text": "msg", "call": "fc"}
-_STREAMED_AS = {"reasoning": "reasoning_text", "text": "output_text", "call": "function_call_arguments"}
+_ID_PREFIXES = {"reasoning": "rs", "text": "msg", "function": "fc", "custom": "ctc", SEARCH: "tsc"}
+_STREAMED_AS = {"reasoning": "reasoning_text", "text": "output_text", "function": "function_call_arguments"}
 
 
 class ItemPart(Strict):
@@ -45,7 +47,11 @@ class Item(Strict):
     summary: list[ItemPart] = Field([], fail_fast=True)
     call_id: str = ""
     name: str | None = None
-    arguments: str = ""
+    namespace: str | None = None
+    arguments: str | dict[str, Any] = ""
+    input: str = ""
+    tools: list[dict[str, Any]] = Field([], fail_fast=True)
+    execution: str | None = WITHOUT_EFFECT
     output: ItemContent = ""
     id: str | None = WITHOUT_EFFECT
     status: str | None = WITHOUT_EFFECT
@@ -55,8 +61,6 @@ class Item(Strict):
 
 class TextSettings(Strict):
     format: Format | None = None
-
-    unsupported: ClassVar = fields.refuse("verbosity", idle=("medium",))
 
 
 class ReasoningSettings(Strict):
@@ -90,17 +94,22 @@ async def responses(body: ResponsesRequest, http: fastapi.Request) -> Response:
     """OpenAI's Responses protocol, without stored state."""
     exchange = Exchange(http, body, "generate")
     exchange.report_ignored(f"include.{name}" for name in body.include)
-    tools = exchange.functions(body.tools, "function")
+    can_search = any(tool.get("type") == SEARCH and tool.get("execution") == "client" for tool in body.tools)
     schema = blocks.schema_of(body.text.format)
     if "parallel_tool_calls" not in body.model_fields_set:  # The reply repeats it.
         body.parallel_tool_calls = exchange.served.builder.defaults.of_server.get("parallel_tool_calls", True)
 
-    def make() -> Iterator[Request]:
-        options = _options(body) | {"tools": tools, "json_schema": schema}
-        yield exchange.chat_request(blocks.joined_turns(_pieces(body)), options)
+    declared: dict[str, Declared] = {}
 
-    requests = await exchange.prepare(1, make(), has_schema=bool(tools) or schema is not None)
-    return await exchange.generate(requests, _Writer(requests[0], body, exchange.served.name))
+    def make() -> Iterator[Request]:
+        toolbox = Toolbox(body.tools, may_defer=can_search)
+        messages = blocks.joined_turns(_pieces(body, toolbox))
+        exchange.report_ignored(toolbox.ignored)
+        declared.update(toolbox.declared)
+        yield exchange.chat_request(messages, _options(body) | {"tools": toolbox.functions, "json_schema": schema})
+
+    requests = await exchange.prepare(1, make(), has_schema=bool(body.tools) or schema is not None)
+    return await exchange.generate(requests, _Writer(requests[0], body, exchange.served.name, declared))
 
 
 @router.api_route(f"{RESPONSES_ROUTE}/{{rest:path}}", methods=["GET", "POST", "DELETE"], include_in_schema=False)
@@ -108,7 +117,7 @@ async def stored(rest: str) -> Response:
     raise ApiError(400, _NO_RESPONSES)
 
 
-def _pieces(body: ResponsesRequest) -> Iterator[tuple[str, Json]]:
+def _pieces(body: ResponsesRequest, toolbox: Toolbox) -> Iterator[tuple[str, Json]]:
     if body.instructions:
         yield "system", {"content": body.instructions}
     if isinstance(body.input, str):
@@ -120,10 +129,17 @@ def _pieces(body: ResponsesRequest) -> Iterator[tuple[str, Json]]:
                 yield "system" if item.role == "developer" else item.role, {"content": _joined_text(item.content)}
             case "reasoning":
                 yield "assistant", {"reasoning_content": _joined_text(item.content or item.summary)}
-            case "function_call":
-                yield "assistant", blocks.call_message(item.call_id, item.name, item.arguments)
-            case "function_call_output":
+            case "function_call" | "custom_tool_call":
+                arguments = item.arguments if item.type == "function_call" else {TEXT_ARGUMENT: item.input}
+                yield "assistant", blocks.call_message(item.call_id, full_name(item.name, item.namespace), arguments)
+            case "function_call_output" | "custom_tool_call_output":
                 yield "tool", {"tool_call_id": item.call_id, "content": _joined_text(item.output)}
+            case "tool_search_call":
+                yield "assistant", blocks.call_message(item.call_id, SEARCH, item.arguments)
+            case "tool_search_output":
+                yield "tool", {"tool_call_id": item.call_id, "content": toolbox.add(item.tools) or "No tool was found."}
+            case "additional_tools":
+                yield "system", {"content": toolbox.add(item.tools)}
             case "item_reference" | "message" if item.id:
                 raise ApiError(400, f"an item cannot be given by its id: {_NO_RESPONSES}", param="input")
             case "message":
@@ -145,6 +161,7 @@ def _options(body: ResponsesRequest) -> Json:
     return {name: getattr(body, name) for name in same} | {
         "max_new_tokens": fields.token_limit(body.max_output_tokens),
         "reasoning_effort": body.reasoning.effort,
+        "reasoning_budget": body.thinking_token_budget,
         "tool_choice": _tool_choice(body.tool_choice),
     }
 
@@ -152,21 +169,21 @@ def _options(body: ResponsesRequest) -> Json:
 def _tool_choice(choice: Any) -> Any:
     """As the chat route nests it."""
     match choice:
-        case {"type": "function", "name": name}:
-            return {"type": "function", "function": {"name": name}}
+        case {"type": "function" | "custom", "name": name}:
+            return {"type": "function", "function": {"name": full_name(name, choice.get("namespace"))}}
         case {"type": "allowed_tools", "mode": mode, "tools": list(tools)}:
-            functions = [
-                _tool_choice(each) for each in tools if isinstance(each, dict) and each.get("type") == "function"
-            ]
+            named = (each for each in tools if isinstance(each, dict) and each.get("type") in ("function", "custom"))
+            functions = list(map(_tool_choice, named))
             return {"type": "allowed_tools", "allowed_tools": {"mode": mode, "tools": functions}}
         case dict():
-            raise ApiError(400, "tool_choice can only name functions", param="tool_choice")
+            raise ApiError(400, "tool_choice can only name functions and custom tools", param="tool_choice")
     return choice
 
 
 class _Writer(BlockWriter):
-    def __init__(self, request: Request, body: ResponsesRequest, model: str) -> None:
+    def __init__(self, request: Request, body: ResponsesRequest, model: str, tools: Mapping[str, Declared]) -> None:
         super().__init__(request, streams=body.stream)
+        self._tools = tools
         self._key = uuid.uuid4().hex
         self._numbers = itertools.count()
         echoed = {"instructions", "max_output_tokens", "metadata", "parallel_tool_calls", "tool_choice", "tools"}
@@ -190,10 +207,12 @@ class _Writer(BlockWriter):
         return super().encode(each | {"sequence_number": next(self._numbers)} for each in events)
 
     def began(self) -> Iterator[Json]:
-        empty: Json = {"status": "in_progress", "incomplete_details": None, "output": [], "usage": None}
-        response = self._envelope | empty
-        yield {"type": "response.created", "response": response}
-        yield {"type": "response.in_progress", "response": response}
+        yield {"type": "response.created", "response": self._in_progress()}
+        yield {"type": "response.in_progress", "response": self._in_progress()}
+
+    def waiting(self) -> Iterator[Json]:
+        yield from self.once_began()
+        yield {"type": "response.in_progress", "response": self._in_progress()}
 
     def opened(self, block: Block) -> Iterator[Json]:
         item = self._item(block) | {"status": "in_progress"}
@@ -203,14 +222,20 @@ class _Writer(BlockWriter):
             yield {"type": "response.content_part.added", **self._place(block), "part": _part(block)}
 
     def grew(self, block: Block, text: str) -> Iterator[Json]:
-        yield self._content_event(block, "delta") | {"delta": text}
+        if self._kind(block) in _STREAMED_AS:
+            yield self._content_event(block, "delta") | {"delta": text}
 
     def closed(self, block: Block) -> Iterator[Json]:
         if block.kind != "call":
             yield self._content_event(block, "done") | {"text": block.text}
             yield {"type": "response.content_part.done", **self._place(block), "part": _part(block)}
-        elif not block.is_cut:
-            yield self._content_event(block, "done") | {"name": block.name, "arguments": block.text}
+        elif not block.is_cut and self._kind(block) == "function":
+            named = {"name": self._tools[block.name].name, "arguments": block.text}
+            yield self._content_event(block, "done") | named
+        elif not block.is_cut and self._kind(block) == "custom":  # The model wrote its text as a JSON string.
+            text = self._item(block)["input"]
+            yield {"type": "response.custom_tool_call_input.delta", **self._place(block), "delta": text}
+            yield {"type": "response.custom_tool_call_input.done", **self._place(block), "input": text}
         yield {"type": "response.output_item.done", "output_index": block.index, "item": self._item(block)}
 
     def ended(self) -> Iterator[Json]:
@@ -237,15 +262,22 @@ class _Writer(BlockWriter):
             },
         }
 
+    def _in_progress(self) -> Json:
+        done = [self._item(block) for block in self.blocks[:-1]]
+        return self._envelope | {"status": "in_progress", "incomplete_details": None, "output": done, "usage": None}
+
+    def _kind(self, block: Block) -> str:
+        return self._tools[block.name].kind if block.kind == "call" else block.kind
+
     def _id(self, block: Block) -> str:
-        return f"{_ID_PREFIXES[block.kind]}_{self._key}{block.index}"
+        return f"{_ID_PREFIXES[self._kind(block)]}_{self._key}{block.index}"
 
     def _place(self, block: Block) -> Json:
         place = {"item_id": self._id(block), "output_index": block.index}
         return place if block.kind == "call" else place | {"content_index": 0}
 
     def _content_event(self, block: Block, stage: str) -> Json:
-        found = {"type": f"response.{_STREAMED_AS[block.kind]}.{stage}", **self._place(block)}
+        found = {"type": f"response.{_STREAMED_AS[self._kind(block)]}.{stage}", **self._place(block)}
         return found | {"logprobs": []} if block.kind == "text" else found
 
     def _item(self, block: Block) -> Json:
@@ -253,15 +285,20 @@ class _Writer(BlockWriter):
         is_cut = block.is_cut if block.kind == "call" else met_limit
         item = {"id": self._id(block), "status": "incomplete" if is_cut else "completed"}
         if block.kind == "call":
-            return item | {
-                "type": "function_call",
-                "call_id": block.call_id,
-                "name": block.name,
-                "arguments": block.text,
-            }
+            return item | {"call_id": block.call_id} | _call(block, self._tools[block.name])
         if block.kind == "reasoning":
             return {**item, "type": "reasoning", "summary": [], "content": [_part(block)]}
         return {**item, "type": "message", "role": "assistant", "content": [_part(block)]}
+
+
+def _call(block: Block, tool: Declared) -> Json:
+    named = {"name": tool.name} | ({"namespace": tool.namespace} if tool.namespace else {})
+    if tool.kind == "function":
+        return {"type": "function_call", **named, "arguments": block.text}
+    arguments = json.loads(block.text) if block.text and not block.is_cut else {}
+    if tool.kind == "custom":
+        return {"type": "custom_tool_call", **named, "input": arguments.get(TEXT_ARGUMENT, "")}
+    return {"type": "tool_search_call", "execution": "client", "arguments": arguments}
 
 
 def _part(block: Block) -> Json:

@@ -181,7 +181,10 @@ def test_no_load_and_no_damage_changes_an_answer(tokenizer, tmp_path_factory, da
         lambda a, b, new, style: request([3] * a + [4] * b + [5], new, **style),
         *(lengths, lengths, st.integers(0, 12), styles),
     )
-    with mock.patch("kvcache.manager.CHECKPOINT_INTERVAL", 32), mock.patch("pipelines.engine.engine.STEP_SECONDS", seconds):
+    with (
+        mock.patch("kvcache.manager.CHECKPOINT_INTERVAL", 32),
+        mock.patch("pipelines.engine.engine.STEP_SECONDS", seconds),
+    ):
         for _ in range(3):
             process = Process(tokenizer, path, body, pages=pages, slots=data.draw(st.integers(2, 8)))
             arrivals = data.draw(st.lists(st.tuples(st.integers(0, 5), asked), min_size=1, max_size=4))

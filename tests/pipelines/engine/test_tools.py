@@ -188,7 +188,7 @@ def test_channels_show_the_whole_history_and_take_every_effort(load):
     prompt = prompt_of(load(GPT_OSS, False), [HISTORY[0], turn, results[0]], tools=WEATHER)
     assert "functions.time to=assistant" in prompt
     told = [{"role": "system", "content": "One."}, HISTORY[0], {"role": "system", "content": "Two."}]
-    assert "One.\n\nTwo." in prompt_of(load(GPT_OSS, False), told)
+    assert "Weather?\n\nTwo." in prompt_of(load(GPT_OSS, False), told)
     assert prompt_of(load(GPT_OSS, False), "Hi", reasoning_effort="none").endswith(ANALYSIS.replace("Hm.", ""))
 
 

@@ -201,7 +201,7 @@ def test_messages_has_its_own_errors_and_key(thinker):
         ("secret", {"model": "other"}, 404, "not_found_error", "this server has"),
         ("secret", {"messages": [{"role": "user", "content": [image]}]}, 400, "invalid_request_error", "only text"),
         ("secret", {"messages": [{"content": "a"}]}, 400, "invalid_request_error", "role is missing"),
-        ("secret", {"max_tokens": 9000}, 400, "invalid_request_error", "prompt is too long"),
+        ("secret", {"system": "a" * 9000}, 400, "invalid_request_error", "prompt is too long"),
     ):
         with pytest.raises(anthropic.APIStatusError, match=words) as raised:
             claude(thinker, key).messages.create(**usual | fields)
