@@ -62,8 +62,8 @@ class BlockWriter(Writer):
         self.request = request
         self.blocks: list[Block] = []
         self.ending: End | None = None
-        self.cached_tokens = 0
-        self._has_begun = False
+        self.cached_tokens = self.generated_tokens = 0
+        self.has_begun = False
 
     @abstractmethod
     def began(self) -> Iterator[Json]: ...
@@ -87,8 +87,8 @@ class BlockWriter(Writer):
         return self.encode(self.waiting())
 
     def once_began(self) -> Iterator[Json]:
-        if not self._has_begun:
-            self._has_begun = True
+        if not self.has_begun:
+            self.has_begun = True
             yield from self.began()
 
     async def add(self, step: StepEvents) -> bytes:
@@ -99,6 +99,8 @@ class BlockWriter(Writer):
         return b"".join(sse_event(each, each["type"]) for each in events)
 
     def absorb(self, happened: Event) -> Iterator[Json]:
+        if isinstance(happened, Text):
+            self.generated_tokens += len(happened.token_ids)
         match happened:
             case Progress():
                 self.cached_tokens = happened.cached_tokens

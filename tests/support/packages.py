@@ -11,6 +11,7 @@ from benchmarks.llama_cpp import SOURCE_PACKAGE, unpack_source
 from tests.support import CACHE
 
 _TEKKEN_PACKAGES = ("mistral-common==1.13.1", "tiktoken==0.14.0")
+_AGENTS = ("@anthropic-ai/claude-code@2.1.358", "@openai/codex@0.177.4")
 
 
 def _kept(name, fill):
@@ -39,6 +40,13 @@ def tekken_packages():
     """A folder to import from, with Mistral's vocabulary and the library that Mistral runs it on."""
     install = [sys.executable, "-m", "pip", "install", "--quiet", "--no-deps", *_TEKKEN_PACKAGES, "--target"]
     return _kept("+".join(_TEKKEN_PACKAGES), lambda folder: subprocess.run([*install, folder], check=True))
+
+
+def coding_agents():
+    """A folder with their `node_modules`. None of their scripts runs here, where it could reach the network."""
+    install = ["npm", "install", "--ignore-scripts", "--no-audit", "--no-update-notifier", *_AGENTS, "--prefix"]
+    name = "+".join(each.rpartition("/")[2] for each in _AGENTS)
+    return _kept(name, lambda folder: subprocess.run([*install, folder], check=True))
 
 
 def chat_template(name):

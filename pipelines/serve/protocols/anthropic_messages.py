@@ -33,6 +33,8 @@ _ERROR_TYPES = {404: "not_found_error", 413: "request_too_large", 500: "api_erro
 _BILLING_HEADER = re.compile(r"\Ax-anthropic-billing-header:.*\n?")
 """Claude Code starts its system prompt with a line that is not for the model, and changes between runs."""
 _REMINDER = "<system-reminder>"
+_PINGS_A_DELTA = 48
+"""Claude Code gives up after ten minutes of pings alone. Other clients expect few deltas, so one is sent seldom."""
 
 
 class ContentBlock(Strict):
@@ -139,7 +141,15 @@ def _translated(exchange: Exchange, body: MessagesRequest) -> tuple[list[Json], 
     if not (messages := blocks.joined_turns(_pieces(body, toolbox))):
         raise ApiError(400, "messages has no content", param="messages")
     exchange.report_ignored(hosted)
+    _put_opening_instructions_first(messages)
     return messages, _options(body) | {"tools": toolbox.functions}
+
+
+def _put_opening_instructions_first(messages: list[Json]) -> None:
+    """This protocol has them follow the user's first turn. Before it, they are a prefix that other tasks share."""
+    at = int(messages[0]["role"] == "system")
+    if [message["role"] for message in messages[at : at + 2]] == ["user", "system"]:
+        messages.insert(at, messages.pop(at + 1))
 
 
 def _is_clients(tool: Json) -> bool:
@@ -239,13 +249,17 @@ class _Writer(BlockWriter):
     def __init__(self, request: Request, body: MessagesRequest, model: str) -> None:
         super().__init__(request, streams=body.stream)
         self._envelope: Json = {"id": f"msg_{uuid.uuid4().hex}", "type": "message", "role": "assistant", "model": model}
+        self._pings = 0
         self._has_shrunk = request.sampling.max_new_tokens < (body.max_tokens or 0)
 
     def began(self) -> Iterator[Json]:
         yield {"type": "message_start", "message": self.whole()}
 
     def waiting(self) -> Iterator[Json]:
+        self._pings += 1
         yield {"type": "ping"}
+        if self.has_begun and self._pings % _PINGS_A_DELTA == 0:
+            yield self._message_delta()
 
     def opened(self, block: Block) -> Iterator[Json]:
         yield {"type": "content_block_start", "index": block.index, "content_block": _content(block)}
@@ -258,12 +272,15 @@ class _Writer(BlockWriter):
         yield {"type": "content_block_stop", "index": block.index}
 
     def ended(self) -> Iterator[Json]:
-        yield {"type": "message_delta", "delta": self._stop(), "usage": self._usage()}
+        yield self._message_delta()
         yield {"type": "message_stop"}
 
     def whole(self) -> Json:
         content = [_content(block) for block in self.blocks if not block.is_cut]
         return self._envelope | {"content": content, **self._stop(), "usage": self._usage()}
+
+    def _message_delta(self) -> Json:
+        return {"type": "message_delta", "delta": self._stop(), "usage": self._usage()}
 
     def _stop(self) -> Json:
         if self.ending and self.ending.stop_string and self.ending.reason == "stop":
@@ -278,7 +295,7 @@ class _Writer(BlockWriter):
             "input_tokens": self.request.prompt_tokens - self.cached_tokens,
             "cache_read_input_tokens": self.cached_tokens,
             "cache_creation_input_tokens": 0,
-            "output_tokens": self.ending.generated_tokens if self.ending else 0,
+            "output_tokens": self.generated_tokens,
         }
         if self.ending and self.ending.reasoning_tokens:
             usage["output_tokens_details"] = {"thinking_tokens": self.ending.reasoning_tokens}

@@ -4,8 +4,6 @@ import contextlib
 import json
 import os
 import socket
-import subprocess
-import sys
 from concurrent.futures import ThreadPoolExecutor
 
 import grpc
@@ -17,33 +15,25 @@ from hypothesis import strategies as st
 
 import pipelines
 from pipelines.serve.ray.routing import OVERLOAD_MARGIN, preference, prefix_key
-from tests.support import ROOT, SMOL
+from tests.support import SMOL
 from tests.support.adapters import adapter
 from tests.support.checkpoints import random_ids
+from tests.support.namespace import isolated, isolated_bundle, run_isolated, skip_without_namespaces
 from tests.support.processes import run, serving, serving_here, wait_for
-
-BUNDLE_VARIABLE = "PIPELINES_TEST_BUNDLE"
-ISOLATE = ["unshare", "--net", "--map-root-user", "sh", "-c", 'ip link set lo up && exec "$@"', "sh"]
-isolated = pytest.mark.skipif(BUNDLE_VARIABLE not in os.environ, reason="runs inside test_in_a_network_of_their_own")
 
 
 @pytest.mark.parametrize("marks", ["not slow", pytest.param("slow", marks=pytest.mark.slow)])
 @pytest.mark.heavy
 def test_in_a_network_of_their_own(tmp_path, marks):
-    if subprocess.run(["sh", "-c", '"$@"', "sh", *ISOLATE, "true"], check=False).returncode:
-        pytest.skip("needs unshare and ip, and leave to make a network namespace")
+    skip_without_namespaces()
     pipelines.export(SMOL, tmp_path / "bundle")
     adapter(SMOL, tmp_path / "adapter", size=0.02)
-    command = [*ISOLATE, sys.executable, "-m", "pytest", "-q", __file__, "-k", "isolated_", "-m", marks]
-    environment = os.environ | {BUNDLE_VARIABLE: str(tmp_path / "bundle")}
-    done = subprocess.run(command, env=environment, cwd=ROOT, capture_output=True, text=True, timeout=900, check=False)
-    assert (done.returncode, "skipped" in done.stdout) == (0, False), done.stdout[-8000:]
+    run_isolated(tmp_path / "bundle", __file__, "-k", "isolated_", "-m", marks)
 
 
 @pytest.fixture(scope="module")
 def bundle():
-    assert [name for name, link in psutil.net_if_stats().items() if link.isup] == ["lo"]
-    return os.environ[BUNDLE_VARIABLE]
+    return isolated_bundle()
 
 
 @pytest.fixture(scope="module")
