@@ -5,7 +5,7 @@ from pathlib import Path
 
 import click
 
-from benchmarks import STORE, accuracy, balance, encodings, limits, neighbours, scaling
+from benchmarks import STORE, accuracy, balance, encodings, limits, neighbours, scaling, waiting
 from benchmarks.avx2 import limit_to_avx2
 from benchmarks.race import race
 from benchmarks.report import HEADER, OURS, draw_chart, results, spread
@@ -15,6 +15,7 @@ from benchmarks.workloads import THREADS
 _TABLES = {
     "balance": balance.report,
     "neighbours": neighbours.report,
+    "waiting": waiting.report,
     "scaling": scaling.report,
     "errors": encodings.report,
     "perplexity": accuracy.report,

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
 
-from benchmarks import adapters, drafts, encoders, limits, ours, peers
+from benchmarks import adapters, disk, drafts, encoders, limits, ours, peers
 from benchmarks.avx2 import has_bfloat16
 from benchmarks.llama_bench import at_best_settings
 from benchmarks.workloads import (
@@ -271,6 +271,24 @@ _ADAPTER_ROWS = {
 }
 
 
+def _while_writing(work: str, *, decodes: bool) -> Row:
+    measure = partial(disk.writing, decodes=decodes)
+    goal = Goal(0.95, {"No disk cache": partial(measure, on_disk=False)})
+    return Row(f"{work}, writing to the disk cache", partial(measure, on_disk=True), [goal])
+
+
+_DISK_ROWS = {
+    "disk": Row(
+        "8,000 tokens from the disk cache",
+        partial(disk.long_prompt, on_disk=True),
+        [Goal(0.1, {"Computing them": partial(disk.long_prompt, on_disk=False)})],
+        "s",
+    ),
+    "disk-decode": _while_writing("Decode", decodes=True),
+    "disk-prefill": _while_writing("Prefill", decodes=False),
+}
+
+
 def _long_rows(programs: Programs) -> dict[str, Row]:
     prefill = Goal(1.2, _llama_benches(programs, "135M", "F16", prompt=LONG_DEPTH))
     decode = Goal(1.3, _llama_benches(programs, "135M", "F16", new=DECODE, depth=LONG_DEPTH))
@@ -296,4 +314,4 @@ def all_rows(forks: Mapping[str, Path]) -> dict[str, Row]:
     rows["decode-360m"] = Row("Decode, 360M F16", partial(ours.decode, "360M", "F16"), [medium])
     deep = Goal(1.5, _llama_benches(programs, "135M", "F16", new=DECODE, depth=DEPTH))
     rows["depth"] = Row("Decode at depth 2,048", partial(ours.decode, kind="F16", depth=DEPTH), [deep])
-    return rows | _OTHER_ROWS | _DRAFT_ROWS | _ADAPTER_ROWS | _long_rows(programs)
+    return rows | _OTHER_ROWS | _DRAFT_ROWS | _ADAPTER_ROWS | _DISK_ROWS | _long_rows(programs)
