@@ -15,7 +15,7 @@ from tests.support.processes import serving
 
 pytestmark = pytest.mark.slow
 DOCS = (ROOT / "docs" / "coding-agents.md").read_text()
-SECRETS = {"note.txt": "pelican-7391", "other.txt": "walrus-2648", "third.txt": "marmot-5017"}
+SECRETS = {"note.txt": "pelican", "other.txt": "walrus", "third.txt": "marmot"}
 
 
 def documented(heading, server):
