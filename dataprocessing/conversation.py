@@ -118,19 +118,23 @@ def with_one_system_message(messages: Sequence[Message]) -> list[Message]:
     """For a template that takes only a first one. Later ones stay in their places, so earlier turns stay as they were.
 
     Each joins the user's turn or the result before it: as a turn of its own, it would make some templates drop the
-    reasoning that precedes it. After a reply, it opens the user's next turn.
+    reasoning that precedes it. After a reply, it opens the user's next turn, or follows the next result.
     """
-    written: list[Message] = []
-    is_open = False  # The last message has only such instructions.
+    turns: list[tuple[Message, list[str]]] = []
+    held: list[str] = []  # Those that follow a reply
     for message in messages:
-        role, last = message["role"], written[-1]["role"] if written else None
-        if (role == "system" and last in ("system", "user", "tool")) or (role == "user" and is_open):
-            written[-1] = written[-1] | {"content": f"{written[-1]['content']}\n\n{message['content']}"}
-            is_open &= role == "system"
-        else:
-            is_open = role == "system" and last is not None
-            written.append(message | {"role": "user"} if is_open else message)
-    return written
+        role, text = message["role"], message["content"]
+        if role == "system" and turns:
+            (held if turns[-1][0]["role"] == "assistant" else turns[-1][1]).append(text)
+            continue
+        if held and role == "assistant":
+            turns.append(({"role": "user"}, held))
+            held = []
+        turns.append((message, [text, *held] if role == "tool" else [*held, text]))
+        held = []
+    if held:
+        turns.append(({"role": "user"}, held))
+    return [message | {"content": "\n\n".join(texts)} for message, texts in turns]
 
 
 def with_one_call_a_message(messages: Sequence[Message]) -> list[Message]:

@@ -41,6 +41,7 @@ class DiskCache:
     def __init__(self, folder: DiskFolder, cache: KVCacheManager, model: str) -> None:
         """`model` names all that decides the bits of the state."""
         self.cache = cache
+        self.is_read_only = False
         self._folder = folder
         identity = f"{_LAYOUT} {model} {cache.params}"
         self._prefixes = {
@@ -53,9 +54,12 @@ class DiskCache:
         self._writer = ThreadPoolExecutor(1, "pipelines-disk")
         self._places = threading.Semaphore(_MOST_WAITING)
         self._is_failing = False
+        self._failed_ns = 0
 
     def save(self, sequence: CachedSequence, first_page: int = 0) -> None:
         """Has its published pages from this one on written in the background, or marked as used if they are there."""
+        if self.is_read_only:
+            return
         units, now = [], time.time_ns()
         for page in range(first_page, min(len(sequence.keys) - 1, self._most_pages)):
             tokens = page_tokens(sequence.tokens, page)
@@ -64,7 +68,11 @@ class DiskCache:
                     # Later pages count as older, so that a prefix outlives its endings.
                     units.append(_Unit(group, number, group.index.entry(number), sequence.keys[page + 1], now - page))
         if units and self._places.acquire(blocking=False):
-            self._writer.submit(self._write, units).add_done_callback(self._written)
+            try:
+                self._writer.submit(self._write, units).add_done_callback(self._written)
+            except RuntimeError:  # Python stops executors when the main thread ends, though others may go on.
+                self._places.release()
+                self._write(units)
 
     def close(self) -> None:
         """Waits until all that was saved has been written."""
@@ -109,6 +117,8 @@ class DiskCache:
 
     def _write(self, units: Sequence[_Unit]) -> None:
         """Runs beside the steps, and holds no unit. One is taken out of its index before anything overwrites it."""
+        if units[0].used_ns < self._failed_ns:  # All that were waiting then would fail too, and perhaps as slowly.
+            return
         try:
             for group, number, filed, key, used_ns in units:
                 name = self._name(group, key)
@@ -122,7 +132,7 @@ class DiskCache:
         except OSError as error:
             if not self._is_failing:
                 _log.warning("The disk cache in %s takes no new prefixes for now: %s.", self._folder.path, error)
-            self._is_failing = True
+            self._is_failing, self._failed_ns = True, time.time_ns()
 
     def _written(self, task: Future[None]) -> None:
         self._places.release()

@@ -63,6 +63,7 @@ class Job:
         self._disk = disk if request.caller.is_cached else None
         self._fetch: Fetch | None = None
         self._saved_pages: int | None = None  # None until it has taken a step with the pages that it holds
+        self._pending_at_start = 0
         self._reported = -1  # Tokens of the prompt, in its last `Progress`
 
     @property
@@ -71,13 +72,9 @@ class Job:
         return len(self.request.source) + sum(len(context.tokens) for context in self.decoding.contexts)
 
     @property
-    def uncached_tokens(self) -> int:
-        """Of its prompt. Until it has run, all may be."""
-        return self.request.prompt_tokens - (self.cached_tokens or 0)
-
-    @property
-    def has_prompt_left(self) -> bool:
-        return self.decoding.contexts[0].pending > 1
+    def prefill_tokens(self) -> int:
+        """All that it had to compute when it last started, until it has done so."""
+        return self._pending_at_start if self.decoding.contexts[0].pending > 1 else 0
 
     @property
     def reports_scores(self) -> bool:
@@ -245,9 +242,10 @@ class Job:
         return events
 
     def note_start(self) -> None:
+        context = self.decoding.contexts[0]
+        self._pending_at_start = context.pending
         if self.cached_tokens is not None or self._fetch:
             return
-        context = self.decoding.contexts[0]
         self.cached_tokens = context.cached
         if place_of := self.request.place_of:
             parts_at = max(self._cache.common_length(context.held, context.tokens), context.held.parts_at)

@@ -12,6 +12,8 @@ if TYPE_CHECKING:
     from dataprocessing.replies.channels import ChannelSplitter
     from dataprocessing.replies.sections import Splitter
 
+_REOPENING = 3
+"""Fewer tokens than gpt-oss takes to go from an answer back to reasoning."""
 _LONGEST_CHARACTER = 4
 """Bytes, and so at most tokens."""
 
@@ -44,7 +46,9 @@ class ReasoningLimit:
         self._follow(tokens)
         if self._forced:
             return 0
-        return max(self._left, 0) if self._splitter.may_reason else UNLIMITED
+        if not self._splitter.may_reason:
+            return UNLIMITED
+        return max(self._left, _REOPENING if self._splitter.section == "answer" else 0)
 
     def forced(self, tokens: Sequence[int]) -> int | None:
         """The token that must follow these, if any. A character that has begun is finished first."""

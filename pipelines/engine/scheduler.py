@@ -8,8 +8,8 @@ When pages run out, the last job of the queue that runs the most is preempted, a
 queue that has waited longest for a job to end keeps its pages, so its first job always ends. Only small jobs overtake
 one that waits for pages.
 
-A batch with a long prompt takes many times as long as one without. So long prompts can be made to sit a batch out
-while other queues have small jobs.
+A batch with a long prompt takes many times as long as one without. So a queue's prompts, if they are long together,
+can be made to sit a batch out while other queues have little to read.
 """
 
 import itertools
@@ -39,6 +39,15 @@ class _Queue:
     lacks_pages: bool = False
     """None of its jobs runs, because the first found no room."""
 
+    @property
+    def prefill_tokens(self) -> int:
+        """Of a job that waits, all of the prompt may have to be computed."""
+        return self.prompt_tokens + sum(job.prefill_tokens - job.request.prompt_tokens for job in self.running)
+
+    @property
+    def is_small(self) -> bool:
+        return self.prefill_tokens <= _SMALL_JOB_TOKENS and not self.lacks_pages
+
 
 @dataclass
 class Batch:
@@ -48,8 +57,6 @@ class Batch:
     """Sequences that it may still take."""
     budget: int
     """Prompt tokens that it may still take."""
-    long_prompt: int
-    """A prompt with more tokens to compute is long."""
     chunks: dict[Job, Chunk] = field(default_factory=dict)
     steps: int = 1
     """Decode steps for which pages are reserved."""
@@ -57,12 +64,9 @@ class Batch:
     short_of_pages: bool = False
     largest_start: float = math.inf
     """Half of the smallest job that found no room. Trying larger ones would only cost time."""
-    resting: set[Job] = field(default_factory=set)
-    """The long prompts that sit it out."""
-
-    @property
-    def has_long_prompt(self) -> bool:
-        return any(chunk.cost and job.uncached_tokens > self.long_prompt for job, chunk in self.chunks.items())
+    resting: set[_Queue] = field(default_factory=set)
+    """Those whose prompts sit it out."""
+    has_long_prompt: bool = False
 
     def is_oldest(self, queue: _Queue) -> bool:
         return queue.since == min(other.since for other in self.queues)
@@ -118,9 +122,9 @@ class Scheduler:
 
     def schedule(self, budget: int = PREFILL_CHUNK, *, favors_small_jobs: bool = False) -> Batch:
         long_prompt = max(_LONG_PROMPT_STEPS * budget, _SMALL_JOB_TOKENS)
-        batch = Batch(self._queues_with_a_turn(), self.max_batch_size, min(budget, self.token_budget), long_prompt)
-        if favors_small_jobs:
-            batch.resting = self._long_prompts_in_the_way(batch)
+        batch = Batch(self._queues_with_a_turn(), self.max_batch_size, min(budget, self.token_budget))
+        if favors_small_jobs and any(queue.is_small for queue in batch.queues):
+            batch.resting = {queue for queue in batch.queues if queue.prefill_tokens > long_prompt}
         self._smallest_first = not self._smallest_first
         if self._smallest_first:
             batch.queues.sort(key=lambda queue: queue.prompt_tokens)
@@ -131,6 +135,8 @@ class Scheduler:
                 turns.append((queue, jobs))
         for queue in reversed(dict.fromkeys(self._queue_of[job] for job in batch.chunks)):
             self._queues.move_to_end(queue.owner)
+        reading = {self._queue_of[job] for job, chunk in batch.chunks.items() if chunk.cost}
+        batch.has_long_prompt = any(queue.prefill_tokens > long_prompt for queue in reading)
         # Rows keep their order from step to step, and each adapter is read once for all the neighbours that have it.
         in_order = [job for job in self.running if job in batch.chunks]
         in_order.sort(key=lambda job: job.request.adapter.key if job.request.adapter else b"")
@@ -151,13 +157,6 @@ class Scheduler:
                 vacancies -= 1
         return queues
 
-    def _long_prompts_in_the_way(self, batch: Batch) -> set[Job]:
-        long = {job for job in self.running if job.uncached_tokens > batch.long_prompt and job.has_prompt_left}
-        busy = {self._queue_of[job] for job in long}
-        others = (queue for queue in batch.queues if queue not in busy and not queue.lacks_pages)
-        is_wanted = any((queue.running or queue.waiting)[0].uncached_tokens <= _SMALL_JOB_TOKENS for queue in others)
-        return long if is_wanted else set()
-
     def _candidates(self, queue: _Queue) -> deque[Job]:
         return deque([*queue.running, *itertools.islice(queue.waiting, self.max_batch_size)])
 
@@ -165,8 +164,8 @@ class Scheduler:
         """Adds a job to the batch if it can. Returns whether the jobs behind it may try."""
         if job.width > batch.places:
             return False
-        if job in batch.resting and job in self.running:
-            return True
+        if queue in batch.resting and (job not in self.running or job.prefill_tokens):
+            return job in self.running
         if job in self.running:
             self._continue(job, queue, batch)
             return job in self.running

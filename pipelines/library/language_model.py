@@ -125,7 +125,7 @@ class LanguageModel(LoadedModel):
         self._hosted.configure(length, max_batch_size)
 
     def reset_cache(self) -> None:
-        """Forgets all prefixes and empties open sequences. Requests in progress fail."""
+        """Forgets the prefixes in memory, and empties open sequences. Requests in progress fail."""
         self.configure()
 
     def cache_dump(self, path: PathLike, *, max_position: int | None = None) -> int:

@@ -245,7 +245,7 @@ class RequestBuilder:
         return ChatFormat(self.model, source, _LONGEST_PROMPT)
 
     def _reasoning_budget(self, chat: "ChatPrompt", sampling: Sampling) -> ReasoningBudget | None:
-        if chat.reasoning_budget is None or chat.reasoning_budget >= sampling.max_new_tokens:
+        if chat.reasoning_budget is None or chat.reasoning_budget >= sampling.max_new_tokens or sampling.num_beams > 1:
             return None
         from pipelines.prompts.reasoning import budget_for
 

@@ -118,6 +118,9 @@ class HostedGenerator(HostedModel):
         from kvcache import snapshot
 
         with self.between_steps():
+            if self._engine.disk:  # Another release or processor may have given the snapshot other bits.
+                self._engine.disk.is_read_only = True
+                _log.warning("Beside a snapshot, the disk cache is read but not written.")
             added, dropped = snapshot.load(
                 self._prefix_cache(),
                 path,

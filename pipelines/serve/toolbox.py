@@ -1,11 +1,12 @@
 """Makes plain functions of the tools that agents declare: those in a namespace, that take text, or that come later."""
 
 import json
+import re
 from collections.abc import Iterable, Iterator
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from typing import Any, Literal
 
-from dataprocessing.tools import Tool, read_tool
+from dataprocessing.tools import NAME, Tool, read_tool
 from pipelines.errors import user_errors
 from pipelines.serve.http.errors import ApiError
 from pipelines.serve.http.responses import Json
@@ -22,6 +23,8 @@ class Declared:
     name: str
     namespace: str | None
     function: Tool
+    about: str = field(default="", compare=False)
+    """What its namespace is for."""
 
 
 def full_name(name: Any, namespace: Any) -> Any:
@@ -37,12 +40,13 @@ class Toolbox:
         self.ignored: list[str] = []
         self.declared: dict[str, Declared] = {}
         self._functions: dict[str, Tool] = {}
+        self._introduced: set[str | None] = set()  # Namespaces
         for each, is_deferred in self._read(tools, None):
             if each.function.name in self.declared:
                 raise ApiError(400, f"two tools have the name {each.function.name}", param="tools")
             self.declared[each.function.name] = each
             if not (is_deferred and may_defer):
-                self._functions[each.function.name] = each.function
+                self._functions[each.function.name] = self._introduce(each)
 
     @property
     def functions(self) -> list[Tool]:
@@ -56,7 +60,7 @@ class Toolbox:
         if name in self._functions:  # The model has seen it.
             self._functions[name] = replace(self._functions[name], is_allowed=True)
             return f"You can now call the tool {name}."
-        function = self._functions[name] = replace(self.declared[name].function, is_shown=False)
+        function = self._functions[name] = replace(self._introduce(self.declared[name]), is_shown=False)
         return f"You can now call this tool: {json.dumps(function.declaration(), ensure_ascii=False)}"
 
     def add(self, tools: Iterable[Any]) -> str:
@@ -70,9 +74,23 @@ class Toolbox:
         return "\n".join(map(self.load, added))
 
     def remove(self, name: Any) -> str:
-        self.load(name)
+        """One that the model was never given, such as a hosted one, needs no word."""
+        if not isinstance(name, str) or name not in self._functions:
+            return ""
         self._functions[name] = replace(self._functions[name], is_allowed=False)
         return f"You can no longer call the tool {name}."
+
+    def choose(self, name: Any) -> Json:
+        """A tool that `tool_choice` names, as the chat route nests it. If it is still deferred, it is shown."""
+        if isinstance(name, str) and name in self.declared and name not in self._functions:
+            self._functions[name] = self._introduce(self.declared[name])
+        return {"type": "function", "function": {"name": name}}
+
+    def _introduce(self, tool: Declared) -> Tool:
+        """What a namespace is for is said once, with the first of its tools that the model sees."""
+        about = "" if tool.namespace in self._introduced else tool.about
+        self._introduced.add(tool.namespace)
+        return replace(tool.function, description="\n\n".join(filter(None, (about, tool.function.description))))
 
     def _read(self, tools: Iterable[Any], namespace: Json | None) -> Iterator[tuple[Declared, bool]]:
         """Each with whether it is deferred. One that would have to run on the server is skipped."""
@@ -81,8 +99,10 @@ class Toolbox:
                 raise ApiError(400, f"tools[{index}] must be an object", param="tools")
             kind = tool.get("type") or "function"
             if kind == "namespace" and namespace is None:
-                if not isinstance(tool.get("name"), str) or not isinstance(tool.get("tools"), list):
-                    raise ApiError(400, f"the namespace tools[{index}] needs a name and its tools", param="tools")
+                name = tool.get("name")
+                if not (isinstance(name, str) and re.fullmatch(NAME, name) and isinstance(tool.get("tools"), list)):
+                    message = f"the namespace tools[{index}] needs its tools, and a name such as a function has"
+                    raise ApiError(400, message, param="tools")
                 yield from self._read(tool["tools"], tool)
             elif kind in ("function", "custom") or (kind == SEARCH and tool.get("execution") == "client"):
                 yield self._declared(tool, kind, namespace or {}, index), tool.get("defer_loading") is True
@@ -93,13 +113,8 @@ class Toolbox:
     def _declared(self, tool: Json, kind: Any, namespace: Json, index: int) -> Declared:
         fields = {"name": SEARCH} if kind == SEARCH else self._taking_text(tool) if kind == "custom" else {}
         own = read_tool(tool | fields | {"type": "function"}, f"tools[{index}]")
-        # What a namespace is for is said once, with its first tool.
-        about = namespace.get("description") if index == 0 else None
-        description = "\n\n".join(map(str, filter(None, (about, own.description))))
-        named = {"name": full_name(own.name, namespace.get("name")), "description": description}
-        function = replace(own, **named)
-        read_tool(function.declaration(), f"the namespace of {own.name}")
-        return Declared(kind, own.name, namespace.get("name"), function)
+        name, about = full_name(own.name, namespace.get("name")), str(namespace.get("description") or "")
+        return Declared(kind, own.name, namespace.get("name"), replace(own, name=name), about)
 
     def _taking_text(self, tool: Json) -> Json:
         """A pattern is followed. A grammar is only shown to the model."""

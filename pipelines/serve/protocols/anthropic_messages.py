@@ -116,7 +116,8 @@ async def messages(body: MessagesRequest, http: fastapi.Request) -> Response:
     def make() -> Iterator[Request]:
         yield exchange.chat_request(*_translated(exchange, body))
 
-    requests = await exchange.prepare(1, make(), has_schema=bool(body.tools or body.output_config.format))
+    added = (block.tool for turn in body.messages if not isinstance(turn.content, str) for block in turn.content)
+    requests = await exchange.prepare(1, make(), has_schema=bool(body.tools or body.output_config.format or any(added)))
     return await exchange.generate(requests, _Writer(requests[0], body, exchange.served.name))
 
 
@@ -135,14 +136,14 @@ async def count_tokens(body: MessagesRequest, http: fastapi.Request) -> Response
 
 def _translated(exchange: Exchange, body: MessagesRequest) -> tuple[list[Json], Json]:
     """Its messages and its options."""
-    hosted = [f"tools.{tool['type']}" for tool in body.tools if not _is_clients(tool)]
-    can_search = not any(name.startswith("tools.tool_search") for name in hosted)
-    toolbox = Toolbox(map(_as_function, filter(_is_clients, body.tools)), may_defer=can_search)
+    hosted = [str(tool["type"]) for tool in body.tools if not _is_clients(tool)]
+    needs_our_search = any(kind.startswith("tool_search") for kind in hosted)
+    toolbox = Toolbox(map(_as_function, filter(_is_clients, body.tools)), may_defer=not needs_our_search)
     if not (messages := blocks.joined_turns(_pieces(body, toolbox))):
         raise ApiError(400, "messages has no content", param="messages")
-    exchange.report_ignored(hosted)
+    exchange.report_ignored(f"tools.{kind}" for kind in hosted)
     _put_opening_instructions_first(messages)
-    return messages, _options(body) | {"tools": toolbox.functions}
+    return messages, _options(body, toolbox)
 
 
 def _put_opening_instructions_first(messages: list[Json]) -> None:
@@ -223,7 +224,7 @@ def _text_of(block: ContentBlock, toolbox: Toolbox) -> str:
     return "\n".join(filter(None, parts))
 
 
-def _options(body: MessagesRequest) -> Json:
+def _options(body: MessagesRequest, toolbox: Toolbox) -> Json:
     choice, effort = body.tool_choice, body.output_config.effort
     variables = body.chat_template_kwargs or {}
     if body.thinking.type != "disabled":
@@ -231,11 +232,12 @@ def _options(body: MessagesRequest) -> Json:
     elif effort is None or "thinking" in body.model_fields_set:
         effort = "none"  # In this protocol, a model thinks only when it is asked to.
     budgets = [each for each in (body.thinking.budget_tokens, body.thinking_token_budget) if each is not None]
-    named = {"type": "function", "function": {"name": choice.name}}
+    tool_choice = toolbox.choose(choice.name) if choice.type == "tool" else choice.type
     return {name: getattr(body, name) for name in ("temperature", "top_p", "top_k", "seed")} | {
         "max_new_tokens": fields.token_limit(body.max_tokens),
         "stop": body.stop_sequences or None,
-        "tool_choice": {"any": "required", "tool": named}.get(choice.type, choice.type),
+        "tool_choice": "required" if tool_choice == "any" else tool_choice,
+        "tools": toolbox.functions,
         "parallel_tool_calls": False if choice.disable_parallel_tool_use else None,
         "json_schema": blocks.schema_of(body.output_config.format),
         "reasoning_effort": effort,

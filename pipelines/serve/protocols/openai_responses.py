@@ -106,9 +106,10 @@ async def responses(body: ResponsesRequest, http: fastapi.Request) -> Response:
         messages = blocks.joined_turns(_pieces(body, toolbox))
         exchange.report_ignored(toolbox.ignored)
         declared.update(toolbox.declared)
-        yield exchange.chat_request(messages, _options(body) | {"tools": toolbox.functions, "json_schema": schema})
+        yield exchange.chat_request(messages, _options(body, toolbox) | {"json_schema": schema})
 
-    requests = await exchange.prepare(1, make(), has_schema=bool(body.tools) or schema is not None)
+    has_tools = bool(body.tools) or (not isinstance(body.input, str) and any(item.tools for item in body.input))
+    requests = await exchange.prepare(1, make(), has_schema=has_tools or schema is not None)
     return await exchange.generate(requests, _Writer(requests[0], body, exchange.served.name, declared))
 
 
@@ -156,28 +157,40 @@ def _joined_text(content: str | Sequence[ItemPart]) -> str:
     return "\n".join(part.text for part in content)
 
 
-def _options(body: ResponsesRequest) -> Json:
+def _options(body: ResponsesRequest, toolbox: Toolbox) -> Json:
     same = ("temperature", "top_p", "top_k", "seed", "chat_template_kwargs", "parallel_tool_calls")
     return {name: getattr(body, name) for name in same} | {
         "max_new_tokens": fields.token_limit(body.max_output_tokens),
         "reasoning_effort": body.reasoning.effort,
         "reasoning_budget": body.thinking_token_budget,
-        "tool_choice": _tool_choice(body.tool_choice),
+        "tool_choice": _tool_choice(body.tool_choice, toolbox),
+        "tools": toolbox.functions,
     }
 
 
-def _tool_choice(choice: Any) -> Any:
+def _tool_choice(choice: Any, toolbox: Toolbox) -> Any:
     """As the chat route nests it."""
     match choice:
-        case {"type": "function" | "custom", "name": name}:
-            return {"type": "function", "function": {"name": full_name(name, choice.get("namespace"))}}
         case {"type": "allowed_tools", "mode": mode, "tools": list(tools)}:
-            named = (each for each in tools if isinstance(each, dict) and each.get("type") in ("function", "custom"))
-            functions = list(map(_tool_choice, named))
+            functions = [toolbox.choose(name) for each in tools for name in _named(each, toolbox)]
             return {"type": "allowed_tools", "allowed_tools": {"mode": mode, "tools": functions}}
+        case {"type": "function" | "custom", "name": _}:
+            return toolbox.choose(*_named(choice, toolbox))
         case dict():
             raise ApiError(400, "tool_choice can only name functions and custom tools", param="tool_choice")
     return choice
+
+
+def _named(choice: Any, toolbox: Toolbox) -> list[Any]:
+    """The functions that it stands for; none for a tool that was skipped."""
+    match choice:
+        case {"type": "function" | "custom"}:
+            return [full_name(choice.get("name"), choice.get("namespace"))]
+        case {"type": "namespace", "name": str(namespace)}:
+            return [name for name, tool in toolbox.declared.items() if tool.namespace == namespace]
+        case {"type": "tool_search"} if SEARCH in toolbox.declared:
+            return [SEARCH]
+    return []
 
 
 class _Writer(BlockWriter):

@@ -37,9 +37,11 @@ def machine(tokenizer, monkeypatch):
     return machine
 
 
-def test_a_small_request_ends_soon_beside_a_long_prompt(machine):
+@pytest.mark.parametrize(("count", "length"), [(1, 4000), (10, 400)])
+def test_a_small_request_ends_soon_beside_a_long_prompt_or_many(machine, count, length):
     machine.engine.expects_others = True
-    machine.engine.add(request(words(4000, 0), 1), "long")
+    for seed in range(count):
+        machine.engine.add(request(words(length, 10 + seed), 1), "long")
     machine.engine.step()
     del machine.model.passes[:]
     for seed in range(1, 6):
@@ -51,6 +53,12 @@ def test_a_small_request_ends_soon_beside_a_long_prompt(machine):
 def test_a_long_prompt_keeps_half_of_the_time_beside_a_stream(machine):
     machine.engine.add(request([3], 4000), "stream")
     assert machine.finish(request(words(2000, 0), 1))[0] < 2.3 * 2000 * _SECONDS_A_TOKEN
+
+
+def test_a_reply_keeps_half_of_the_time_whatever_its_prompt_was(machine):
+    machine.engine.add(request(words(4000, 0), 1), "long")
+    reading, writing = 600 * _SECONDS_A_TOKEN, 100 * (_SECONDS_A_PASS + _SECONDS_A_TOKEN)
+    assert machine.finish(request(words(600, 1), 100))[0] < 2.5 * (reading + writing)
 
 
 def test_a_caller_that_is_alone_gets_whole_chunks_and_hears_of_each(machine, caplog):

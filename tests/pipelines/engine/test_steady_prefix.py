@@ -31,6 +31,10 @@ def test_a_late_instruction_reaches_the_model_in_its_place(load, name):
         assert name not in STEADY or before in shared(model, turns, told)
 
 
+def test_a_late_instruction_makes_no_turn_between_a_call_and_its_result(load):
+    assert f"Rain\\n\\n{LATE['content']}" in prompt_of(load(GPT_OSS), [*HISTORY[:2], LATE, HISTORY[2]], tools=WEATHER)
+
+
 @pytest.mark.parametrize("name", [QWEN3, QWEN_XML, GPT_OSS])
 def test_an_instruction_after_a_result_drops_no_reasoning(load, name):
     kept = shared(load(name), [SYSTEM, *THOUGHT], [SYSTEM, *THOUGHT, LATE])

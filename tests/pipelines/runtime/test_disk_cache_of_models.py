@@ -46,6 +46,31 @@ def test_other_weights_find_nothing(folder, tmp_path):
     assert model.generate(prompt, max_new_tokens=1).usage.cached_tokens == 0
 
 
+def test_what_follows_a_snapshot_stays_off_the_disk(folder, tmp_path):
+    model, prompt = pipelines.load(folder), random_ids(200)
+    model.generate(prompt[:100], max_new_tokens=1)
+    model.cache_dump(tmp_path / "snapshot")
+    model = pipelines.load(folder, disk_cache=tmp_path)
+    model.cache_load(tmp_path / "snapshot")
+    assert model.generate(prompt, max_new_tokens=1).usage.cached_tokens == 100
+    model._hosted.unload()
+    assert once(folder, prompt, disk_cache=tmp_path)[0] == 0
+
+
+def test_a_thread_may_outlive_the_main_one(folder, tmp_path):
+    program = f"""
+import threading, pipelines
+model = pipelines.load({str(folder)!r}, disk_cache={str(tmp_path)!r})
+work = lambda: (threading.main_thread().join(), model.generate([5] * 200, max_new_tokens=1))
+threading.Thread(target=work).start()
+"""
+    assert (
+        "Traceback"
+        not in subprocess.run([sys.executable, "-c", program], capture_output=True, check=True, text=True).stderr
+    )
+    assert once(folder, [5] * 200, disk_cache=tmp_path)[0] == 192
+
+
 def test_a_command_writes_all_before_it_ends(folder, tmp_path):
     flags = "generate", "-m", folder, "--max-new-tokens", 1, "--disk-cache", "缓存 dir", "--raw", "a" * 700
     assert ["672 cached" in run(*flags, cwd=tmp_path).stderr for _ in range(2)] == [False, True]

@@ -157,13 +157,31 @@ def test_a_client_searches_for_tools(server):
     assert "clock.now" in server.prompts[2]
 
 
+def test_searches_may_find_a_tool_again_and_its_namespace_is_introduced_once(server):
+    both = [CLOCK | {"name": "zone"}, CLOCK]
+    found = [{"type": "additional_tools", "tools": [NAMESPACE | {"tools": tools}]} for tools in (both, both[1:])]
+    assert server.http("/v1/responses", {"input": [*HI, *found], "max_output_tokens": 1})[0] == 200
+    assert server.prompts[0].count("Tells the time.") == 1
+
+
+@pytest.mark.parametrize(
+    ("named", "name"), [({"type": "namespace", "name": "clock"}, "now"), (SEARCH, None), (PATCH, "patch")]
+)
+def test_a_choice_may_name_any_kind_of_tool_and_a_deferred_one(server, named, name):
+    tools = [SEARCH, NAMESPACE | {"tools": [CLOCK | {"defer_loading": True}]}, PATCH]
+    (call,), _ = respond(
+        server, tools=tools, tool_choice={"type": "allowed_tools", "mode": "required", "tools": [named]}
+    )
+    assert getattr(call, "name", None) == name
+
+
 @pytest.mark.parametrize(
     ("tools", "words"),
     [
         ([NAMESPACE, NAMESPACE], "two tools have the name clock.now"),
-        ([NAMESPACE | {"tools": None}], "needs a name and its tools"),
+        ([NAMESPACE | {"tools": None}], "needs its tools"),
         ([NAMESPACE | {"tools": ["now"]}], "must be an object"),
-        ([NAMESPACE | {"name": "a b"}], "namespace of now"),
+        ([NAMESPACE | {"name": "a b"}], "a name such as a function has"),
         ([PATCH | {"format": {"type": "grammar"}}], "lark or regex"),
     ],
 )
