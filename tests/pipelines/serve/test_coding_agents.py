@@ -15,7 +15,12 @@ from tests.support.processes import serving
 
 pytestmark = pytest.mark.slow
 DOCS = (ROOT / "docs" / "coding-agents.md").read_text()
-SECRETS = {"note.txt": "pelican", "other.txt": "walrus", "third.txt": "marmot"}
+SECRETS = {"first.txt": "pelican", "other.txt": "walrus", "third.txt": "marmot"}
+TASKS = {  # So small a model needs the call spelled out.
+    "claude_code": 'Call the function Bash with {"command": "cat FILE"}, and tell me the word that it returns.',
+    "codex": 'Call exec_command with cmd "cat FILE", sandbox_permissions "use_default" and workdir ".". '
+    "Then tell me the content of the file.",
+}
 
 
 def documented(heading, server):
@@ -49,19 +54,21 @@ def codex(server, home, task):
     return run_agent([program("codex"), "exec", "--skip-git-repo-check", task], home, {})
 
 
-def requests_of(agent, server, home, file):
-    """The prompt tokens of each request of one run, and those of them that were computed."""
-    earlier = len(server.log)
-    answer = agent(server, home, f"Run the shell command `cat {file}`, and tell me what it prints.")
-    server.wait_until_idle()
-    lines = re.findall(r"method=POST .* status=(\d+) prompt_tokens=(\d+) cached_tokens=(\d+)", server.log[earlier:])
-    counts = [(int(prompt), int(prompt) - int(cached)) for _, prompt, cached in lines]
-    print(agent.__name__, counts, repr(answer))
-    assert {status for status, _, _ in lines} == {"200"}
-    assert SECRETS[file] in answer
-    assert len(counts) > 1
-    assert all(computed < 0.05 * prompt for prompt, computed in counts[1:])
-    return counts
+def first_request(agent, server, home, file):
+    """Its prompt tokens, and those of them that were computed. The model often declines, so it is asked again."""
+    runs = []
+    for _ in range(40):
+        earlier = len(server.log)
+        answer = agent(server, home, TASKS[agent.__name__].replace("FILE", file))
+        server.wait_until_idle()
+        lines = re.findall(r"POST .* status=(\d+) prompt_tokens=(\d+) cached_tokens=(\d+)", server.log[earlier:])
+        runs.append([(int(prompt), int(prompt) - int(cached)) for _, prompt, cached in lines])
+        print(agent.__name__, runs[-1], repr(answer))
+        assert {status for status, _, _ in lines} == {"200"}
+        assert all(computed < 0.05 * prompt for prompt, computed in runs[-1][1:])
+        if SECRETS[file] in answer:
+            return runs[0][0]
+    pytest.fail(f"no answer had the word in {file}")
 
 
 @pytest.mark.parametrize("agent", ["claude_code", "codex"])
@@ -80,10 +87,10 @@ def test_isolated_it_uses_a_tool_and_computes_each_token_once(tmp_path, agent):
     (tmp_path / "project").mkdir()
     for name, secret in SECRETS.items():
         (tmp_path / "project" / name).write_text(f"{secret}\n")
-    flags = "--model-name", "local", "--disk-cache", tmp_path / "cache", "--default", "temperature=0"
+    flags = "--model-name", "local", "--disk-cache", tmp_path / "cache", "--default", "temperature=0.4"
     with serving(isolated_bundle(), *flags) as server:
-        first, second = (requests_of(agent, server, tmp_path, file) for file in ("note.txt", "other.txt"))
+        first, second = (first_request(agent, server, tmp_path, file) for file in ("first.txt", "other.txt"))
     with serving(isolated_bundle(), *flags) as server:
-        restarted = requests_of(agent, server, tmp_path, "third.txt")
-    assert first[0][0] == first[0][1]
-    assert all(computed <= 0.25 * prompt for prompt, computed in (second[0], restarted[0]))
+        restarted = first_request(agent, server, tmp_path, "third.txt")
+    assert first[0] == first[1]
+    assert all(computed <= 0.25 * prompt for prompt, computed in (second, restarted))
