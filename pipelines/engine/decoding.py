@@ -51,6 +51,13 @@ class SingleDecoding(Decoding):
     def free_tokens(self) -> int:
         return self._limit.free_tokens(self.contexts[0].tokens) if self._limit else UNLIMITED
 
+    def _next_token(self, head: HeadOutputs, row: int, context: TextContext) -> int:
+        if not self._limit:
+            return self._sampler.choose(head, row, context)
+        if (forced := self._limit.forced(context.tokens)) is not None:
+            return self._sampler.accept(forced)
+        return self._sampler.choose(head, row, context, self._limit.banned(context.tokens))
+
     @property
     def chooses(self) -> bool:
         return self.contexts[0].generated < self._sampling.max_new_tokens
@@ -62,10 +69,7 @@ class SingleDecoding(Decoding):
         # Each token is chosen exactly as it would be without a draft; a guess that equals it saves a pass.
         for guess in [*draft, None]:
             check_finite(head.normalizers[row + gained])
-            forced = self._limit.forced(context.tokens) if self._limit else None
-            token = (
-                self._sampler.choose(head, row + gained, context) if forced is None else self._sampler.accept(forced)
-            )
+            token = self._next_token(head, row + gained, context)
             context.tokens.append(token)
             gained += 1
             if token != guess or self._sampling.ends(token):

@@ -25,6 +25,8 @@ class ReasoningBudget:
     closing: Sequence[int]
     final_closing: Sequence[int]
     """For a model that has begun to reason again."""
+    closing_marker: Sequence[int]
+    """Its token, if it is a single one."""
     new_splitter: "Callable[[], Splitter | ChannelSplitter]"
     piece: Callable[[int], bytes]
     """What a token adds to the reply's text."""
@@ -40,11 +42,12 @@ class ReasoningLimit:
         self._seen = prompt_length
         self._closing = budget.closing
         self._forced: deque[int] = deque()
+        self._closed_at = -1
 
     def free_tokens(self, tokens: Sequence[int]) -> int:
         """How many may follow these before one could have to be forced."""
         self._follow(tokens)
-        if self._forced:
+        if self._forced or self.banned(tokens):
             return 0
         if not self._splitter.may_reason:
             return UNLIMITED
@@ -56,8 +59,12 @@ class ReasoningLimit:
         is_mid_character = bool(self._characters.getstate()[0]) and self._left > -_LONGEST_CHARACTER
         if not self._forced and self._splitter.section == "reasoning" and self._left <= 0 and not is_mid_character:
             self._forced.extend(self._closing)
-            self._closing = self._budget.final_closing
+            self._closing, self._closed_at = self._budget.final_closing, len(tokens) + len(self._closing)
         return self._forced.popleft() if self._forced else None
+
+    def banned(self, tokens: Sequence[int]) -> Sequence[int]:
+        """A model that was cut short very early would begin its answer by closing the reasoning again."""
+        return self._budget.closing_marker if len(tokens) == self._closed_at else ()
 
     def _follow(self, tokens: Sequence[int]) -> None:
         for token in tokens[self._seen :]:

@@ -5,7 +5,7 @@ import functools
 import math
 import random
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import TYPE_CHECKING, Literal, NamedTuple
 
 import numpy as np
@@ -202,10 +202,14 @@ class Sampler:
         sampler.grammar = self.grammar.for_guesses() if self.grammar else None
         return sampler
 
-    def choose(self, head: HeadOutputs, row: int, context: TextContext) -> int:
-        token = self._pick(head, row, context)
+    def choose(self, head: HeadOutputs, row: int, context: TextContext, banned: Sequence[int] = ()) -> int:
+        """`banned` holds for this token alone."""
+        sampling = self._sampling
+        if banned:
+            sampling = replace(sampling, suppress_tokens=sampling.suppress_tokens.union(banned))
+        token = self._pick(sampling, head, row, context)
         while self.grammar and not self.grammar.advance(token):
-            token = self._pick(head, row, context)
+            token = self._pick(sampling, head, row, context)
         return token
 
     def accept(self, token: int) -> int:
@@ -214,8 +218,8 @@ class Sampler:
             self.grammar.advance(token)
         return token
 
-    def _pick(self, head: HeadOutputs, row: int, context: TextContext) -> int:
-        sampling, logits = self._sampling, head.logits[row]
+    def _pick(self, sampling: Sampling, head: HeadOutputs, row: int, context: TextContext) -> int:
+        logits = head.logits[row]
         banned = only_bans(sampling, context)
         if banned is not None and not sampling.temperature:
             best = int(head.top_ids[row, 0])

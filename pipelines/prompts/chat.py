@@ -25,6 +25,8 @@ _KEEPING_REASONING = {
     **dict.fromkeys(("clear_thinking", "drop_thinking", "truncate_history_thinking"), False),
 }
 """With these, templates leave earlier turns as they were when the user speaks again."""
+_NO_CALLS = "\n\nAnswer in words now, without calling a tool."
+"""After a question, a ban alone makes a model spell its call in another way. After a result, this would distract it."""
 _MOST_REPORTED = 16
 _log = logging.getLogger("pipelines")
 
@@ -45,7 +47,7 @@ class ChatPrompt:
     """As they were given."""
     reasoning_budget: int | None = None
     banned: Sequence[str] = ()
-    """The tokens that would begin a call which is not allowed."""
+    """The tokens that would mark a call which is not allowed."""
 
     @property
     def text(self) -> str:
@@ -69,8 +71,9 @@ class ChatFormat:
         self._efforts = Efforts(self._template, has_channels=self._has_channels)
         self._shows_tools = "tools" in self._template.names
         self._calls = call_format(source) if self._shows_tools else None
-        openings = self._calls.openings if self._calls and not self._calls.bare else ()
-        self._call_tokens = openings if openings and model.tokenizer.token_id(openings[0]) is not None else ()
+        self._call_tokens: Sequence[str] = ()
+        if self._calls and not self._calls.bare and model.tokenizer.token_id(self._calls.marker) is not None:
+            self._call_tokens = (*self._calls.openings, *self._calls.markers)
         own = None if model.options.chat_template else model.bundle.contents.response_template
         is_needed = (
             own and not self._has_channels and not response_template.is_covered(own, self._thinking, self._calls)
@@ -92,7 +95,11 @@ class ChatFormat:
         }
         tools = [as_text(tool.declaration()) for tool in toolset.shown]
         settings: dict[str, Any] = {"tools": tools, "variables": variables}
-        messages = self._as_template_takes(list(map(self._as_text, given)), toolset)
+        messages = list(map(self._as_text, given))
+        is_asked = messages[-1]["role"] == "user" and not options.continue_final_message
+        if banned and is_asked and options.answer_form is None:
+            messages[-1] = messages[-1] | {"content": messages[-1]["content"] + _NO_CALLS}
+        messages = self._as_template_takes(messages, toolset)
         try:
             messages = self._with_none_dropped(messages, settings)
         except RefusedMessagesError:

@@ -71,6 +71,7 @@ def budget_for(tokens: int, markup: Markup, tokenizer: Tokenizer) -> ReasoningBu
         tokens - (len(ids(closing)) - 1),
         ids(closing + after + ("" if markup.calls else final)),
         ids(closing + after + final),
+        [markers[markup.thinking.closing]] if markup.thinking.closing in markers else [],
         functools.partial(splitter_for, markup),
         piece,
     )

@@ -38,11 +38,11 @@ def say(monkeypatch):
     def say(model, text, prompt="Hi", stream=False, **options):
         script = [*(model.tokenize(text) if isinstance(text, str) else text), *model.tokenize("<|im_end|>")]
 
-        def scripted(sampler, head, row, context):
+        def scripted(sampler, head, row, context, *banned):
             logits = np.zeros_like(head.logits)
             logits[row, script[-1]] = 1
             logits[row, script[min(context.generated, len(script) - 1)]] = 50
-            return choose(sampler, replace(head, logits=logits), row, context)
+            return choose(sampler, replace(head, logits=logits), row, context, *banned)
 
         monkeypatch.setattr(Sampler, "choose", scripted)
         options = {"temperature": 0.01, "seed": 0, "max_new_tokens": 200, **options}

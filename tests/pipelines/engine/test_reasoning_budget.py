@@ -38,6 +38,12 @@ def test_each_kind_of_reasoning_is_closed(load, say, name, opening):
     assert set(reply.reasoning_content) == set(reply.text) == {"a"}
 
 
+def test_a_model_that_was_cut_short_does_not_close_its_reasoning_again(load, say):
+    model = load(QWEN_XML)
+    closed = len(model.tokenize("\n</think>\n\n"))
+    assert say(model, "a" * closed + "</think>", reasoning_budget=0).text == ""
+
+
 def test_a_budget_cuts_no_character_and_no_answer(load, say):
     assert say(load(QWEN_XML), "日本語", reasoning_budget=5).reasoning_content == "日本"
     assert say(load(QWEN_XML), "aaaaa", reasoning_budget=0).reasoning_content is None

@@ -48,13 +48,18 @@ def test_a_template_that_can_keep_earlier_reasoning_does(load):
 
 
 @pytest.mark.parametrize("name", [name for name in STEADY if name not in (LLAMA, GPT_OSS)])
-def test_tool_choice_none_leaves_the_prompt_alone(load, name):
-    model = load(name)
-    assert prompt_of(model, HISTORY, tools=WEATHER, tool_choice="none") == prompt_of(model, HISTORY, tools=WEATHER)
+def test_tool_choice_none_only_adds_to_the_prompt(load, name):
+    for turns, added in (
+        (HISTORY, ""),
+        ([*HISTORY, ANSWER, AGAIN], "\n\nAnswer in words now, without calling a tool."),
+    ):
+        usual, told = (prompt_of(load(name), turns, tools=WEATHER, tool_choice=each) for each in ("auto", "none"))
+        assert told == usual.replace("Tomorrow?", f"Tomorrow?{added}")
 
 
 def test_tool_choice_none_bans_a_call_or_else_hides_the_tools(load, say):
     assert say(load(QWEN3), "Well<tool_call>\n{", tools=WEATHER, tool_choice="none").text == "Well"
+    assert say(load(QWEN3), "Well</tool_call>\n{", tools=WEATHER, tool_choice="none").text == "Well"
     for model in (load(LLAMA), load(GPT_OSS), load(QWEN3, False)):
         assert prompt_of(model, "Hi", tools=WEATHER, tool_choice="none") == prompt_of(model, "Hi")
 
