@@ -1,9 +1,11 @@
 """A private folder of checksummed files that stays within a size. Several processes may share it.
 
-A file is written in place and never synced. What a kill or a power cut leaves of it fails its checksum.
+A file holds its content, a checksum, and zeros to the end of a block. It is written in place and never synced. What a
+kill or a power cut leaves of it fails its checksum.
 """
 
 import contextlib
+import fcntl
 import os
 import re
 import shutil
@@ -17,7 +19,7 @@ import xxhash
 _ENTRY = re.compile("[0-9a-f]{32}")
 _CHECKSUM_BYTES = 16
 _BLOCK = 4096
-"""A file takes whole blocks of the disk."""
+"""A direct write takes whole blocks, from an address that is a multiple of this too."""
 _KEPT_SHARE = 0.9
 """Of the limit, after an eviction. Each one lists the folder, so it makes room for many files."""
 _LEFT_FREE = 2**30
@@ -42,7 +44,7 @@ class DiskFolder:
 
     def has(self, name: str, size: int) -> bool:
         try:
-            return (self.path / name).stat().st_size == size + _CHECKSUM_BYTES
+            return (self.path / name).stat().st_size == _on_disk(size + _CHECKSUM_BYTES)
         except OSError:
             return False
 
@@ -62,11 +64,12 @@ class DiskFolder:
     def write(self, name: str, content: np.ndarray) -> None:
         """Evicts the files that were used longest ago. Raises `OSError` if there is no room even so."""
         self._make_private()  # Users may delete a cache at any time.
+        blocks = _in_blocks(content, _checksum(name, content))
         with self._lock:
-            self._reserve(_on_disk(len(content) + _CHECKSUM_BYTES))
-            with open(self.path / name, "wb", opener=_open_privately) as file:
-                file.write(content.data)
-                file.write(_checksum(name, content))
+            self._reserve(len(blocks))
+            with open(self.path / name, "wb", buffering=0, opener=_open_privately) as file:
+                _bypass_page_cache(file.fileno())
+                file.write(blocks.data)  # On a full disk it may fall short, and such a file is a miss.
 
     def _make_private(self) -> None:
         self.path.parent.mkdir(0o700, parents=True, exist_ok=True)
@@ -122,6 +125,21 @@ def _checksum(name: str, content: np.ndarray) -> bytes:
 
 def _on_disk(size: int) -> int:
     return -(-size // _BLOCK) * _BLOCK
+
+
+def _in_blocks(content: np.ndarray, checksum: bytes) -> np.ndarray:
+    size = _on_disk(len(content) + len(checksum))
+    room = np.empty(size + _BLOCK, np.uint8)
+    blocks = room[-room.ctypes.data % _BLOCK :][:size]
+    blocks[: len(content)] = content
+    blocks[len(content) :] = np.frombuffer(checksum.ljust(size - len(content), b"\0"), np.uint8)
+    return blocks
+
+
+def _bypass_page_cache(file: int) -> None:
+    """Filling it would take a core's time from the steps, and memory from the weights."""
+    with contextlib.suppress(OSError):  # Not every file system can.
+        fcntl.fcntl(file, fcntl.F_SETFL, getattr(os, "O_DIRECT", 0))
 
 
 def _open_privately(path: str, flags: int) -> int:
