@@ -5,6 +5,7 @@ import itertools
 import os
 import shutil
 import tempfile
+import time
 from pathlib import Path
 
 import pipelines
@@ -33,6 +34,7 @@ def long_prompt(*, on_disk: bool) -> Measure:
     model = pipelines.load(SMALL, disk_cache=folder if on_disk else None)
 
     def measure() -> float:
+        time.sleep(1)  # The last step's pages are still being written.
         model.reset_cache()
         _forget_files(folder)
         return timed(lambda: model.generate(prompt, max_new_tokens=1))()
