@@ -51,7 +51,7 @@ def test_a_new_option_needs_only_its_declaration_and_its_use(model, tiny_llama, 
         shutil.copytree(ROOT / package, tmp_path / package)
     insert_before(tmp_path / "pipelines" / "options.py", "    seed: int", DECLARATION)
     insert_before(tmp_path / "pipelines" / "engine" / "sampling.py", "    seed: str", FIELD)
-    insert_before(tmp_path / "pipelines" / "engine" / "sampling.py", "        sampling, logits = self.", USE)
+    insert_before(tmp_path / "pipelines" / "engine" / "sampling.py", "        logits = head.logits[row]", USE)
     monkeypatch.chdir(tmp_path)
 
     command = [

@@ -165,6 +165,7 @@ class HostedModel:
                     self._remove(request)
             elif self.is_loaded:
                 self._tickets.update(dict.fromkeys(requests, ticket))
+                self._wake_host()  # It may have looked just now, when they were neither orders nor tickets.
                 for part in itertools.chain.from_iterable(map(self._long_texts.split, requests)):
                     self._engine.add(part, ticket)
             else:

@@ -56,7 +56,8 @@ def test_the_hosts_thread_steps_all_its_models_while_a_caller_does_too(tiny_llam
     embed, _ = embedder.pooling_builder.for_embedding(EmbeddingOptions())
     tokens, vectors, failures = [], [], []
     host.start(lambda: failures.append(1))
-    generator.submit(Ticket(lambda events: tokens.extend(getattr(events[0], "token_ids", ()))), [generate([5])])
+    listen = Ticket(lambda events: tokens.extend(token for each in events for token in getattr(each, "token_ids", ())))
+    generator.submit(listen, [generate([5])])
     embedder.submit(Ticket(lambda events: vectors.append(events[0].values)), [embed("cat")])
     (blocking,) = all_finished(generator, [generate([6])])
     wait_for(lambda: vectors and len(tokens) == 90)
