@@ -16,6 +16,8 @@ import filelock
 import numpy as np
 import xxhash
 
+from kvcache.alignment import aligned_zeros
+
 _ENTRY = re.compile("[0-9a-f]{32}")
 _CHECKSUM_BYTES = 16
 _BLOCK = 4096
@@ -128,11 +130,9 @@ def _on_disk(size: int) -> int:
 
 
 def _in_blocks(content: np.ndarray, checksum: bytes) -> np.ndarray:
-    size = _on_disk(len(content) + len(checksum))
-    room = np.empty(size + _BLOCK, np.uint8)
-    blocks = room[-room.ctypes.data % _BLOCK :][:size]
-    blocks[: len(content)] = content
-    blocks[len(content) :] = np.frombuffer(checksum.ljust(size - len(content), b"\0"), np.uint8)
+    size = len(content) + len(checksum)
+    blocks = aligned_zeros(_on_disk(size), _BLOCK)
+    np.concatenate([content, np.frombuffer(checksum, np.uint8)], out=blocks[:size])
     return blocks
 
 

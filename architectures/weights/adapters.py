@@ -6,9 +6,10 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 
-from architectures.weights.layouts import CACHE_LINE, aligned_zeros, row_order
+from architectures.weights.layouts import row_order
 from architectures.weights.recipes import Recipe
 from architectures.weights.specs import PANEL, Matrix, TensorInfo, matrix_numbers
+from kvcache.alignment import CACHE_LINE, aligned_zeros
 
 _TYPES = ("float32", "bfloat16", "float16")
 """In the kernel's order."""

@@ -9,13 +9,6 @@ from architectures.weights.specs import PANEL, TensorInfo
 from architectures.weights.types import WEIGHT_TYPES
 
 _HALF = PANEL // 2
-CACHE_LINE = 64
-
-
-def aligned_zeros(size: int) -> np.ndarray:
-    """Bytes that start on a cache line."""
-    room = np.zeros(size + CACHE_LINE, np.uint8)
-    return room[-room.ctypes.data % CACHE_LINE :][:size]
 
 
 def row_order(info: TensorInfo) -> np.ndarray:

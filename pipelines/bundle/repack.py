@@ -7,7 +7,7 @@ from dataclasses import replace
 import numpy as np
 
 from architectures.plan import GraphPlan
-from architectures.weights.layouts import aligned_zeros, unpack
+from architectures.weights.layouts import unpack
 from architectures.weights.packing import check_sources, each_expert, make_pieces
 from architectures.weights.quantize import widen
 from architectures.weights.recipes import Recipe
@@ -15,6 +15,7 @@ from architectures.weights.specs import Array
 from architectures.weights.stacks import stack_experts
 from architectures.weights.stored import Stored
 from architectures.weights.types import WEIGHT_TYPES
+from kvcache.alignment import aligned_zeros
 from pipelines.bundle.resolve import open_repository
 from pipelines.checkpoints.adapter_files import adapter_in
 from pipelines.checkpoints.reading import read_checkpoint
