@@ -127,15 +127,18 @@ def load(
     former: Sequence[str] = (),
     adapter: AnyAdapter | None = None,
     served_to: Sequence[bytes] = (),
+    on_accepted: Callable[[], None] = lambda: None,
 ) -> tuple[int, int]:
     """Adds a snapshot to the prefix cache. Returns how many positions it added, and how many found no room.
 
     `former` are other fingerprints under which the same model has saved snapshots. A server names the scopes of its
-    clients, each of which gets the prefixes that were saved without one.
+    clients, each of which gets the prefixes that were saved without one. `on_accepted` is called once the file has
+    passed its checks, before anything is added.
     """
     snapshot = Snapshot.read(path, shape_of(cache), [fingerprint, *former])
     if not snapshot.has(slice(None), cache.primary.spec.layers):
         raise SnapshotError(f"{path} is damaged: it lacks keys of a layer without a window")
+    on_accepted()
     tensors = snapshot.tensors
     caller_in = functools.cache(Caller)
 

@@ -118,9 +118,6 @@ class HostedGenerator(HostedModel):
         from kvcache import snapshot
 
         with self.between_steps():
-            if self._engine.disk:  # Another release or processor may have given the snapshot other bits.
-                self._engine.disk.is_read_only = True
-                _log.warning("Beside a snapshot, the disk cache is read but not written.")
             added, dropped = snapshot.load(
                 self._prefix_cache(),
                 path,
@@ -129,10 +126,17 @@ class HostedGenerator(HostedModel):
                 former=() if adapter or self._is_portable else self.weights.former_fingerprints,
                 adapter=adapter,
                 served_to=served_to,
+                on_accepted=self._stop_writing_to_disk,
             )
         if dropped:
             _log.warning("%d tokens of %s found no room in the KV cache.", dropped, path)
         return added
+
+    def _stop_writing_to_disk(self) -> None:
+        """Another release or processor may have given a snapshot other bits."""
+        if self._engine.disk:
+            self._engine.disk.is_read_only = True
+            _log.warning("Beside a snapshot, the disk cache is read but not written.")
 
     @property
     def _is_portable(self) -> bool:

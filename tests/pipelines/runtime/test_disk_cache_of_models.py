@@ -57,6 +57,16 @@ def test_what_follows_a_snapshot_stays_off_the_disk(folder, tmp_path):
     assert once(folder, prompt, disk_cache=tmp_path)[0] == 0
 
 
+def test_a_refused_snapshot_leaves_the_disk_written(folder, tmp_path):
+    model, prompt = pipelines.load(folder, disk_cache=tmp_path), random_ids(200)
+    (tmp_path / "snapshot").write_text("not one")
+    with pytest.raises(pipelines.PipelinesError):
+        model.cache_load(tmp_path / "snapshot")
+    model.generate(prompt, max_new_tokens=1)
+    model._hosted.unload()
+    assert once(folder, prompt, disk_cache=tmp_path)[0] == 192
+
+
 def test_a_thread_may_outlive_the_main_one(folder, tmp_path):
     program = f"""
 import threading, pipelines
