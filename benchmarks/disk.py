@@ -11,7 +11,7 @@ from pathlib import Path
 import pipelines
 from benchmarks import STORE
 from benchmarks.ours import SMALL, decoding_speed
-from benchmarks.workloads import DECODE, LONG_DEPTH, PREFILL, Measure, rate, timed, token_ids
+from benchmarks.workloads import DECODE, DEPTH, LONG_DEPTH, PREFILL, Measure, rate, timed, token_ids
 
 
 def _folder() -> Path:
@@ -43,10 +43,11 @@ def long_prompt(*, on_disk: bool) -> Measure:
 
 
 def writing(*, on_disk: bool, decodes: bool) -> Measure:
-    """Tokens a second, in or after a prompt that is new each time."""
+    """Tokens a second, in or after a prompt that is new each time. A step's pages are written during the next steps."""
+    length = PREFILL if decodes else DEPTH
     model, seeds = pipelines.load(SMALL, disk_cache=_folder() if on_disk else None), itertools.count()
 
     def answer(tokens: int) -> pipelines.Completion:
-        return model.generate(token_ids(PREFILL, next(seeds)), max_new_tokens=tokens, ignore_eos=True)
+        return model.generate(token_ids(length, next(seeds)), max_new_tokens=tokens, ignore_eos=True)
 
-    return (lambda: decoding_speed(answer(DECODE + 1))) if decodes else rate(PREFILL, lambda: answer(1))
+    return (lambda: decoding_speed(answer(DECODE + 1))) if decodes else rate(length, lambda: answer(1))

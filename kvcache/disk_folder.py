@@ -68,10 +68,15 @@ class DiskFolder:
         self._make_private()  # Users may delete a cache at any time.
         blocks = _in_blocks(content, _checksum(name, content))
         with self._lock:
+            if self.has(name, len(content)):  # Another process has just written it.
+                return
             self._reserve(len(blocks))
-            with open(self.path / name, "wb", buffering=0, opener=_open_privately) as file:
-                _bypass_page_cache(file.fileno())
-                file.write(blocks.data)  # On a full disk it may fall short, and such a file is a miss.
+            try:
+                with open(self.path / name, "wb", opener=_open_privately) as file:
+                    file.write(blocks[_write_directly(file.fileno(), blocks) :].data)
+            except OSError:
+                (self.path / name).unlink(missing_ok=True)
+                raise
 
     def _make_private(self) -> None:
         self.path.parent.mkdir(0o700, parents=True, exist_ok=True)
@@ -136,10 +141,18 @@ def _in_blocks(content: np.ndarray, checksum: bytes) -> np.ndarray:
     return blocks
 
 
-def _bypass_page_cache(file: int) -> None:
-    """Filling it would take a core's time from the steps, and memory from the weights."""
-    with contextlib.suppress(OSError):  # Not every file system can.
+def _write_directly(file: int, blocks: np.ndarray) -> int:
+    """Returns how many bytes it wrote, which is none on some file systems.
+
+    They bypass the page cache. Filling it would take a core's time from the steps, and memory from the weights.
+    """
+    try:
         fcntl.fcntl(file, fcntl.F_SETFL, getattr(os, "O_DIRECT", 0))
+        return os.write(file, blocks.data)
+    except OSError:
+        return 0
+    finally:
+        fcntl.fcntl(file, fcntl.F_SETFL, 0)
 
 
 def _open_privately(path: str, flags: int) -> int:

@@ -1,7 +1,9 @@
 """The prefix cache on disk, on the stand-in model."""
 
 import errno
+import os
 import random
+import resource
 import shutil
 import stat
 import threading
@@ -139,6 +141,31 @@ def test_a_full_disk_is_reported_once_and_outlasted(tokenizer, tmp_path, caplog)
     shutil.rmtree(tmp_path)
     process.cached(words(200, 0))
     assert Process(tokenizer, tmp_path).cached(words(200, 0)) == 192
+
+
+def test_a_file_system_may_refuse_direct_writes(tmp_path):
+    with mock.patch("kvcache.disk_folder.os.write", side_effect=OSError(errno.EINVAL, "Invalid argument")):
+        DiskFolder(tmp_path, 10**6).write("0" * 32, np.full(9000, 7, np.uint8))
+    content = np.zeros(9000, np.uint8)
+    assert (DiskFolder(tmp_path, 10**6).read("0" * 32, content), set(content)) == (True, {7})
+
+
+def test_a_write_that_falls_short_fails_and_leaves_no_file(tmp_path):
+    folder, limits = DiskFolder(tmp_path, 10**9), resource.getrlimit(resource.RLIMIT_FSIZE)
+    resource.setrlimit(resource.RLIMIT_FSIZE, (2**22, limits[1]))
+    try:
+        with pytest.raises(OSError, match="too large"):
+            folder.write("0" * 32, np.ones(2**23, np.uint8))
+    finally:
+        resource.setrlimit(resource.RLIMIT_FSIZE, limits)
+    assert entries(tmp_path) == []
+
+
+def test_an_entry_that_another_process_wrote_stays(tmp_path):
+    DiskFolder(tmp_path, 10**6).write("0" * 32, np.ones(9000, np.uint8))
+    os.utime(*entries(tmp_path), ns=(1, 1))
+    DiskFolder(tmp_path, 10**6).write("0" * 32, np.ones(9000, np.uint8))
+    assert entries(tmp_path)[0].stat().st_mtime_ns == 1
 
 
 def test_a_page_that_is_reused_before_its_turn_is_not_written(tokenizer, tmp_path):
